@@ -1,0 +1,160 @@
+"""What the tables of every backend and flavor have in common. Backends extend these."""
+
+from datetime import datetime, time
+from typing import Annotated, Any, ClassVar, Generic, Literal, Self, TypeVar
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from provisioner.config.pilot import PilotSettings
+from provisioner.config.values import AnyCase, Count, Duration, Expression, Name, Size, Table, Text
+from provisioner.model import GpuModel, Shape
+
+DAYS = ("mon", "tue", "wed", "thu", "fri", "sat", "sun")
+DEFAULT_FLAVOR = "default"
+
+
+class Quota(Table):
+    pilots: Count | None = None
+    cpus: Count | None = None
+    memory: Size | None = None
+    gpus: Count | None = None
+    pilots_per_group: Count | None = None
+
+
+class ShapeSettings(Table):
+    cpus: Annotated[Count, Field(ge=1)] = 1
+    memory: Annotated[Size, Field(ge=1)] = 2048
+    disk: Annotated[Size, Field(ge=1)] = 4096
+    gpus: Count | None = None
+    """Default: 1 in a flavor that has a `gpu`."""
+
+    def shape(self, *, gpu: bool) -> Shape:
+        return Shape(self.cpus, self.memory, self.disk, self.gpus or int(gpu))
+
+
+class LargestShape(ShapeSettings):
+    cpus: Annotated[Count, Field(ge=1)] = 16
+    memory: Annotated[Size, Field(ge=1)] = 64 * 1024
+    disk: Annotated[Size, Field(ge=1)] = 100 * 1024
+
+
+class Gpu(Table):
+    resource: Text = "nvidia.com/gpu"
+    """What the backend calls this kind of GPU."""
+    name: Text | None = None
+    """The device name that jobs see."""
+    capability: Annotated[float, Field(gt=0)] | None = None
+    memory: Size | None = None
+    runtime: Annotated[float, Field(gt=0)] | None = None
+    """The newest CUDA version that the driver supports, such as 12.4."""
+
+    def gpu_model(self) -> GpuModel:
+        runtime = None
+        if self.runtime:
+            major, minor = str(self.runtime).split(".")
+            runtime = int(major) * 1000 + int(minor) * 10
+        return GpuModel(self.name or "", self.name, self.capability, self.memory, runtime)
+
+
+def _gpu_list(value: Any) -> Any:
+    items = value if isinstance(value, list) else [value]
+    return [{"resource": item} if isinstance(item, str) else item for item in items]
+
+
+def _zone(name: str) -> str:
+    try:
+        ZoneInfo(name)
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        raise ValueError(f'{name!r} is not a time zone; write one such as "America/New_York"') from None
+    return name
+
+
+def _clock(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    try:
+        return datetime.strptime(value.strip().replace("24:00", "00:00"), "%H:%M").time()
+    except ValueError:
+        raise ValueError(f'{value!r} is not a time of day; write one such as "08:30" or "17:00"') from None
+
+
+class Spares(Table):
+    count: Count
+    """How many idle pilots to keep."""
+    shape: ShapeSettings | None = None
+    """Default: the flavor's first fixed shape, or else the smallest shape."""
+    days: list[Annotated[Literal["mon", "tue", "wed", "thu", "fri", "sat", "sun"], AnyCase]] = list(DAYS)  # type: ignore[arg-type]
+    start: Annotated[time, BeforeValidator(_clock)] = time(0)
+    end: Annotated[time, BeforeValidator(_clock)] = time(0)
+    """At or before `start`, it is on the next day."""
+    timezone: Annotated[Text, AfterValidator(_zone)] = "UTC"
+
+
+class Policy(Table):
+    """Keys that both a backend and a flavor have."""
+
+    preference: Annotated[int, Field(strict=True)] = 0
+    """Lower is tried first."""
+    paused: bool = False
+    """Start nothing, and let running pilots drain."""
+    quota: Quota = Quota()
+    job_filter: Expression | None = None
+    """Serve only the jobs for which this is true."""
+    min_job_wait: Duration = 0
+    """Serve only the jobs that have been idle this long."""
+    pilot: PilotSettings = PilotSettings()
+    """Overrides of [pilot]."""
+
+    # A change to any other key makes queued pilots outdated, and past failures irrelevant.
+    planning_keys: ClassVar[frozenset[str]] = frozenset(
+        {"preference", "paused", "quota", "min_job_wait", "max", "shapes", "spares", "flavors"}
+        | {"withdraw", "start_timeout", "timeout"}
+    )
+
+
+class FlavorSettings(Policy):
+    max: LargestShape = LargestShape()
+    """The largest shape."""
+    shapes: list[ShapeSettings] = []
+    """Start only these shapes, and pack jobs into them."""
+    gpu: Annotated[list[Gpu], BeforeValidator(_gpu_list, json_schema_input_type=Gpu | str | list[Gpu])] = []
+    """A GPU model, a list of them, or only a resource name."""
+    spares: Annotated[
+        list[Spares],
+        BeforeValidator(
+            lambda value: [value] if isinstance(value, dict) else value,
+            json_schema_input_type=Spares | list[Spares],
+        ),
+    ] = []
+    """Idle pilots to keep, and when."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if not self.gpu and any(shape.gpus for shape in (self.max, *self.shapes)):
+            raise ValueError('this flavor has `gpus` but no `gpu`; add one, such as gpu = "nvidia.com/gpu"')
+        if len({gpu.resource for gpu in self.gpu}) > 1:
+            raise ValueError("the GPU models of a flavor must share one `resource`; make a flavor for each")
+        if len(self.gpu) > 1 and len({gpu.name for gpu in self.gpu} - {None}) < len(self.gpu):
+            raise ValueError("give each GPU model in the list a `name` of its own")
+        return self
+
+
+F = TypeVar("F", bound=FlavorSettings, covariant=True)
+
+
+class BackendSettings(Policy, Generic[F]):
+    """Subclass as `BackendSettings[YourFlavorSettings]`."""
+
+    type: Text
+    withdraw: bool = True
+    """Remove queued pilots that nothing needs. A backend that cannot do so safely defaults to false."""
+    start_timeout: Annotated[Duration, Field(ge=1)] = 15 * 60
+    """A pilot that is stuck, and was placed this long ago, is removed."""
+    timeout: Annotated[Duration, Field(gt=0)] = 30
+    """The deadline of one call to the backend."""
+    flavors: dict[Name, F] = {}
+
+    def problems(self, flavor: str, pilot: PilotSettings) -> list[str]:
+        """What this backend cannot do of a flavor's final pilot settings, each with its remedy."""
+        return []

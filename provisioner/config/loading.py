@@ -1,0 +1,150 @@
+"""Reads the settings file, and reports every error in it at once."""
+
+import codecs
+import difflib
+import re
+import typing
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import tomli
+from pydantic import BaseModel, ValidationError
+
+from provisioner.backend import backend_class, backend_types
+from provisioner.config.backends import DEFAULT_FLAVOR
+from provisioner.config.pilot import PilotSettings
+from provisioner.config.settings import Settings
+from provisioner.model import FlavorId
+
+LARGEST_FILE = 2**20
+M = TypeVar("M", bound=BaseModel)
+
+
+class SettingsError(Exception):
+    def __init__(self, path: Path, problems: Sequence[str]) -> None:
+        super().__init__("\n".join(f"{path}: {problem}" for problem in problems))
+        self.problems = problems
+
+
+def read_text(path: Path) -> str:
+    """A text file, as any common editor saves it."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(LARGEST_FILE + 1)
+    except OSError as error:
+        raise SettingsError(path, [f"cannot be read: {error.strerror}; check the path and rights"]) from None
+    if len(data) > LARGEST_FILE:
+        raise SettingsError(path, ["is larger than the limit of 1 MiB; is it the right file?"])
+    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if utf16 else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise SettingsError(path, [f"line {line} is not UTF-8; save the file as UTF-8"]) from None
+    return re.sub(r"\r+\n?", "\n", text)
+
+
+def load(path: Path) -> Settings:
+    text = read_text(path)
+    try:
+        document = tomli.loads(text)
+    except (tomli.TOMLDecodeError, RecursionError) as error:
+        raise SettingsError(path, [f"is not valid TOML: {error}{_toml_hint(text, str(error))}"]) from None
+    return validate(document, path)
+
+
+def _toml_hint(text: str, error: str) -> str:
+    if re.search(r"^\[(k8s|lancium|DEFAULT)\]", text, re.MULTILINE):
+        return "; it looks like a legacy INI file, which `provisioner import-config` converts"
+    number = re.search(r"line (\d+)", error)
+    line = text.split("\n")[int(number[1]) - 1] if number else ""
+    if re.search("[\u2018\u2019\u201c\u201d]", line):
+        return "; replace the curly quotes on that line with straight ones"
+    if re.search("[\u00a0\u200b\ufeff]", line):
+        return "; that line has a no-break or invisible space: type it again"
+    return "; text needs quotes, and true and false are in lower case" if "Invalid value" in error else ""
+
+
+def validate(document: Mapping[str, Any], path: Path) -> Settings:
+    """Settings from parsed TOML. Paths in them are relative to `path`."""
+    problems: list[str] = []
+
+    def table(model: type[M], data: object, *where: str) -> M | None:
+        try:
+            return model.model_validate(data, context={"base": path.absolute().parent})
+        except ValidationError as error:
+            problems.extend(_describe(model, where, item) for item in error.errors())
+            return None
+
+    tables = document.get("backends")
+    if not isinstance(tables, dict) or not tables:
+        problems.append(
+            'there is no backend; add a table such as [backends.cluster] with type = "kubernetes"'
+        )
+        tables = {}
+    backends = {}
+    for name, data in tables.items():
+        kind = str(data.get("type", "")).strip().lower() if isinstance(data, dict) else ""
+        try:
+            model = backend_class(kind).settings_model
+        except KeyError:
+            problems.append(f"[backends.{name}] type: must be one of {', '.join(backend_types())}")
+        except ImportError as error:
+            problems.append(f"[backends.{name}] type: {kind} cannot be loaded: {error}")
+        else:
+            if backend := table(model, {**data, "type": kind}, "backends", name):
+                backends[name] = backend
+    settings = table(Settings, {**document, "backends": backends})
+    if settings:
+        problems.extend(dict.fromkeys(_conflicts(settings, set(tables))))
+    if problems or not settings:
+        raise SettingsError(path, problems)
+    return settings
+
+
+def _conflicts(settings: Settings, backend_names: set[str]) -> Iterator[str]:
+    if settings.service.leader_election not in {None, *backend_names}:
+        yield f"[service] leader_election: must name a backend: {', '.join(sorted(backend_names))}"
+    for name, backend in settings.backends.items():
+        for flavor in backend.flavors or [DEFAULT_FLAVOR]:
+            pilot = settings.policy(FlavorId(name, flavor)).pilot
+            if not pilot.image:
+                yield f"[pilot] image: is required; set it there, or in [backends.{name}.pilot]"
+            yield from (f"[backends.{name}] {problem}" for problem in backend.problems(flavor, pilot))
+
+
+def _describe(model: type[BaseModel], prefix: Sequence[str], error: Mapping[str, Any]) -> str:
+    path = [*prefix, *(part for part in error["loc"] if part != "[key]")]
+    names = [part for part in path if isinstance(part, str)]
+    key, table = (names[-1], ".".join(names[:-1])) if names else ("", "")
+    where = f"[{table}] {key}" if table else f"[{key}]"
+    if path and isinstance(path[-1], int):
+        where += f", item {path[-1] + 1}"
+    if error["type"] == "missing":
+        return f"{where}: is required; add it"
+    if error["type"] != "extra_forbidden":
+        message = error["msg"].removeprefix("Value error, ").replace("Input should", "should")
+        return f"{where}: {re.sub(r'a valid dictionary.*', 'a table', message)}"
+    known = _keys_at(model, error["loc"][:-1])
+    if key in PilotSettings.model_fields and "pilot" in known:
+        return f"{where}: unknown key; it belongs in [{table + '.' if table else ''}pilot]"
+    nearest = difflib.get_close_matches(key.strip().lower(), known, n=1, cutoff=0.5)
+    remedy = f"did you mean `{nearest[0]}`?" if nearest else f"the keys here are {', '.join(sorted(known))}"
+    return f"{where}: unknown key; {remedy}"
+
+
+def _keys_at(model: type[BaseModel], path: Sequence[str | int]) -> list[str]:
+    parts = iter(path)
+    for part in parts:
+        if isinstance(part, str) and (field := model.model_fields.get(part)):
+            if typing.get_origin(field.annotation) is dict:
+                next(parts, None)  # the user's own name for a table, which may equal one of its keys
+            model = _model_in(field.annotation) or model
+    return [field.alias or name for name, field in model.model_fields.items()]
+
+
+def _model_in(annotation: Any) -> type[BaseModel] | None:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return annotation
+    return next(filter(None, map(_model_in, typing.get_args(annotation))), None)

@@ -1,0 +1,136 @@
+"""The whole settings file, and what it comes to for one flavor."""
+
+import hashlib
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field
+
+from provisioner.config.backends import BackendSettings, FlavorSettings
+from provisioner.config.pilot import Address, HTCondorConfig, PilotSettings
+from provisioner.config.values import AnyCase, Count, Duration, Expression, FilePath, Name, Pattern, Table
+from provisioner.expressions import all_of
+from provisioner.model import FlavorId
+
+AUTO_IDLE_TIMEOUT = 300
+
+
+def _listen(text: str) -> str:
+    match = re.fullmatch(r"|\S+:(\d{1,5})", text := text.strip())
+    if not match or int(match[1] or 0) > 65535:
+        raise ValueError(f'{text!r} is not an address; write one such as "127.0.0.1:9410", or "" for none')
+    return text
+
+
+class ServiceSettings(Table):
+    name: Name = "default"
+    """Marks this provisioner's pilots. Two services that share a pool or a namespace need different names."""
+    poll_interval: Annotated[Duration, Field(gt=0)] = 15
+    listen: Annotated[str, AfterValidator(_listen)] = "127.0.0.1:9410"
+    """Where the read-only HTTP routes are served; "" for nowhere."""
+    log_format: Annotated[Literal["text", "json"], AnyCase] = "text"
+    leader_election: Name | None = None
+    """The backend that holds a lease, so that only one of several replicas acts."""
+
+
+class PoolSettings(Table):
+    collectors: Annotated[list[Address], Field(min_length=1)]
+    """Replicas of one pool's collector."""
+    token_file: FilePath | None = None
+    """An IDTOKEN with the READ scope. The host's HTCondor configuration applies too."""
+    authentication: Annotated[Literal["required", "optional"], AnyCase] = "required"
+    """With "optional", a daemon that does not accept our credentials is read anonymously."""
+    job_filter: Expression | None = None
+    """Serve only the jobs for which this is true."""
+    schedds: Pattern = ".*"
+    """Read the schedds whose whole name matches."""
+    exclude_schedds: Pattern | None = None
+    schedd_identities: Pattern = ".*"
+    """Read the schedds whose identity, as the collector authenticated it, matches."""
+    exclude_schedd_identities: Pattern | None = None
+    timeout: Annotated[Duration, Field(gt=0)] = 20
+    """The deadline of one query."""
+    workers: Annotated[Count, Field(ge=2, le=64)] = 6
+    """How many schedds are read at once."""
+    htcondor_config: HTCondorConfig = {}
+    """Raw HTCondor settings for our own queries."""
+
+
+class ScalingSettings(Table):
+    first_burst: Annotated[Count, Field(ge=1)] = 20
+    """Unclaimed pilots that a flavor may have before any has run a job."""
+    trial_pilots: Annotated[Count, Field(ge=1)] = 2
+    """Pilots that a group may have on their way to settle an unknown verdict."""
+    work_per_pilot: Annotated[float, Field(ge=0)] = 2
+    """Each pilot should find work for this many times its overhead. Lower: less waiting, more waste."""
+    spill_after: Duration = 300
+    """Pilots queued this long no longer hold demand back from the next backend."""
+    withdraw_after: Annotated[Count, Field(ge=1)] = 4
+    """Cycles for which a queued pilot must be surplus before it is withdrawn."""
+    first_pause: Annotated[Duration, Field(gt=0)] = 60
+    """The first pause after failures. Each failed probe doubles it."""
+    max_pause: Annotated[Duration, Field(gt=0)] = 1800
+    """The longest pause; also how long a node is avoided, and a learned no stands."""
+    keep_failures: Count = 5
+    """Failed pilots that are kept on the backend, in each group, to be read."""
+    removals_per_cycle: Annotated[Count, Field(ge=1)] = 100
+    """For each backend."""
+
+
+@dataclass(frozen=True)
+class FlavorPolicy:
+    """The settings of a flavor, its backend and the whole service, taken together."""
+
+    backend: BackendSettings[FlavorSettings]
+    flavor: FlavorSettings
+    pilot: PilotSettings  # with `collectors` and `ccb` filled in
+    job_filter: str  # the pool's, the backend's and the flavor's
+    revision: str  # changes whenever its pilots would
+
+    @property
+    def paused(self) -> bool:
+        return self.backend.paused or self.flavor.paused
+
+    @property
+    def min_job_wait(self) -> float:
+        return max(self.backend.min_job_wait, self.flavor.min_job_wait)
+
+    def idle_timeout(self, negotiation_period: float | None) -> float:
+        return self.pilot.idle_timeout or max(AUTO_IDLE_TIMEOUT, 3 * (negotiation_period or 0))
+
+
+class Settings(Table):
+    service: ServiceSettings = ServiceSettings()
+    pool: PoolSettings
+    pilot: PilotSettings = PilotSettings()
+    scaling: ScalingSettings = ScalingSettings()
+    backends: dict[Name, BackendSettings]  # type: ignore[type-arg]  # each has its own flavor model
+
+    @cached_property
+    def _policies(self) -> dict[FlavorId, FlavorPolicy]:
+        return {}
+
+    def policy(self, flavor: FlavorId) -> FlavorPolicy:
+        """A flavor with no table of its own, such as a discovered one, has its backend's policy."""
+        if flavor not in self._policies:
+            self._policies[flavor] = self._resolve(flavor)
+        return self._policies[flavor]
+
+    def _resolve(self, flavor_id: FlavorId) -> FlavorPolicy:
+        backend = self.backends[flavor_id.backend]
+        flavor = backend.flavors.get(flavor_id.flavor) or FlavorSettings()
+        pilot = self.pilot.overridden_by(backend.pilot).overridden_by(flavor.pilot)
+        collectors = pilot.collectors or self.pool.collectors
+        pilot = pilot.model_copy(
+            update={"collectors": collectors, "ccb": collectors if pilot.ccb is None else pilot.ccb}
+        )
+        job_filter = all_of(self.pool.job_filter, backend.job_filter, flavor.job_filter)
+        # Defaults are left out, so that an upgrade which adds a key changes no revision.
+        content = [pilot.model_dump(exclude_defaults=True), job_filter] + [
+            table.model_dump(exclude_defaults=True, exclude={"pilot", *table.planning_keys})
+            for table in (backend, flavor)
+        ]
+        revision = hashlib.sha256(repr(content).encode()).hexdigest()[:8]
+        return FlavorPolicy(backend, flavor, pilot, job_filter, revision)

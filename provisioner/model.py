@@ -1,0 +1,304 @@
+"""The words of the glossary (docs/architecture.md), as plain frozen data.
+
+Times are epoch seconds and durations are seconds.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import NamedTuple
+
+
+class Shape(NamedTuple):
+    """What a pilot offers to jobs, or a job needs."""
+
+    cpus: int = 0
+    memory_mib: int = 0
+    disk_mib: int = 0
+    gpus: int = 0
+
+    def holds(self, other: "Shape") -> bool:
+        return all(mine >= theirs for mine, theirs in zip(self, other, strict=True))
+
+    def minus(self, other: "Shape", times: int = 1) -> "Shape":
+        return Shape(*(mine - theirs * times for mine, theirs in zip(self, other, strict=True)))
+
+    def copies_of(self, other: "Shape") -> int:
+        """How many of `other` fit in this shape at once."""
+        return max(0, min(mine // theirs for mine, theirs in zip(self, other, strict=True) if theirs))
+
+    def __str__(self) -> str:
+        text = f"{self.cpus} CPU, {self.memory_mib} MiB memory, {self.disk_mib} MiB disk"
+        return f"{text}, {self.gpus} GPU" if self.gpus else text
+
+
+class FlavorId(NamedTuple):
+    backend: str
+    flavor: str
+
+    def __str__(self) -> str:
+        return f"{self.backend}/{self.flavor}"
+
+
+class Group(NamedTuple):
+    """The unit of counting."""
+
+    backend: str
+    flavor: str
+    shape: Shape
+
+    @property
+    def flavor_id(self) -> FlavorId:
+        return FlavorId(self.backend, self.flavor)
+
+    def __str__(self) -> str:
+        return f"{self.flavor_id} ({self.shape})"
+
+
+@dataclass(frozen=True)
+class GpuModel:
+    """One kind of GPU. What is None is not known, and a trial pilot finds it out."""
+
+    id: str = ""  # what the backend narrows a launch by; empty for "any GPU"
+    name: str | None = None  # HTCondor's DeviceName
+    capability: float | None = None
+    memory_mib: int | None = None
+    runtime: int | None = None  # newest CUDA version as HTCondor writes it: 12.4 is 12040
+
+
+@dataclass(frozen=True)
+class Flavor:
+    """One kind of pilot that a backend can start. Its quota and other policy are in the settings."""
+
+    backend: str
+    name: str
+    max: Shape  # `gpus` is 0 for a CPU flavor
+    shapes: tuple[Shape, ...] = ()  # if any, pilots come in these shapes only, and jobs are packed
+    gpus: tuple[GpuModel, ...] = ()
+    attributes: Mapping[str, str] = field(default_factory=dict)  # known slot attributes, as ClassAd text
+    rank: int = 0  # the backend's own order among equally preferred flavors, lowest first
+    note: str = ""  # shown to the operator
+
+    @property
+    def id(self) -> FlavorId:
+        return FlavorId(self.backend, self.name)
+
+
+class Purpose(StrEnum):
+    DEMAND = "demand"
+    TRIAL = "trial"
+    PROBE = "probe"
+    SPARE = "spare"
+
+
+class State(StrEnum):
+    """Backends report queued, starting or ended. The collector refines starting."""
+
+    QUEUED = "queued"
+    STARTING = "starting"
+    IDLE = "idle"
+    BUSY = "busy"
+    RETIRING = "retiring"
+    ENDED = "ended"
+
+
+class Cause(StrEnum):
+    """Why a pilot ended."""
+
+    IDLE = "idle"
+    LIFETIME = "lifetime"
+    SIGTERM = "sigterm"  # told to stop, by whom is not known
+    PREEMPTED = "preempted"
+    DEADLINE = "deadline"  # the backend's backstop
+    WITHDRAWN = "withdrawn"
+    VANISHED = "vanished"  # gone from its backend with no record
+    NO_COLLECTOR = "no_collector"
+    STUCK = "stuck"
+    FAILED = "failed"
+
+
+FAILURES = frozenset({Cause.NO_COLLECTOR, Cause.STUCK, Cause.FAILED})
+
+
+@dataclass(frozen=True)
+class Ending:
+    cause: Cause
+    at: float
+    detail: str = ""
+    jobs_run: int | None = None  # None: the pilot left no exit record
+    busy_seconds: float = 0
+
+
+@dataclass(frozen=True)
+class Pilot:
+    name: str
+    group: Group
+    purpose: Purpose = Purpose.DEMAND
+    job_class: str = ""  # key of the class that it was started for
+    revision: str = ""  # digest of the settings that it was started with; empty if not known
+    gpu_models: tuple[str, ...] = ()  # ids that it is narrowed to; empty for any of the flavor's
+    state: State = State.QUEUED
+    created: float = 0
+    placed: float | None = None  # when it got a node
+    started: float | None = None  # when its container began to run; from then on it is never removed
+    node: str = ""
+    detail: str = ""  # why it is queued or stuck, in the backend's words
+    stuck: bool = False  # placed, but cannot start: a bad image, a missing volume
+    terminating: bool = False  # on its way out: counts against quotas, is no supply
+    inherited: bool = False  # another provisioner's: counted, but never removed or blamed
+    ending: Ending | None = None  # set exactly when the state is ended
+    handle: object = field(default=None, compare=False)  # whatever the backend needs to remove it
+
+
+@dataclass(frozen=True)
+class Ceiling:
+    """A limit on all that this service's live pilots may hold. None is no limit."""
+
+    reason: str
+    detail: str = ""
+    flavors: frozenset[str] = frozenset()  # those that share the limit; empty for the whole backend
+    pilots: int | None = None
+    cpus: int | None = None
+    memory_mib: int | None = None
+    gpus: int | None = None
+
+
+@dataclass(frozen=True)
+class Observation:
+    """One reading of a backend."""
+
+    flavors: tuple[Flavor, ...] = ()
+    pilots: tuple[Pilot, ...] = ()
+    ceilings: tuple[Ceiling, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Program:
+    """How to run one pilot, whatever the backend. It holds no secret."""
+
+    image: str
+    env: Mapping[str, str]
+    token_path: str  # where the image reads the pool token, unless `token_path_env` says otherwise
+    scratch_path: str  # the directory that it writes to
+    deadline: int  # run time after which the backend should end it by force
+    grace: int  # time that it needs between SIGTERM and SIGKILL
+    user: int | None  # the uid that it must run as; None for the image's own
+    command: tuple[str, ...] = ()  # the image's entry point, for backends that must name it
+    token_path_env: str = ""  # variable that moves the token, for backends that cannot mount it
+    files: Mapping[str, str] = field(default_factory=dict)  # path in the container -> text
+    containers: bool = False  # jobs run in nested containers, which need user namespaces
+    leaves_record: bool = True  # it writes an exit record
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A pilot to start. The backend stores its identity, and reports it back from then on."""
+
+    pilot: Pilot
+    program: Program
+    avoid_nodes: tuple[str, ...] = ()  # never these
+    suspect_nodes: tuple[str, ...] = ()  # these only if there is no other
+
+
+@dataclass(frozen=True)
+class SlotTemplate:
+    """The slot ad that a flavor's pilots would advertise, less its size and its clock."""
+
+    attributes: Mapping[str, str]  # name -> ClassAd text
+    assumed: frozenset[str] = frozenset()  # those that an image or a node may contradict
+
+
+class Verdict(StrEnum):
+    YES = "yes"
+    NO = "no"
+    UNKNOWN = "unknown"
+
+
+@dataclass(frozen=True)
+class Fit:
+    """A job class against a flavor."""
+
+    verdict: Verdict
+    reason: str = ""  # for a verdict other than yes
+    detail: str = ""  # the clause that failed
+    need: Shape | None = None  # what one job takes from a slot
+    shape: Shape | None = None  # the pilot to start for it
+    duration: int = 0  # as the job declares it
+    gpu_models: tuple[str, ...] = ()  # ids of those that serve; empty if all do
+    reserve: bool = False  # the shape is just the job's requests, rounded up
+    learned: bool = False  # a no that rests on real slot ads, and so is tried again now and then
+    accepted_by: frozenset[str] = frozenset()  # ids of the real slot ads that match
+
+
+@dataclass(frozen=True)
+class JobClass:
+    """Idle jobs of one schedd that matchmaking cannot tell apart."""
+
+    key: str  # from the content, so equal on every schedd and after every restart
+    count: int
+    schedd: str = ""
+    ad: str = ""  # ClassAd text
+    first_job: str = ""  # "cluster.proc"
+    submitter: str = ""
+    slot_attributes: frozenset[str] = frozenset()  # what it may ask of a slot, in lower case
+    waited: Mapping[float, int] = field(default_factory=dict)  # seconds -> jobs idle at least so long
+    unmaterialized: int = 0  # more of its kind, which the schedd makes as these start
+    fits: Mapping[FlavorId, Fit] = field(default_factory=dict)
+    blocked: tuple[str, str] | None = None  # reason and detail, if no pilot could help it now
+
+
+@dataclass(frozen=True)
+class Queue:
+    """One reading of a schedd."""
+
+    schedd: str
+    read_at: float
+    classes: tuple[JobClass, ...] = ()
+    ok: bool = True  # False: the schedd cannot be read now, and this is its last known demand
+    headroom: int | None = None  # how many more jobs it will start; None if that is no limit
+
+
+@dataclass(frozen=True)
+class SlotAd:
+    """What real pilots advertise, less size and clock, so that many pilots share one."""
+
+    id: str
+    text: str
+    asked: frozenset[str]  # attributes that were asked for: only of these does absence prove anything
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A registered pilot, as the collector shows it."""
+
+    ad: SlotAd
+    free: Shape
+    running: int = 0  # jobs now
+    jobs_started: int = 0
+    reserved: bool = False  # still waiting for a job of its own shape
+    retires: float = float("inf")  # takes no job after this
+    dies: float = float("inf")
+    claims: tuple[tuple[float, Shape], ...] = ()  # recent ones: when, and how much
+
+
+@dataclass(frozen=True)
+class PoolView:
+    """One reading of the collector."""
+
+    slots: Mapping[str, Slot] = field(default_factory=dict)  # by pilot name
+    ok: bool = True
+    steady_since: float = 0  # the collector has been up, and read, since then
+    negotiation_period: float | None = None
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """All that one cycle knows."""
+
+    now: float
+    queues: tuple[Queue, ...] = ()
+    pool: PoolView = PoolView()
+    backends: Mapping[str, Observation] = field(default_factory=dict)  # the last reading of each
+    unread: frozenset[str] = frozenset()  # backends that cannot be read now
+    complete: bool = True  # False while the demand of some schedd has never been seen

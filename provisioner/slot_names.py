@@ -1,0 +1,13 @@
+"""Slot attributes that every pilot advertises and the service reads back."""
+
+NAME = "PilotName"
+SERVICE = "PilotService"
+BACKEND = "PilotBackend"
+FLAVOR = "PilotFlavor"
+RESERVED = "PilotReserved"  # true while it takes only jobs of its own shape
+JOB_DURATION = "PilotJobDuration"  # the seconds that TARGET declares, or 0
+RETIRES = "GLIDEIN_ToRetire"
+DIES = "GLIDEIN_ToDie"
+
+# What images made for the legacy provisioner advertise instead.
+LEGACY_NAME = "K8SPodName"
