@@ -5,6 +5,7 @@ SERVICE = "PilotService"
 BACKEND = "PilotBackend"
 FLAVOR = "PilotFlavor"
 RESERVED = "PilotReserved"  # true while it takes only jobs of its own shape
+OWN_SHAPE = "PilotOwnShape"  # whether TARGET is such a job
 JOB_DURATION = "PilotJobDuration"  # the seconds that TARGET declares, or 0
 RETIRES = "GLIDEIN_ToRetire"
 DIES = "GLIDEIN_ToDie"

@@ -32,6 +32,12 @@ def _address(text: str) -> str:
     return text
 
 
+def _repository(name: str) -> str:
+    if not re.fullmatch(r"\w[\w.-]*", name, re.ASCII):
+        raise ValueError(f'{name!r} is not a CVMFS repository; write one such as "oasis.opensciencegrid.org"')
+    return name
+
+
 def _idle_timeout(value: Any) -> float | None:
     return None if str(value).strip().lower() == "auto" else max(1, parse_duration(value))
 
@@ -70,6 +76,8 @@ class PilotSettings(Table):
     """Whether jobs may run in Apptainer containers."""
     attributes: dict[Annotated[str, AfterValidator(_identifier)], bool | int | float | str] = {}
     """Advertised by the pilot, and used in matching."""
+    cvmfs_repositories: list[Annotated[Text, AfterValidator(_repository)]] = []
+    """Repositories to look for under /cvmfs, beside those that are mounted already."""
     htcondor_config: HTCondorConfig = {}
     """Raw HTCondor settings for the pilot."""
     collectors: Annotated[list[Address], Field(min_length=1)] | None = None

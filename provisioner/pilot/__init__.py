@@ -1,0 +1,31 @@
+"""What a pilot is told. The ad that jobs are matched against and the ad that it advertises are one table."""
+
+from provisioner.config.settings import Settings
+from provisioner.model import Flavor, Pilot, Program, Shape, SlotTemplate
+from provisioner.pilot import native
+from provisioner.pilot.slot import Order
+
+__all__ = ["program", "slot_template"]
+
+
+def slot_template(settings: Settings, flavor: Flavor) -> SlotTemplate:
+    """The slot ad of this flavor's pilots, less their name, size and clock."""
+    return native.slot(settings, flavor).template()
+
+
+def program(
+    settings: Settings,
+    flavor: Flavor,
+    pilot: Pilot,
+    *,
+    idle_timeout: float,
+    reserve_above: Shape | None,
+    wait: float = 0,
+) -> Program:
+    """How to run one pilot.
+
+    Until its first claim, or half its idle limit, it takes only jobs that ask for more than `reserve_above`
+    in each dimension that is not 0. Until its first job, it does not leave for idleness within `wait`.
+    """
+    order = Order(settings.policy(flavor.id).pilot, pilot, idle_timeout, reserve_above, wait)
+    return native.program(native.slot(settings, flavor), order)

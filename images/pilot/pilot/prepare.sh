@@ -1,0 +1,96 @@
+# What the pilot does before it starts HTCondor. Sourced by the entry point.
+
+# Always a fresh directory, since pilots may share a host.
+make_scratch() {
+    local parent
+    token=$(realpath -ms -- "${PILOT_TOKEN_FILE:-/etc/pilot/token}")
+    for parent in "${PILOT_SCRATCH:-/pilot}" "${TMPDIR:-/tmp}" /tmp .; do
+        dir=$(mktemp -d "$(realpath -m -- "$parent")/pilot.XXXXXXXXXX" 2>/dev/null) && break
+    done
+    [[ $dir ]] || end failed "no directory is writable; mount a volume at /pilot"
+    mkdir "$dir"/{log,lock,spool,execute,tokens,tmp} || end failed "cannot write to $dir; is its disk full?"
+    cd "$dir" || end failed "cannot enter $dir"
+    logs=$dir/log
+    export HOME=$dir TMPDIR=$dir/tmp CONDOR_CONFIG=$dir/config
+}
+
+# HTCondor needs its uid to have a name, and a cluster may pick any uid.
+name_user() {
+    id -un >/dev/null 2>&1 && return
+    echo "pilot:x:$EUID:$(id -g)::$dir:/bin/sh" >"$dir/passwd"
+    echo "pilot:x:$(id -g):" >"$dir/group"
+    export LD_PRELOAD=libnss_wrapper.so NSS_WRAPPER_PASSWD=$dir/passwd NSS_WRAPPER_GROUP=$dir/group
+}
+
+# HTCondor wants a private file, with no byte order mark, carriage return or space.
+copy_token() {
+    if (umask 077 && LC_ALL=C tr -cd '\n!-~' <"$token" >"$dir/token" && echo >>"$dir/token") 2>/dev/null &&
+        grep -q '^[^#]' "$dir/token"; then
+        mv "$dir/token" "$dir/tokens/pool"
+    elif [[ ! -e $dir/tokens/pool ]]; then
+        end failed "the token at $token is missing, empty or not readable by uid $EUID; check how it is mounted"
+    fi
+}
+
+write_config() {
+    touch "$dir/found"
+    cat >"$CONDOR_CONFIG" <<END
+LOCAL_DIR = $dir
+PILOT_ID = ${dir##*/}
+include : $here/condor_config
+include : $dir/found
+${PILOT_CONFIG:-}
+END
+    advertise GLIDEIN_ToRetire "$retires"
+    advertise GLIDEIN_ToDie "$dies"
+    collectors=$(condor_config_val COLLECTOR_HOST 2>&1) ||
+        end failed "HTCondor refuses its settings; check htcondor_config: $collectors"
+}
+
+# The settings are read after these, so they have the last word.
+configure() { printf '%s\n' "$@" >>"$dir/found"; }
+advertise() { configure "SLOT1_$1 = $2" "SLOT1_STARTD_ATTRS = \$(SLOT1_STARTD_ATTRS) $1"; }
+
+find_gpus() {
+    local options ids
+    ((PILOT_GPUS)) || { configure "MACHINE_RESOURCE_GPUs = 0"; return; }
+    read -ra options < <(condor_config_val GPU_DISCOVERY_EXTRA 2>/dev/null)
+    within 60 "$(condor_config_val LIBEXEC)/condor_gpu_discovery" -properties "${options[@]}" >"$logs/GpuLog" 2>&1
+    IFS=', ' read -ra ids < <(sed -n 's/^DetectedGPUs *= *"\(.*\)"/\1/p' "$logs/GpuLog")
+    ((${#ids[@]} >= PILOT_GPUS)) ||
+        end failed "found ${#ids[@]} of $PILOT_GPUS GPUs; check the node's driver and device plug-in, and the runtime class"
+    ids=("${ids[@]:0:PILOT_GPUS}")
+    { (IFS=,; echo "DetectedGPUs=\"${ids[*]}\""); grep -v '^DetectedGPUs' "$logs/GpuLog"; } >"$dir/gpus"
+    configure "MACHINE_RESOURCE_INVENTORY_GPUs = /bin/cat gpus"
+}
+
+find_cvmfs() {
+    local name names
+    # Listing a repository also mounts it, where there is an automounter.
+    within 10 ls /cvmfs >"$dir/cvmfs" 2>/dev/null
+    read -ra names <<<"${PILOT_CVMFS:-} $(tr '\n' ' ' <"$dir/cvmfs")"
+    for name in $(printf '%s\n' "${names[@]}" | LC_ALL=C grep -Ex '[[:alnum:]_-]+(\.[[:alnum:]_-]+)+' | sort -u); do
+        within 20 ls -A "/cvmfs/$name/" >"$dir/cvmfs" 2>/dev/null && [[ -s $dir/cvmfs ]] || continue
+        advertise "HAS_CVMFS_${name//[.-]/_}" true
+        advertise "HAS_${name//[.-]/_}" true
+    done
+}
+
+test_containers() {
+    local works=true name reason
+    [[ ${PILOT_CONTAINERS:-off} == off ]] && return
+    configure "SINGULARITY = $here/apptainer"
+    # The starter's own test: it runs a directory and a SIF file as it would run a job's.
+    within 120 condor_starter -classad >"$logs/ContainerLog" 2>&1
+    if [[ $(grep -cE '^Has(SIF|SandboxImage) = True' "$logs/ContainerLog") != 2 ]]; then
+        works=false
+        reason=$(timeout 20 "$here/apptainer" -s exec --contain /usr/libexec/condor/exit_37.sif /exit_37 2>&1)
+        reason="Apptainer does not work here; it needs user namespaces, and no seccomp or AppArmor profile: $reason"
+        [[ $PILOT_CONTAINERS == required ]] && end failed "$reason"
+        say "$reason"
+        configure "SINGULARITY ="
+    fi
+    for name in Has{Singularity,Container,SIF,SandboxImage,DockerURL} HAS_SINGULARITY SINGULARITY_CAN_USE_SIF; do
+        advertise "$name" "$works"
+    done
+}

@@ -1,0 +1,145 @@
+# Decides when a pilot ends, and writes its exit record. It asks the startd, not the collector, how it is.
+# Whoever sources it defines daemons_run, stop_daemons and clean_up, and sets $logs and $collectors.
+
+began=$(date +%s)
+SECONDS=0
+logs='' collectors='' child=''
+jobs_run=0 busy_seconds=0 running=0
+unreachable='' refusals=0 # why the collector last did not answer
+
+say() { printf '%(%FT%T%z)T %s\n' -1 "$*"; }
+
+# Runs a command with a deadline. Bash handles a signal at once only while it is in `wait`.
+within() {
+    timeout -k 1 "$@" &
+    child=$!
+    wait "$child"
+    local code=$?
+    child=''
+    return $code
+}
+
+clamp() { echo $(($1 < $2 ? $2 : $1 > $3 ? $3 : $1)); }
+
+on_sigterm() {
+    [[ $child ]] && kill "$child" 2>/dev/null
+    # What is known of jobs may be a few seconds old.
+    [[ $logs ]] && ask_startd 1
+    end sigterm "told to stop while $running jobs ran"
+}
+
+end() {
+    local cause=$1 detail code=0 log record
+    trap '' TERM INT HUP
+    say "ending ($cause): $2"
+    stop_daemons
+    if [[ $cause == failed || $cause == no_collector ]]; then
+        code=1
+        [[ $logs ]] && for log in "$logs"/{Gpu,Container,Master,Start,Ping}Log "$logs"/{StarterLog*,StartdOutput}; do
+            [[ -s $log ]] && echo "--- ${log##*/}" && tail -n 20 "$log" | cut -c -300
+        done
+    fi
+    detail=$(printf %s "$2" | LC_ALL=C tr -cs ' -~' ' ' | tr '"\\' "'/" | cut -c -480)
+    printf -v record '{"version":1,"cause":"%s","detail":"%s","jobs_run":%d,"busy_seconds":%d}' \
+        "$cause" "$detail" "$jobs_run" "$busy_seconds"
+    [[ -f /dev/termination-log && -w /dev/termination-log ]] && echo "$record" >/dev/termination-log
+    clean_up
+    echo "PILOT-EXIT $record"
+    exit $code
+}
+
+before_ping() { :; }
+
+# Whether any collector lets this pilot advertise. If none does, $unreachable says why.
+ping_collector() {
+    local collector patience refused=''
+    patience=$(clamp $((PILOT_CONNECT_TIMEOUT / 2)) 3 20)
+    before_ping
+    for collector in $(set -f && shuf -e -- ${collectors//,/ }); do
+        if _CONDOR_COLLECTOR_HOST=$collector within "$patience" \
+            condor_ping -type collector -verbose ADVERTISE_STARTD >"$logs/PingLog" 2>&1; then
+            unreachable='' refusals=0
+            return 0
+        fi
+        grep -qE 'AUTHENTICATE:|DENIED' "$logs/PingLog" && refused=$collector
+    done
+    if [[ $refused ]]; then
+        unreachable="the collector $refused refused the token; check its pool, expiry, identity and scopes"
+        ((++refusals))
+    else
+        unreachable="no answer from the collector $collectors; check the address, DNS and outbound firewall"
+        refusals=0
+    fi
+    return 1
+}
+
+reach_collector() {
+    local since=$SECONDS pause=1
+    until ping_collector; do
+        # A refusal will not mend itself, so there is no use in holding the machine.
+        ((refusals >= 3 || SECONDS - since >= PILOT_CONNECT_TIMEOUT || SECONDS >= PILOT_LIFETIME)) &&
+            end no_collector "$unreachable"
+        within $((pause + 1)) sleep "$pause"
+        pause=$(clamp $((pause * 2)) 1 "$(clamp $((PILOT_CONNECT_TIMEOUT / 10)) 1 30)")
+    done
+}
+
+# Sets $running, $jobs_run and $busy_seconds. A fresh claim counts as running: its job is on the way.
+ask_startd() {
+    local address active started finished so_far total=0
+    [[ -s $logs/.startd_address ]] && read -r address <"$logs/.startd_address" || return
+    _CONDOR_SEC_CLIENT_AUTHENTICATION_METHODS=FS within "$1" condor_status -direct "$address" -af \
+        'Activity != "Idle" || (State == "Claimed" && time() - EnteredCurrentActivity < 30)' \
+        'JobStarts ?: 0' \
+        'int((JobBusyTimeAvg ?: 0) * (JobBusyTimeCount ?: 0) + 0.5)' \
+        'ifThenElse(Activity == "Idle", 0, (time() - JobStart) ?: 0)' >"$logs/slots" 2>/dev/null
+    [[ -s $logs/slots ]] || return
+    running=0
+    while read -r active started finished so_far; do
+        [[ $started$finished$so_far =~ ^[0-9]+$ ]] || continue
+        [[ $active == true ]] && ((++running))
+        ((total += so_far, jobs_run = started, busy_seconds = finished + total))
+    done <"$logs/slots"
+    return 0
+}
+
+# Returns only if the daemons end by themselves.
+watch() {
+    local shortest=$((PILOT_IDLE_TIMEOUT < PILOT_LIFETIME ? PILOT_IDLE_TIMEOUT : PILOT_LIFETIME))
+    local tick ping_every seen=0 up=''
+    local answered=$SECONDS idle_since=$SECONDS pinged=$SECONDS lost_since=''
+    tick=$(clamp $(((shortest < PILOT_CONNECT_TIMEOUT ? shortest : PILOT_CONNECT_TIMEOUT) / 20)) 1 10)
+    ping_every=$(clamp $((PILOT_CONNECT_TIMEOUT / 2)) 1 300)
+    while daemons_run; do
+        if ask_startd 20; then
+            [[ $up ]] || { say "the slot is up"; up=1 idle_since=$SECONDS; }
+            answered=$SECONDS
+        fi
+        ((SECONDS - answered < 600)) || end failed "the startd has not answered for 10 minutes"
+        ((running || jobs_run > seen)) && idle_since=$SECONDS seen=$jobs_run
+        if ((running)); then
+            # Running jobs need no collector, so its outage is no reason to lose their work.
+            unreachable='' lost_since=''
+            ((SECONDS < PILOT_LIFETIME + PILOT_RETIREMENT)) ||
+                end lifetime "the retirement period ended while $running jobs ran"
+        else
+            check_limits
+        fi
+        within 11 sleep "$([[ $up ]] && echo "$tick" || echo 0.5)"
+    done
+}
+
+# For a pilot with no job. It uses the variables of `watch`.
+check_limits() {
+    ((SECONDS < PILOT_LIFETIME)) || end lifetime "its lifetime of $PILOT_LIFETIME s is over"
+    if [[ $up ]] && ((SECONDS - idle_since >= PILOT_IDLE_TIMEOUT && (jobs_run || SECONDS >= PILOT_WAIT))); then
+        [[ $unreachable ]] && end no_collector "$unreachable"
+        end idle "no job for $((SECONDS - idle_since)) s"
+    fi
+    [[ $lost_since ]] && ((SECONDS - lost_since >= PILOT_CONNECT_TIMEOUT)) && { ping_collector || end no_collector "$unreachable"; }
+    if ((SECONDS - pinged >= ping_every)); then
+        pinged=$SECONDS
+        ping_collector || lost_since=${lost_since:-$pinged}
+    fi
+    [[ $unreachable ]] || lost_since=''
+}

@@ -1,0 +1,150 @@
+"""The slot ad that pilots of every profile advertise."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from provisioner import slot_names
+from provisioner.config.pilot import PilotSettings
+from provisioner.config.settings import Settings
+from provisioner.expressions import about_target, all_of, literal, one_line
+from provisioner.model import Flavor, Pilot, Shape, SlotTemplate
+
+# XLong has no published limit: this serves jobs that give no OriginalTime.
+CATEGORY_HOURS = {"Medium": 20, "Long": 40, "XLong": 72}
+
+CONTAINER_ATTRIBUTES = (
+    "HasSingularity",
+    "HasContainer",
+    "HasSIF",
+    "HasSandboxImage",
+    "HasDockerURL",
+    "HAS_SINGULARITY",
+    "SINGULARITY_CAN_USE_SIF",
+)
+
+_CPUS = "(TARGET.RequestCpus ?: 1)"
+_GPUS = "(TARGET.RequestGPUs ?: 0)"
+# HTCondor's own rule, except that a slot without GPUs refuses GPU jobs whether or not it has looked for any.
+_WITHIN_LIMITS = (
+    f"MY.Cpus > 0 && {_CPUS} <= MY.Cpus && MY.Memory > 0 && TARGET.RequestMemory <= MY.Memory"
+    f" && MY.Disk > 0 && TARGET.RequestDisk <= MY.Disk && {_GPUS} <= (MY.GPUs ?: 0)"
+)
+_BUILT_IN = {
+    "Requirements": "START && (WithinResourceLimits)",
+    "Arch": '"X86_64"',
+    "OpSys": '"LINUX"',
+    "HasFileTransfer": "true",
+    "HasPerFileEncryption": "true",
+    "HasJobDeferral": "true",
+    "HasJobTransferPlugins": "true",
+    "HasSelfCheckpointTransfers": "true",
+    "PartitionableSlot": "true",
+}
+
+
+@dataclass(frozen=True)
+class Slot:
+    told: Mapping[str, str]  # becomes the pilot's configuration
+    built_in: Mapping[str, str]  # the image advertises these unasked
+    assumed: Mapping[str, str]  # likewise, but an image or a node may differ
+
+    def template(self) -> SlotTemplate:
+        attributes = merge(self.assumed, self.built_in, self.told)
+        certain = {name.lower() for name in (*self.built_in, *self.told)}
+        assumed = frozenset(name for name in self.assumed if name.lower() not in certain)
+        return SlotTemplate(attributes, assumed)
+
+
+@dataclass(frozen=True)
+class Order:
+    """One pilot, and the terms on which it is started."""
+
+    settings: PilotSettings
+    pilot: Pilot
+    idle_timeout: float
+    reserve_above: Shape | None
+    wait: float
+
+    @property
+    def shape(self) -> Shape:
+        return self.pilot.group.shape
+
+    def attributes(self) -> dict[str, str]:
+        """What this pilot's ad has in place of the template's."""
+        attributes = {slot_names.NAME: literal(self.pilot.name)}
+        if bound := self.reserve_above:
+            requests = (_CPUS, "TARGET.RequestMemory", "TARGET.RequestDisk", _GPUS)
+            bounds = (bound.cpus, bound.memory_mib, bound.disk_mib * 1024, bound.gpus)
+            above = (f"{request} > {least}" for request, least in zip(requests, bounds, strict=True) if least)
+            attributes[slot_names.OWN_SHAPE] = " && ".join(above) or "true"
+            # False on a dynamic slot, against which a request that depends on the slot may come out smaller.
+            attributes[slot_names.RESERVED] = (
+                "MY.PartitionableSlot =?= true && (MY.NumDynamicSlots ?: 0) == 0 && (MY.JobStarts ?: 0) == 0"
+                f" && time() < MY.DaemonStartTime + {math.ceil(self.idle_timeout / 2)}"
+            )
+        return attributes
+
+
+def merge(*tables: Mapping[str, str]) -> dict[str, str]:
+    """Later tables win. As in ClassAds, the case of a name does not matter; its first spelling is kept."""
+    spelling: dict[str, str] = {}
+    return {spelling.setdefault(name.lower(), name): text for table in tables for name, text in table.items()}
+
+
+def describe(
+    settings: Settings,
+    flavor: Flavor,
+    *,
+    told: Mapping[str, str],
+    assumed: Mapping[str, str],
+    start: Iterable[str] = (),
+) -> Slot:
+    """A flavor's slot. The keywords are what its profile adds."""
+    policy = settings.policy(flavor.id)
+    pilot = policy.pilot
+    clauses = all_of(
+        f"time() < MY.{slot_names.RETIRES}",
+        f"{_GPUS} > 0" if flavor.max.gpus else None,
+        about_target(policy.job_filter) if pilot.start_includes_job_filter else None,
+        pilot.start,
+        *start,
+        "TARGET.SingularityImage is undefined || MY.HAS_SINGULARITY =?= true",
+        f"MY.{slot_names.JOB_DURATION} <= MY.{slot_names.DIES} - time()",
+        f"!MY.{slot_names.RESERVED} || MY.{slot_names.OWN_SHAPE}",
+    )
+    containers = {
+        "off": dict.fromkeys(CONTAINER_ATTRIBUTES, "false"),
+        "auto": {},
+        "required": dict.fromkeys(CONTAINER_ATTRIBUTES, "true"),
+    }[pilot.containers]
+    ours = {
+        slot_names.SERVICE: literal(settings.service.name),
+        slot_names.BACKEND: literal(flavor.backend),
+        slot_names.FLAVOR: literal(flavor.name),
+        slot_names.JOB_DURATION: _job_duration(pilot),
+        slot_names.RESERVED: "false",
+        slot_names.OWN_SHAPE: "true",
+        "WithinResourceLimits": _WITHIN_LIMITS,
+        "START": clauses,
+    }
+    declared = {name: literal(value) for name, value in pilot.attributes.items()}
+    common = {"IS_GLIDEIN": "true", "HasDocker": "false", **containers}
+    return Slot(merge(common, told, flavor.attributes, declared, ours), _BUILT_IN, assumed)
+
+
+def _job_duration(pilot: PilotSettings) -> str:
+    if pilot.job_duration:
+        return _positive(f"({about_target(one_line(pilot.job_duration))})", "0")
+    text = "0"
+    for category, hours in reversed(CATEGORY_HOURS.items()):
+        seconds = str(hours * 3600)
+        if category == "XLong":
+            seconds = _positive("TARGET.OriginalTime", seconds)
+        text = f'ifThenElse((TARGET.JobDurationCategory == "{category}") =?= true, {seconds}, {text})'
+    return _positive("TARGET.AllowedExecuteDuration", _positive("TARGET.MaxWallTimeMins * 60", text))
+
+
+def _positive(value: str, otherwise: str) -> str:
+    """`value` if it is a positive number, and never undefined or an error."""
+    return f"ifThenElse(({value} > 0) =?= true, {value}, {otherwise})"
