@@ -1,11 +1,30 @@
 """The [pilot] table, which a backend or a flavor may override."""
 
 import re
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
 
-from provisioner.config.values import AnyCase, Duration, Expression, Table, Text, parse_duration
+from provisioner.config.values import AnyCase, Duration, Expression, Name, Table, Text, parse_duration
+
+# Names that would make a pilot differ from what jobs are matched against, and what to use instead.
+_OWN_ATTRIBUTES = {
+    "start|requirements|withinresourcelimits": "the key `start`",
+    "(total(slot)?)?(cpus|memory|disk|gpus)|partitionableslot": "the flavor's `max` or `shapes`",
+    "glidein_to(retire|die)": "the keys `lifetime` and `retirement`",
+    "pilot(name|service|backend|flavor|reserved|ownshape|jobduration)|name|my(type|address)?|target"
+    "|true|false|undefined|error|is|isnt|parent|startd_attrs": "another name",
+}
+_OWN_SETTINGS = {
+    "start|withinresourcelimits": "the key `start`",
+    "num_cpus|memory|disk|num_slots(_type_.*)?|slot_type_[0-9]+(_partitionable)?": "the flavor's `max` or `shapes`",
+    "startd_noclaim_shutdown": "the key `idle_timeout`",
+    "collector_host|condor_host": "the key `collectors`",
+    "slot1_startd_attrs": "STARTD_ATTRS",
+}
+_OSG_NAMES = ("GLIDEIN_Site", "GLIDEIN_ResourceName")
+_OSG_WORD = r"[A-Za-z0-9][A-Za-z0-9_. -]*"  # the image writes these into shell scripts
 
 
 def _identifier(name: str) -> str:
@@ -23,6 +42,8 @@ def _knob(name: str) -> str:
 def _knob_value(value: Any) -> Any:
     if isinstance(value, str) and re.search(r"[\r\n\0]", value.strip()):
         raise ValueError("an HTCondor setting cannot span lines; write it on one")
+    if isinstance(value, str) and value.strip().endswith("\\"):
+        raise ValueError("an HTCondor setting cannot end in a backslash; remove it")
     return str(value).strip() if isinstance(value, str | int | float) else value
 
 
@@ -36,6 +57,24 @@ def _repository(name: str) -> str:
     if not re.fullmatch(r"\w[\w.-]*", name, re.ASCII):
         raise ValueError(f'{name!r} is not a CVMFS repository; write one such as "oasis.opensciencegrid.org"')
     return name
+
+
+def _port_range(ports: list[int]) -> list[int]:
+    if len(ports) != 2 or not 0 < ports[0] <= ports[1] < 65536:
+        raise ValueError(
+            f"{ports} is not a range of ports; write the lowest and highest, such as [9700, 9899]"
+        )
+    return ports
+
+
+def _attribute_value(value: Any) -> Any:
+    if not isinstance(value, bool | int | float | str):
+        raise ValueError("an attribute is a string, a number, true or false; write a list as one string")
+    if isinstance(value, str) and ("\0" in value or len(value) > 4096):
+        raise ValueError("an attribute holds at most 4096 characters, and no NUL; shorten it")
+    if isinstance(value, int) and abs(value) >= 2**63:
+        raise ValueError("this number is too large for HTCondor; write it as a string")
+    return value
 
 
 def _idle_timeout(value: Any) -> float | None:
@@ -52,7 +91,7 @@ HTCondorConfig = dict[
 class PilotSettings(Table):
     image: Text | None = None
     """The pilot's container image. Required, here or for every backend."""
-    profile: Annotated[Literal["native"], AnyCase] = "native"
+    profile: Annotated[Literal["native", "osg", "prp"], AnyCase] = "native"
     """Which kind of image that is."""
     idle_timeout: Annotated[
         float | None, BeforeValidator(_idle_timeout), WithJsonSchema({"type": "string"})
@@ -74,7 +113,10 @@ class PilotSettings(Table):
     """A job's run time in seconds, from its attributes. Replaces the built-in rule."""
     containers: Annotated[Literal["off", "auto", "required"], AnyCase] = "off"
     """Whether jobs may run in Apptainer containers."""
-    attributes: dict[Annotated[str, AfterValidator(_identifier)], bool | int | float | str] = {}
+    attributes: dict[
+        Annotated[str, AfterValidator(_identifier)],
+        Annotated[bool | int | float | str, BeforeValidator(_attribute_value)],
+    ] = {}
     """Advertised by the pilot, and used in matching."""
     cvmfs_repositories: list[Annotated[Text, AfterValidator(_repository)]] = []
     """Repositories to look for under /cvmfs, beside those that are mounted already."""
@@ -84,6 +126,63 @@ class PilotSettings(Table):
     """The collectors as pilots reach them. Default: the pool's."""
     ccb: list[Address] | None = None
     """CCB brokers. Default: the collectors."""
+    ccb_port_range: Annotated[list[int], AfterValidator(_port_range)] | None = None
+    """The lowest and highest port on which each broker listens. Each pilot uses one of them."""
+    osg_pool: (
+        Annotated[Literal["ospool", "itb-ospool", "prod-path-facility", "dev-path-facility"], AnyCase] | None
+    ) = None
+    """One of the pools that OSG's image knows. Default: none of them, but `collectors`."""
+    osg_project: Annotated[Text, Field(pattern=f"^{_OSG_WORD}$")] | None = None
+    """Run only the jobs with this ProjectName."""
+    osg_remote_syslog: bool = True
+    """Whether a pilot of an `osg_pool` sends its logs to OSG. No other pilot does."""
+    cvmfsexec: bool = False
+    """Whether OSG's image mounts `cvmfs_repositories` itself."""
+    prp_app_name: Name | None = None
+    """Advertised as K8SProvisionerName. Default: the service's name."""
+    prp_domain: Name = "optiputer.net"
+    """Advertised as K8SDomain."""
+    prp_match_namespace: bool = False
+    """Run only the jobs whose RequestK8SNamespace matches the backend's namespace."""
+
+    def attribute(self, name: str) -> bool | int | float | str | None:
+        return {key.lower(): value for key, value in self.attributes.items()}.get(name.lower())
+
+    def problems(self) -> Iterator[str]:
+        """What is wrong with a flavor's final settings, each as "key: fault; remedy"."""
+        for key, own in (("attributes", _OWN_ATTRIBUTES), ("htcondor_config", _OWN_SETTINGS)):
+            for name in getattr(self, key):
+                for pattern, instead in own.items():
+                    if re.fullmatch(rf"(startd\.)?({pattern})", name, re.IGNORECASE):
+                        yield f"{key}: the provisioner sets {name} itself; use {instead}"
+        needs = {"osg_": ("osg", "prp"), "cvmfsexec": ("osg", "prp"), "prp_": ("prp",)}
+        for key in self.model_dump(exclude_defaults=True):
+            for prefix, profiles in needs.items():
+                if key.startswith(prefix) and self.profile not in profiles:
+                    yield (
+                        f'{key}: the profile "{self.profile}" has no such thing;'
+                        f' set profile = "{profiles[0]}", or set the key only for the flavors that have it'
+                    )
+        if self.profile != "native":
+            yield from self._stock_problems()
+
+    def _stock_problems(self) -> Iterator[str]:
+        image = f'the image of profile "{self.profile}"'
+        for key in ("lifetime", "retirement"):
+            if getattr(self, key) % 3600 or not getattr(self, key):
+                yield f'{key}: {image} takes whole hours, at least one; write one such as "24h"'
+        if (self.idle_timeout or 0) % 60:
+            yield f'idle_timeout: {image} takes whole minutes; write one such as "20m", or "auto"'
+        for name in _OSG_NAMES:
+            value = self.attribute(name)
+            if not (isinstance(value, str) and re.fullmatch(_OSG_WORD, value)):
+                yield f"attributes: {image} needs {name}; give it in letters, digits, spaces, '_', '.' and '-'"
+        if self.cvmfsexec and not self.cvmfs_repositories:
+            yield "cvmfsexec: has nothing to mount; list the repositories in `cvmfs_repositories`"
+        if self.osg_pool and (self.ccb_port_range or self.ccb != self.collectors):
+            yield "osg_pool: that pool has brokers of its own; remove `ccb` and `ccb_port_range`"
+        if not self.osg_pool and any(".ospool.osg-htc.org" in c.lower() for c in self.collectors or ()):
+            yield 'osg_pool: the collectors are those of the OSPool; to join it, set osg_pool = "ospool"'
 
     def overridden_by(self, other: "PilotSettings") -> "PilotSettings":
         """Keys that `other` sets win. Tables are merged key by key."""

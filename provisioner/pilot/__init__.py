@@ -2,15 +2,15 @@
 
 from provisioner.config.settings import Settings
 from provisioner.model import Flavor, Pilot, Program, Shape, SlotTemplate
-from provisioner.pilot import native
-from provisioner.pilot.slot import Order
+from provisioner.pilot import native, stock
+from provisioner.pilot.slot import Order, Slot
 
 __all__ = ["program", "slot_template"]
 
 
 def slot_template(settings: Settings, flavor: Flavor) -> SlotTemplate:
     """The slot ad of this flavor's pilots, less their name, size and clock."""
-    return native.slot(settings, flavor).template()
+    return _slot(settings, flavor).template()
 
 
 def program(
@@ -28,4 +28,10 @@ def program(
     in each dimension that is not 0. Until its first job, it does not leave for idleness within `wait`.
     """
     order = Order(settings.policy(flavor.id).pilot, pilot, idle_timeout, reserve_above, wait)
-    return native.program(native.slot(settings, flavor), order)
+    build = native.program if order.settings.profile == "native" else stock.program
+    return build(_slot(settings, flavor), order)
+
+
+def _slot(settings: Settings, flavor: Flavor) -> Slot:
+    is_native = settings.policy(flavor.id).pilot.profile == "native"
+    return (native.slot if is_native else stock.slot)(settings, flavor)

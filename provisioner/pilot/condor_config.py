@@ -2,10 +2,11 @@
 
 import math
 import re
+import zlib
 from collections.abc import Mapping
 
 from provisioner.expressions import one_line
-from provisioner.pilot.slot import Order
+from provisioner.pilot.slot import Order, Slot, merge
 
 # The startd reads these from settings of the same name.
 _POLICY = ("START", "WithinResourceLimits")
@@ -14,7 +15,7 @@ _OCTAL = {"\\\\": "\\134", '\\"': "\\042", "$": "\\044"}
 
 
 def value(expression: str) -> str:
-    """A ClassAd expression as the value of a setting, where `$` starts a macro and strings have no escapes."""
+    """A ClassAd expression as a setting, where `$` starts a macro and strings have no escapes."""
     return _QUOTED.sub(_string, one_line(expression)).replace("$", "$(DOLLAR)")
 
 
@@ -27,14 +28,46 @@ def _string(found: re.Match[str]) -> str:
     return f'eval("\\"{body}\\"")'
 
 
-def slot_settings(attributes: Mapping[str, str], order: Order) -> dict[str, str]:
-    """Settings that give the slot its size and its attributes."""
+def addresses(order: Order) -> dict[str, str]:
+    brokers = order.settings.ccb or []
+    if ports := order.settings.ccb_port_range:
+        port = ports[0] + zlib.crc32(order.pilot.name.encode()) % (ports[1] - ports[0] + 1)
+        brokers = [re.sub(r"(:\d+)?(\?.*)?$", f":{port}", broker, count=1) for broker in brokers]
+    return {"COLLECTOR_HOST": ", ".join(order.settings.collectors or ()), "CCB_ADDRESS": ", ".join(brokers)}
+
+
+def environment(slot: Slot, order: Order, config: Mapping[str, str], vacate_time: int) -> dict[str, str]:
+    """What the scripts of images/pilot read. `config` is what the profile adds or replaces."""
+    seconds = {
+        "IDLE_TIMEOUT": order.idle_timeout,
+        "WAIT": min(order.wait, order.settings.lifetime),
+        "LIFETIME": order.settings.lifetime,
+        "RETIREMENT": order.settings.retirement,
+        "CONNECT_TIMEOUT": order.settings.connect_timeout,
+        "VACATE_TIME": vacate_time,
+    }
+    ours = {**_slot_settings(slot, order), "MachineMaxVacateTime": str(vacate_time), **config}
+    lines = (*ours.items(), *order.settings.htcondor_config.items())
+    env = {
+        "PILOT_CONFIG": "".join(f"{name} = {setting}\n" for name, setting in lines),
+        "PILOT_GPUS": str(order.shape.gpus),
+        "PILOT_CONTAINERS": order.settings.containers,
+        **{f"PILOT_{name}": str(math.ceil(limit)) for name, limit in seconds.items()},
+    }
+    if not order.shape.gpus:
+        env["NVIDIA_VISIBLE_DEVICES"] = "void"  # else NVIDIA's runtime may show it every GPU of the node
+    return env
+
+
+def _slot_settings(slot: Slot, order: Order) -> dict[str, str]:
+    attributes = merge(slot.told, order.attributes())
     advertised = [name for name in attributes if name not in _POLICY]
     return {
         "NUM_CPUS": str(order.shape.cpus),
         "MEMORY": str(order.shape.memory_mib),
         "DISK": str(order.shape.disk_mib * 1024),
-        "MachineMaxVacateTime": str(_vacate_time(order)),
+        # Changes are sent at once. This is how soon a restarted collector learns of an idle pilot.
+        "UPDATE_INTERVAL": str(min(max(5, int(order.idle_timeout / 3)), 300)),
         **{name: value(attributes[name]) for name in _POLICY},
         # The prefix keeps an attribute such as Log or Rank from changing the setting of that name.
         **{f"SLOT1_{name}": value(attributes[name]) for name in advertised},
@@ -42,29 +75,6 @@ def slot_settings(attributes: Mapping[str, str], order: Order) -> dict[str, str]
     }
 
 
-def text(*tables: Mapping[str, str]) -> str:
-    return "".join(f"{name} = {setting}\n" for table in tables for name, setting in table.items())
-
-
-def limits(order: Order) -> dict[str, str]:
-    """The environment that tells a pilot when to end, in whole seconds."""
-    seconds = {
-        "IDLE_TIMEOUT": order.idle_timeout,
-        "WAIT": min(order.wait, order.settings.lifetime),
-        "LIFETIME": order.settings.lifetime,
-        "RETIREMENT": order.settings.retirement,
-        "CONNECT_TIMEOUT": order.settings.connect_timeout,
-        "VACATE_TIME": _vacate_time(order),
-    }
-    return {f"PILOT_{name}": str(math.ceil(limit)) for name, limit in seconds.items()}
-
-
 def deadline(order: Order) -> int:
     """The backstop leaves a pilot the time to end by itself, and to say so."""
     return math.ceil(order.settings.lifetime + order.settings.retirement + order.settings.grace_period) + 120
-
-
-def _vacate_time(order: Order) -> int:
-    """The rest of the grace period is for killing a job, and for telling its schedd."""
-    grace = int(order.settings.grace_period)
-    return max(1, grace // 3, grace - 20)

@@ -96,8 +96,8 @@ def describe(
     settings: Settings,
     flavor: Flavor,
     *,
-    told: Mapping[str, str],
     assumed: Mapping[str, str],
+    told: Mapping[str, str] | None = None,
     start: Iterable[str] = (),
 ) -> Slot:
     """A flavor's slot. The keywords are what its profile adds."""
@@ -130,7 +130,9 @@ def describe(
     }
     declared = {name: literal(value) for name, value in pilot.attributes.items()}
     common = {"IS_GLIDEIN": "true", "HasDocker": "false", **containers}
-    return Slot(merge(common, told, flavor.attributes, declared, ours), _BUILT_IN, assumed)
+    if "FILESYSTEM_DOMAIN" not in map(str.upper, pilot.htcondor_config):
+        common["FileSystemDomain"] = '"pilot.invalid"'  # it shares files with no access point
+    return Slot(merge(common, told or {}, flavor.attributes, declared, ours), _BUILT_IN, assumed)
 
 
 def _job_duration(pilot: PilotSettings) -> str:

@@ -1,10 +1,10 @@
-# What the pilot does before it starts HTCondor. Sourced by the entry point.
+# What the pilot does before it starts HTCondor. Sourced by the entry point, and in stock images too.
 
 # Always a fresh directory, since pilots may share a host.
 make_scratch() {
     local parent
     token=$(realpath -ms -- "${PILOT_TOKEN_FILE:-/etc/pilot/token}")
-    for parent in "${PILOT_SCRATCH:-/pilot}" "${TMPDIR:-/tmp}" /tmp .; do
+    for parent in "${PILOT_SCRATCH:-/pilot}" "${TMPDIR:-.}" . /tmp; do
         dir=$(mktemp -d "$(realpath -m -- "$parent")/pilot.XXXXXXXXXX" 2>/dev/null) && break
     done
     [[ $dir ]] || end failed "no directory is writable; mount a volume at /pilot"
@@ -53,7 +53,7 @@ advertise() { configure "SLOT1_$1 = $2" "SLOT1_STARTD_ATTRS = \$(SLOT1_STARTD_AT
 
 find_gpus() {
     local options ids
-    ((PILOT_GPUS)) || { configure "MACHINE_RESOURCE_GPUs = 0"; return; }
+    ((PILOT_GPUS)) || { configure "MACHINE_RESOURCE_INVENTORY_GPUs =" "MACHINE_RESOURCE_GPUs = 0"; return; }
     read -ra options < <(condor_config_val GPU_DISCOVERY_EXTRA 2>/dev/null)
     within 60 "$(condor_config_val LIBEXEC)/condor_gpu_discovery" -properties "${options[@]}" >"$logs/GpuLog" 2>&1
     IFS=', ' read -ra ids < <(sed -n 's/^DetectedGPUs *= *"\(.*\)"/\1/p' "$logs/GpuLog")
@@ -61,7 +61,7 @@ find_gpus() {
         end failed "found ${#ids[@]} of $PILOT_GPUS GPUs; check the node's driver and device plug-in, and the runtime class"
     ids=("${ids[@]:0:PILOT_GPUS}")
     { (IFS=,; echo "DetectedGPUs=\"${ids[*]}\""); grep -v '^DetectedGPUs' "$logs/GpuLog"; } >"$dir/gpus"
-    configure "MACHINE_RESOURCE_INVENTORY_GPUs = /bin/cat gpus"
+    configure "MACHINE_RESOURCE_INVENTORY_GPUs = /bin/cat $dir/gpus"
 }
 
 find_cvmfs() {

@@ -1,7 +1,6 @@
 # Decides when a pilot ends, and writes its exit record. It asks the startd, not the collector, how it is.
 # Whoever sources it defines daemons_run, stop_daemons and clean_up, and sets $logs and $collectors.
 
-began=$(date +%s)
 SECONDS=0
 logs='' collectors='' child=''
 jobs_run=0 busy_seconds=0 running=0
@@ -49,6 +48,7 @@ end() {
 }
 
 before_ping() { :; }
+on_silence() { end failed "the startd has not answered for 10 minutes"; }
 
 # Whether any collector lets this pilot advertise. If none does, $unreachable says why.
 ping_collector() {
@@ -115,7 +115,7 @@ watch() {
             [[ $up ]] || { say "the slot is up"; up=1 idle_since=$SECONDS; }
             answered=$SECONDS
         fi
-        ((SECONDS - answered < 600)) || end failed "the startd has not answered for 10 minutes"
+        ((SECONDS - answered < 600)) || on_silence
         ((running || jobs_run > seen)) && idle_since=$SECONDS seen=$jobs_run
         if ((running)); then
             # Running jobs need no collector, so its outage is no reason to lose their work.

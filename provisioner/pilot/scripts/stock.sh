@@ -1,0 +1,46 @@
+# Makes a pilot of OSG's image, or of one derived from it. It runs after the image's own set-up and before
+# its daemons, and leaves the watcher behind. $1 is the process whose end is the container's.
+set -u
+main=$1
+. "${0%/*}/watch.sh"
+. "${0%/*}/prepare.sh"
+
+daemons_run() { kill -0 "$main" 2>/dev/null; }
+stop_daemons() { :; } # they end with the container, so the record must come first
+clean_up() { :; }
+
+# HTCondor reads the directory that the image names last of all.
+dir=$(condor_config_val LOCAL_CONFIG_DIR)
+[[ -d $dir && -w $dir ]] || end failed "this image has no writable LOCAL_CONFIG_DIR; check its profile"
+config=$dir/99-provisioner.conf
+dir=$(mktemp -d "${dir%/*}/provisioner.XXXXXXXXXX")
+logs=$(condor_config_val LOG)
+touch "$dir/found"
+cat >"$config" <<END
+include : $dir/found
+PRIVATE_NETWORK_NAME = ${dir##*/}
+ALLOW_READ = \$(ALLOW_READ) \$(USERNAME)@*
+STARTD_ADDRESS_FILE = $logs/.startd_address
+$PILOT_CONFIG
+END
+collectors=$(condor_config_val COLLECTOR_HOST 2>&1) ||
+    end failed "HTCondor refuses its settings; check htcondor_config: $collectors"
+# The lifetime began with the image's set-up, which may have taken minutes.
+SECONDS=$(($(date +%s) + PILOT_LIFETIME - $(condor_config_val GLIDEIN_ToRetire)))
+
+find_gpus
+if [[ $PILOT_CONTAINERS == required && $(condor_config_val HAS_SINGULARITY 2>&1) != [Tt]rue ]]; then
+    end failed "Apptainer does not work here; it needs user namespaces, and no seccomp or AppArmor profile"
+fi
+reach_collector
+
+on_silence() {
+    [[ -s $logs/.startd_address ]] || end failed "HTCondor has not run for 10 minutes"
+    say "the startd does not answer the watcher, so only the image's own limits apply"
+    trap - EXIT
+    exit
+}
+(
+    trap 'kill "$main"' EXIT
+    watch
+) &

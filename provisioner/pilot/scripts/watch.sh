@@ -1,0 +1,1 @@
+../../../images/pilot/pilot/watch.sh

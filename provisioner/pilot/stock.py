@@ -1,0 +1,143 @@
+"""The profiles of other people's images: `osg`, and `prp` for those derived from it for the legacy provisioner.
+
+Both source every script in /etc/osg/image-init.d. Ours adds the slot's settings, and the native watcher.
+"""
+
+import functools
+import math
+from dataclasses import replace
+from importlib.resources import files
+
+from provisioner.config.pilot import PilotSettings
+from provisioner.config.settings import Settings
+from provisioner.expressions import literal
+from provisioner.model import Flavor, Program
+from provisioner.pilot import condor_config
+from provisioner.pilot.slot import CONTAINER_ATTRIBUTES, Order, Slot, describe
+
+HOOK = "/etc/osg/image-init.d/90-provisioner.sh"
+_TOKEN_PATHS = {
+    "osg": "/etc/condor/tokens-orig.d/flock.opensciencegrid.org",  # whatever the pool
+    "prp": "/etc/condor/tokens.d/prp-wn.token",
+}
+# After SIGTERM, supervisord gives HTCondor 10 seconds, and the derived image's `su` gives it 2.
+_VACATE_TIMES = {"osg": 5, "prp": 1}
+_ASSUMED = {
+    "HasFileTransferPluginMethods": '"https,http,dav,davs,data,ftp,file,s3,gs,osdf,stash,pelican"',
+    "Has_MPI": "false",
+}
+# What OSG's START asks of a job. Its other clauses are about the node's health, which real ads show.
+_START = (
+    "TARGET.ProjectName isnt undefined",
+    'TARGET.DESIRED_Sites is undefined || stringListMember(MY.GLIDEIN_Site, TARGET.DESIRED_Sites, ",")',
+    'TARGET.UNDESIRED_Sites is undefined || !stringListMember(MY.GLIDEIN_Site, TARGET.UNDESIRED_Sites, ",")',
+    'TARGET.JobDurationCategory =!= "Long" || MY.GLIDEIN_ToDie - time() > 144000',
+    "TARGET.Want_MPI =!= true || MY.Has_MPI =?= true",
+)
+_POOL_START = {"ospool": "TARGET.ITB_Sites =!= true", "itb-ospool": "TARGET.ITB_Sites =?= true"}
+_PRP_ENV = {
+    "K8SProvisionerType": "K8S_PROVISIONER_TYPE",
+    "K8SProvisionerName": "K8S_PROVISIONER_NAME",
+    "K8SNamespace": "K8S_NAMESPACE",
+    "K8SDomain": "K8S_DOMAIN",
+    "FORCE_K8SNAMESPACE_MATCHING": "FORCE_K8SNAMESPACE_MATCHING",
+}
+
+
+def slot(settings: Settings, flavor: Flavor) -> Slot:
+    policy = settings.policy(flavor.id)
+    pilot = policy.pilot
+    start, told = [*_START, _POOL_START.get(pilot.osg_pool or "", "true")], {}
+    if pilot.osg_project:
+        start.append(f"TARGET.ProjectName =?= {literal(pilot.osg_project)}")
+    if pilot.profile == "prp":
+        values = (
+            "PRPHTCondorProvisioner",
+            pilot.prp_app_name or settings.service.name,
+            getattr(policy.backend, "namespace", None) or flavor.backend,
+            pilot.prp_domain,
+            "yes" if pilot.prp_match_namespace else "no",
+        )
+        told = dict(zip(_PRP_ENV, map(literal, values), strict=True))
+        if pilot.prp_match_namespace:
+            start.append("regexp(TARGET.RequestK8SNamespace, MY.K8SNamespace)")
+    described = describe(settings, flavor, assumed=_ASSUMED, told=told, start=start)
+    # These images test Apptainer in their own way, and we must not overrule a failure.
+    hoped = {name: "true" for name in CONTAINER_ATTRIBUTES if described.told.get(name) == "true"}
+    told = {name: text for name, text in described.told.items() if name not in hoped}
+    return replace(described, told=told, assumed={**described.assumed, **hoped})
+
+
+def program(slot: Slot, order: Order) -> Program:
+    settings = order.settings
+    idle_minutes = math.ceil(max(order.idle_timeout, min(order.wait, settings.lifetime)) / 60)
+    config = {
+        **({} if settings.osg_pool else condor_config.addresses(order)),
+        "START": f"($(START)) && {condor_config.value(slot.told['START'])}",
+        # The derived image makes a static slot, and starts only jobs of exactly its size.
+        "SLOT_TYPE_1": "100%",
+        "SLOT_TYPE_1_PARTITIONABLE": "true",
+        "PROVISIONING_START": "true",
+        # The image's own idle limit leaves no exit record, so it is only the watcher's backstop.
+        "STARTD_NOCLAIM_SHUTDOWN": str(idle_minutes * 60 + 120),
+    }
+    env = {
+        **condor_config.environment(slot, order, config, _VACATE_TIMES[settings.profile]),
+        **_pool(settings),
+        "GLIDEIN_Site": str(settings.attribute("GLIDEIN_Site")),
+        "GLIDEIN_ResourceName": str(settings.attribute("GLIDEIN_ResourceName")),
+        "OSG_PROJECT_NAME": settings.osg_project or "",
+        "ACCEPT_JOBS_FOR_HOURS": str(math.ceil(settings.lifetime / 3600)),
+        "RETIREMENT_HOURS": str(math.ceil(settings.retirement / 3600)),
+        "ACCEPT_IDLE_MINUTES": str(idle_minutes),
+        "NUM_CPUS": str(order.shape.cpus),
+        "MEMORY": str(order.shape.memory_mib),
+    }
+    if settings.cvmfsexec:
+        env["CVMFSEXEC_REPOS"] = ",".join(settings.cvmfs_repositories)
+    if settings.containers != "off":
+        env["SINGULARITY_DISABLE_PID_NAMESPACES"] = "true"  # a container's /proc is masked
+    if settings.profile == "prp":
+        env |= {variable: slot.told[name].strip('"') for name, variable in _PRP_ENV.items()}
+        env |= {
+            "DISK": str(order.shape.disk_mib * 1024),
+            "NUM_GPUS": str(order.shape.gpus),
+            "PROVISIONER_APPTAINER": "no" if settings.containers == "off" else "yes",
+        }
+    return Program(
+        image=settings.image or "",
+        env=env,
+        token_path=_TOKEN_PATHS[settings.profile],
+        scratch_path="/pilot",
+        deadline=condor_config.deadline(order),
+        grace=math.ceil(settings.grace_period),
+        user=1000 if settings.profile == "osg" else None,  # the derived image starts as root
+        command=("/usr/local/sbin/entrypoint.sh", "/usr/local/sbin/supervisord_startup.sh"),
+        files=_files(),
+        containers=settings.containers != "off" or settings.cvmfsexec,
+    )
+
+
+def _pool(settings: PilotSettings) -> dict[str, str]:
+    """Left to themselves, these images join the OSPool, and present the token to OSG's log service."""
+    if settings.osg_pool:
+        return {
+            "POOL": settings.osg_pool,
+            "CONDOR_HOST": "",
+            "ENABLE_REMOTE_SYSLOG": str(settings.osg_remote_syslog).lower(),
+        }
+    collectors = ",".join(settings.collectors or ())
+    # The image takes POOL for a host only if it has a dot, and for one of its own if it resembles its name.
+    return {"POOL": "pool.invalid", "CONDOR_HOST": collectors, "ENABLE_REMOTE_SYSLOG": "false"}
+
+
+@functools.cache
+def _files() -> dict[str, str]:
+    scripts = files(__package__) / "scripts"
+    return {
+        HOOK: "# Sourced by the image. $$ goes on to become supervisord.\nbash /etc/pilot/stock.sh $$ || exit\n",
+        **{
+            f"/etc/pilot/{name}": (scripts / name).read_text()
+            for name in ("stock.sh", "prepare.sh", "watch.sh")
+        },
+    }
