@@ -1,0 +1,250 @@
+"""Pilots as pods, or as Jobs of one pod each, in one namespace."""
+
+import json
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar, TypeVar
+
+import yaml
+
+from provisioner.backend import (
+    Backend,
+    BackendError,
+    BackendSettings,
+    Ceiling,
+    Changed,
+    Finding,
+    Flavor,
+    Launch,
+    Lease,
+    Observation,
+    Pilot,
+    PilotReport,
+    Rejected,
+)
+from provisioner_kubernetes import checks, discovery, events, identity, inherited, manifests, quotas
+from provisioner_kubernetes.api import Api, ApiError, Json
+from provisioner_kubernetes.credentials import Credentials, FileCredentials
+from provisioner_kubernetes.deadline import within
+from provisioner_kubernetes.inventory import Inventory
+from provisioner_kubernetes.lease import KubernetesLease
+from provisioner_kubernetes.offers import Offer, make_offer
+from provisioner_kubernetes.refusals import refusal
+from provisioner_kubernetes.settings import ClusterSettings, KubernetesFlavor, KubernetesSettings
+from provisioner_kubernetes.states import Handle, Ref, without_tokens
+
+DISCOVER_EVERY = 60
+S = TypeVar("S", bound=ClusterSettings[Any])
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What a cluster can start now."""
+
+    offers: Sequence[Offer]
+    ceilings: Sequence[Ceiling] = ()
+    warnings: Sequence[str] = ()
+
+
+class ClusterBackend(Backend[S]):
+    """A backend for a kind of cluster supplies `credentials`, and may extend `survey` and `template`."""
+
+    def __init__(self, name: str, settings: S, service: str) -> None:
+        super().__init__(name, settings, service)
+        self.api = Api(self.credentials(), settings.namespace, settings.timeout)
+        jobs, virtual = settings.workload == "job", settings.virtual_kubelet is not None
+        self._resource = "jobs" if jobs else "pods"
+        self._inventory = Inventory(
+            self.api, identity.selector(service, name), needs_jobs=jobs, virtual=virtual
+        )
+        self._legacy = settings.inherit and inherited.legacy_cache(self.api, settings.inherit.app_name)
+        self._hindrances = events.Hindrances(self.api, settings.start_timeout)
+        self._offers: dict[str, Offer] = {}
+        self._discovered: tuple[float, Survey] | None = None
+
+    def credentials(self) -> Credentials:
+        """Called by the constructor, so it does no I/O."""
+        raise NotImplementedError
+
+    @cached_property
+    def configured_offers(self) -> list[Offer]:
+        offers = []
+        for flavor in super().flavors():
+            table = self.settings.flavors.get(flavor.name) or KubernetesFlavor()
+            resource = table.gpu[0].resource if table.gpu else ""
+            offers.append(make_offer(flavor, self.settings.pod_settings(table), resource))
+        return offers
+
+    def flavors(self) -> tuple[Flavor, ...]:
+        return tuple(offer.flavor for offer in self.configured_offers)
+
+    def survey(self, pilots: Sequence[Pilot]) -> Survey:
+        """Called by each `observe`, under its deadline."""
+        if not self.settings.discover:
+            return Survey(self.configured_offers)
+        if not self._discovered or time.monotonic() - self._discovered[0] > DISCOVER_EVERY:
+            self._discovered = time.monotonic(), self._discover()
+        return self._discovered[1]
+
+    def _discover(self) -> Survey:
+        try:
+            nodes, _ = self.api.list_all("/api/v1/nodes", discovery.Node.read)
+        except ApiError as error:
+            if error.status != 403:
+                raise
+            warning = "this account may not list nodes, so only the settings' flavors are used"
+            return Survey(self.configured_offers, warnings=[f"{warning}; see deploy/rbac-cluster.yaml"])
+        pod = self.settings.pod_settings(KubernetesFlavor())
+        offers, warnings = discovery.discover(
+            self.name, pod, self.configured_offers, self.settings.flavors, nodes
+        )
+        return Survey(offers, warnings=warnings)
+
+    def observe(self) -> Observation:
+        with within(self.settings.timeout):
+            # Asked each time, this also shows that the server behind the watches still answers.
+            try:
+                limits, _ = self.api.list_all(self.api.path("resourcequotas"), dict)
+            except ApiError as error:
+                if error.status != 403:
+                    raise
+                limits = []
+            pilots = self._hindrances.explain(self._inventory.read())
+            survey = self.survey(pilots)
+            self._offers = {offer.flavor.name: offer for offer in survey.offers}
+            flavors = tuple(offer.flavor for offer in survey.offers)
+            if self._legacy:
+                pilots += inherited.adopted(self._legacy.read(), self.name, flavors)
+        ceilings = (*survey.ceilings, *quotas.ceilings(limits, self._offers, pilots))
+        return Observation(flavors, tuple(pilots), ceilings, tuple(survey.warnings))
+
+    def template(self, launch: Launch) -> Json:
+        """The metadata and the spec of the launch's pod."""
+        name = launch.pilot.group.flavor
+        configured = (offer for offer in self.configured_offers if offer.flavor.name == name)
+        if not (offer := self._offers.get(name) or next(configured, None)):
+            raise Rejected(f"backend {self.name} has no flavor {name} now")
+        return manifests.template(launch, offer, self.settings, self.service)
+
+    def _manifest(self, name: str, template: Json) -> Json:
+        return (manifests.job_manifest if self._resource == "jobs" else manifests.pod_manifest)(
+            name, template
+        )
+
+    def render(self, launch: Launch) -> str:
+        manifest = self._manifest(launch.pilot.name, self.template(launch))
+        if self.settings.namespace:
+            manifest["metadata"]["namespace"] = self.settings.namespace
+        # By way of JSON, so that parts that are shared do not come out as YAML anchors.
+        return yaml.safe_dump(json.loads(json.dumps(manifest)), sort_keys=False, allow_unicode=True)
+
+    def launch(self, launch: Launch) -> None:
+        name, template = launch.pilot.name, self.template(launch)
+        with within(self.settings.timeout):
+            try:
+                if self._resource == "jobs":  # a Job is accepted even when its pod will be refused
+                    self._create("pods", manifests.pod_manifest(name, template), dryRun="All")
+                made = self._create(self._resource, self._manifest(name, template))
+            except ApiError as error:
+                made = self._made_earlier(launch, error)
+        self._inventory.caches[self._resource].note(made)
+
+    def _create(self, resource: str, manifest: Json, **query: str) -> Json:
+        return self.api.call("POST", self.api.path(resource), manifest, fieldValidation="Strict", **query)
+
+    def _made_earlier(self, launch: Launch, error: ApiError) -> Json:
+        """A full quota refuses even the repeat of a create that worked, so any refusal needs a look."""
+        if error.passing or error.status == 0:
+            raise error if error.in_doubt or error.status == 0 else refusal(error)
+        try:
+            found = self.api.find(self.api.path(self._resource, launch.pilot.name))
+        except ApiError as second:
+            certain = second.status in (401, 403) and not error.in_doubt and error.reason != "AlreadyExists"
+            raise refusal(error) if certain else error from None
+        ours = identity.metadata(launch, self.service)["labels"]
+        if found and ours.items() <= found["metadata"].get("labels", {}).items():
+            return found
+        raise refusal(error)
+
+    def remove(self, pilot: Pilot) -> None:
+        if pilot.inherited or (pilot.started and not pilot.ending):
+            raise Changed(f"pilot {pilot.name} is running, or is another provisioner's")
+        with within(self.settings.timeout):
+            handle = pilot.handle
+            if not isinstance(handle, Handle):
+                if current := self._inventory.find(pilot.name):
+                    self.remove(current)
+                return
+            # An ending is final, so only an unstarted pilot must be just as it was seen.
+            exact = not pilot.ending
+            if handle.pod:
+                self._delete("pods", handle.pod, exact=exact)
+            self._inventory.forget(pilot.name)
+            if handle.job:
+                self._delete("jobs", handle.job, exact=exact and not handle.pod)
+
+    def _delete(self, resource: str, ref: Ref, *, exact: bool) -> None:
+        options: Json = {
+            "preconditions": {"uid": ref.uid} | ({"resourceVersion": ref.version} if exact else {})
+        }
+        if resource == "jobs":  # a pod that it has just made lives on, and is still counted
+            options["propagationPolicy"] = "Orphan"
+        try:
+            reply = self.api.call("DELETE", self.api.path(resource, ref.name), options)
+        except ApiError as error:
+            if error.status == 409:
+                raise Changed(f"{ref.name} has changed since it was seen") from None
+            if error.status != 404:
+                raise
+        else:
+            if "deletionTimestamp" in reply.get("metadata", {}):
+                self._inventory.caches[resource].note(reply)
+
+    def check(self, launches: Sequence[Launch]) -> Iterable[Finding]:
+        pods = {
+            launch.pilot.group.flavor: manifests.pod_manifest(launch.pilot.name, self.template(launch))
+            for launch in launches
+        }
+        return list(checks.findings(self.api, self.settings, pods))
+
+    def report(self, pilot: Pilot) -> PilotReport:
+        pod = pilot.handle.pod.name if isinstance(pilot.handle, Handle) and pilot.handle.pod else pilot.name
+        with within(self.settings.timeout):
+            try:
+                history = events.history(self.api, [pilot.name, pod])
+            except ApiError as error:
+                history = (f"the events cannot be read: {error}",)
+            try:
+                query = {"container": identity.CONTAINER, "tailLines": 100, "limitBytes": 65536}
+                log = self.api.fetch("GET", self.api.path("pods", pod, "log"), None, **query).decode(
+                    errors="replace"
+                )
+            except ApiError as error:
+                log = f"the log cannot be read: {error}"
+        return PilotReport(history, without_tokens(log))
+
+    def pilot_token(self) -> str | None:
+        with suppress(BackendError):
+            if secret := self.api.find(self.api.path("secrets", self.settings.token_secret)):
+                return checks.secret_text(secret, self.settings.token_secret_key) or None
+        return None
+
+    def lease(self, holder: str, duration: float) -> Lease:
+        return KubernetesLease(self.api, self.service, holder, duration)
+
+    def close(self) -> None:
+        """A later `observe` lists afresh."""
+        self._inventory.close()
+        if self._legacy:
+            self._legacy.close()
+        self.api.close()
+
+
+class KubernetesBackend(ClusterBackend[KubernetesSettings]):
+    settings_model: ClassVar[type[BackendSettings[Any]]] = KubernetesSettings
+
+    def credentials(self) -> Credentials:
+        return FileCredentials(self.settings.kubeconfig, self.settings.context, self.settings.timeout)

@@ -1,0 +1,124 @@
+"""Our pods, or our Jobs, kept up to date by a watch, so that reading them costs no request."""
+
+import threading
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from provisioner.backend import BackendError, Pilot
+from provisioner_kubernetes.api import Api, Json
+from provisioner_kubernetes.deadline import time_left
+from provisioner_kubernetes.transport import LINE, Line
+
+WATCH_SECONDS = 20  # short, since only a watch that ends on time shows that it was alive
+
+
+class _Entry(NamedTuple):
+    version: int
+    pilot: Pilot
+
+
+class Cache:
+    """A thread lists and then watches. On any fault it ends, and the next read lists afresh."""
+
+    def __init__(
+        self,
+        api: Api,
+        resource: str,
+        selector: str,
+        slim: Callable[[Json], Pilot],
+        on_delete: Callable[[Json], None] = lambda _: None,
+    ) -> None:
+        self._api, self._resource, self._selector = api, resource, selector
+        self._slim, self._on_delete = slim, on_delete
+        self._changed = threading.Condition()
+        self._entries: dict[str, _Entry] = {}  # by UID
+        self._version = 0  # every change up to this one is in the entries
+        self._listed = False
+        self._error: BackendError | None = None
+        self._line = Line()
+        self._thread: threading.Thread | None = None
+
+    def read(self) -> list[Pilot]:
+        with self._changed:
+            if restarted := self._thread is None or self._error is not None:
+                self._listed, self._error, self._line = False, None, Line()
+                name = f"watch {self._resource}"
+                self._thread = threading.Thread(target=self._run, args=[self._line], name=name, daemon=True)
+                self._thread.start()
+            if not self._changed.wait_for(lambda: self._listed or self._error, time_left()):
+                raise BackendError(f"the API server did not list the {self._resource} in time")
+            # A watch that fails just after its list has not yet made that list any less true.
+            if self._error and not (restarted and self._listed):
+                raise self._error
+            return [entry.pilot for entry in self._entries.values()]
+
+    def note(self, item: Json) -> None:
+        """Take in the reply to a write of our own, which the watch may not have shown yet."""
+        with self._changed:
+            if self._thread and _version(item) > self._version:
+                self._store(item)
+
+    def close(self) -> None:
+        with self._changed:
+            thread, self._thread = self._thread, None
+            self._line.cut()
+            self._entries, self._version, self._listed = {}, 0, False
+            self._fail(BackendError("the backend was closed"))
+        if thread:
+            thread.join(1)  # longer only if it is connecting, and then it ends by itself
+
+    def _run(self, line: Line) -> None:
+        LINE.set(line)
+        try:
+            self._list(line)
+            self._watch(line)
+        except Exception as error:
+            with self._changed:
+                if not line.is_cut:
+                    unexpected = BackendError(f"the {self._resource} cannot be understood: {error!r}")
+                    self._fail(error if isinstance(error, BackendError) else unexpected)
+
+    def _fail(self, error: BackendError) -> None:
+        self._error = error
+        self._changed.notify_all()
+
+    def _list(self, line: Line) -> None:
+        items, version = self._api.list_all(
+            self._api.path(self._resource),
+            lambda item: (item["metadata"]["uid"], _Entry(_version(item), self._slim(item))),
+            labelSelector=self._selector,
+        )
+        with self._changed:
+            if not line.is_cut:
+                # What we wrote during the list is newer than it.
+                newer = {uid: entry for uid, entry in self._entries.items() if entry.version > int(version)}
+                self._entries, self._version, self._listed = dict(items) | newer, int(version), True
+                self._changed.notify_all()
+
+    def _watch(self, line: Line) -> None:
+        def apply(kind: str, item: Json) -> None:
+            with self._changed:
+                if line.is_cut:
+                    return
+                self._version = _version(item)
+                if kind == "DELETED":
+                    self._on_delete(item)
+                    self._entries.pop(item["metadata"]["uid"], None)
+                elif kind != "BOOKMARK":
+                    self._store(item)
+
+        while not line.is_cut:
+            began, path, version = time.monotonic(), self._api.path(self._resource), self._version
+            self._api.watch(path, apply, WATCH_SECONDS, labelSelector=self._selector, resourceVersion=version)
+            if time.monotonic() - began < 1:
+                raise BackendError(f"the API server ended the watch of {self._resource} at once")
+
+    def _store(self, item: Json) -> None:
+        uid, version = item["metadata"]["uid"], _version(item)
+        if uid not in self._entries or self._entries[uid].version <= version:
+            self._entries[uid] = _Entry(version, self._slim(item))
+
+
+def _version(item: Json) -> int:
+    return int(item["metadata"].get("resourceVersion") or 0)

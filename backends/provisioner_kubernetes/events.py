@@ -1,0 +1,89 @@
+"""Why a pilot does not start, where only an Event says so."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+from provisioner.backend import Pilot, State
+from provisioner_kubernetes.api import PAGE, Api, ApiError, Json
+from provisioner_kubernetes.deadline import time_left, within
+from provisioner_kubernetes.states import Handle, brief
+
+LOOK_EVERY = 5
+PAGES = 4
+_BLOCKING = ("FailedMount", "FailedAttachVolume", "FailedMapVolume", "FailedCreatePodSandBox", "FailedCreate")
+
+
+class Hindrances:
+    """A few requests every few seconds at most, however many pilots wait."""
+
+    def __init__(self, api: Api, start_timeout: float) -> None:
+        self._api, self._start_timeout = api, start_timeout
+        self._known: dict[str, str] = {}  # by UID
+        self._waiting: set[str] = set()
+        self._looked = float("-inf")
+
+    def explain(self, pilots: Sequence[Pilot]) -> list[Pilot]:
+        waiting = {uid: index for index, pilot in enumerate(pilots) if (uid := _unexplained(pilot))}
+        now = time.time()
+        # Most pilots start within moments, and never cost a look.
+        slow = any(now - pilots[index].created > LOOK_EVERY for index in waiting.values())
+        if slow and time.monotonic() - self._looked > LOOK_EVERY:
+            self._looked = time.monotonic()
+            self._look(set(waiting))
+        explained = list(pilots)
+        for uid, index in waiting.items():
+            pilot, detail = pilots[index], self._known.get(uid)
+            if not detail and pilot.placed and now - pilot.placed > self._start_timeout:
+                detail = "its container has not started within `start_timeout`"
+            if detail:
+                explained[index] = replace(pilot, detail=detail, stuck=pilot.state is State.STARTING)
+        return explained
+
+    def _look(self, uids: set[str]) -> None:
+        known = {uid: text for uid, text in self._known.items() if uid in uids}
+        try:
+            with within(time_left() / 2):
+                for uid, event in self._events("type=Warning,reason!=FailedScheduling", uids):
+                    if event.get("reason") in _BLOCKING:
+                        known[uid] = brief(event["reason"], event.get("message"))
+                # A pod that has gone on to pull its image has its volumes and its network.
+                for uid, _ in self._events("reason=Pulling", set(known)) if known else ():
+                    known.pop(uid, None)
+        except ApiError:
+            return  # the pilots are still rightly counted, and `check` names a missing right
+        self._known = known
+
+    def _events(self, fields: str, uids: set[str]) -> list[tuple[str, Json]]:
+        found: list[tuple[str, Json]] = []
+        query = {"fieldSelector": fields, "limit": PAGE}
+        for _ in range(PAGES):
+            page = self._api.call("GET", self._api.path("events"), None, **query)
+            about = ((event["involvedObject"].get("uid"), event) for event in page["items"])
+            found += ((uid, event) for uid, event in about if uid in uids)
+            if not page["metadata"].get("continue"):
+                break
+            query["continue"] = page["metadata"]["continue"]
+        return found
+
+
+def _unexplained(pilot: Pilot) -> str | None:
+    handle = pilot.handle
+    if pilot.started or pilot.ending or pilot.stuck or pilot.terminating or not isinstance(handle, Handle):
+        return None
+    if handle.pod:
+        return handle.pod.uid if pilot.placed else None
+    return handle.job.uid if handle.job else None
+
+
+def history(api: Api, names: Sequence[str]) -> tuple[str, ...]:
+    """The Events of the named objects, oldest first."""
+    lines: list[str] = []
+    for name in dict.fromkeys(names):
+        lines += api.list_all(api.path("events"), _line, fieldSelector=f"involvedObject.name={name}")[0]
+    return tuple(sorted(lines, key=lambda line: line[:20]))
+
+
+def _line(event: Json) -> str:
+    at = event.get("lastTimestamp") or event["metadata"]["creationTimestamp"]
+    return f"{at} {brief(event.get('reason'), event.get('message'))}"

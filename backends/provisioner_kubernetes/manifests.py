@@ -1,0 +1,226 @@
+"""The pod, or the Job, of one launch."""
+
+import math
+import re
+from pathlib import PurePosixPath
+
+from provisioner.backend import Launch, Program
+from provisioner_kubernetes import identity
+from provisioner_kubernetes.api import Json
+from provisioner_kubernetes.offers import Offer
+from provisioner_kubernetes.pod_settings import PodSettings, Volume, patched
+from provisioner_kubernetes.settings import ClusterSettings, KubernetesFlavor
+
+Settings = ClusterSettings[KubernetesFlavor]
+JOB_KEPT = 7 * 86400  # for when the service is gone for good
+TOKEN_DIRECTORY = "/pilot-token"
+
+
+def template(launch: Launch, offer: Offer, settings: Settings, service: str) -> Json:
+    pod, program = offer.pod, launch.program
+    meta: Json = {"labels": dict(pod.labels), "annotations": dict(pod.annotations)}
+    virtual = settings.virtual_kubelet
+    env = {**pod.env, **program.env}
+    if not launch.pilot.group.shape.gpus:
+        env["NVIDIA_VISIBLE_DEVICES"] = "void"  # or the runtime may show it all the node's GPUs
+    container: Json = {
+        "name": identity.CONTAINER,
+        "image": program.image,
+        "imagePullPolicy": pod.image_pull_policy,
+        "resources": _resources(launch, offer),
+        "securityContext": _security(program),
+        "terminationMessagePolicy": "FallbackToLogsOnError" if program.leaves_record else None,
+    }
+    volumes, container["volumeMounts"] = _volumes(program, pod, settings, meta["annotations"], env)
+    # Kubernetes would expand $(NAME), and halve $$.
+    variables: list[Json] = [{"name": key, "value": re.sub(r"\$(?=[$(])", "$$", env[key])} for key in env]
+    if not virtual and "PHYSICAL_HOSTNAME" not in env:
+        variables.append({"name": "PHYSICAL_HOSTNAME", "valueFrom": _field("spec.nodeName")})
+    spec = {
+        "automountServiceAccountToken": False,
+        "enableServiceLinks": False,
+        "activeDeadlineSeconds": program.deadline,
+        "terminationGracePeriodSeconds": program.grace,
+        "priorityClassName": pod.priority_class,
+        "serviceAccountName": pod.service_account,
+        "runtimeClassName": pod.runtime_class,
+        "imagePullSecrets": [{"name": name} for name in dict.fromkeys(pod.image_pull_secrets)],
+        "nodeSelector": dict(pod.node_selector),
+        "affinity": _affinity(launch, offer),
+        "tolerations": [toleration.manifest() for toleration in pod.tolerations],
+        "containers": [_present(container | {"env": variables})],
+        "volumes": volumes,
+    }
+    if pod.reaper:
+        life = program.deadline + program.grace + math.ceil(pod.reaper.queue_time)
+        meta["annotations"]["pod.kubernetes.io/lifetime"] = f"{life}s"
+        meta["labels"][pod.reaper.job_label] = launch.pilot.name
+    made = {"metadata": meta, "spec": _present(spec)}
+    if virtual:
+        virtual.adapt(made, launch, pod)
+    result: Json = patched(made, pod.pod_patch)
+    for part, ours in identity.metadata(launch, service).items():
+        theirs = result["metadata"][part].items()
+        kept = {key: text for key, text in theirs if not identity.is_reserved(key) or key in meta[part]}
+        result["metadata"][part] = kept | ours
+    result["spec"]["restartPolicy"] = "Never"
+    return result
+
+
+def pod_manifest(name: str, made: Json) -> Json:
+    return {
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": {"name": name, **made["metadata"]},
+        "spec": made["spec"],
+    }
+
+
+def job_manifest(name: str, made: Json) -> Json:
+    annotations = made["metadata"]["annotations"].items()
+    ours = {key: text for key, text in annotations if key.startswith(identity.PREFIX)}
+    # The rule makes the Job remember a preemption, which deletes the pod.
+    rule = {"action": "FailJob", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]}
+    return {
+        "apiVersion": "batch/v1",
+        "kind": "Job",
+        "metadata": {"name": name, "labels": dict(made["metadata"]["labels"]), "annotations": ours},
+        "spec": {
+            "backoffLimit": 0,
+            "podFailurePolicy": {"rules": [rule]},
+            "ttlSecondsAfterFinished": JOB_KEPT,
+            "template": made,
+        },
+    }
+
+
+def _present(fields: Json) -> Json:
+    return {key: value for key, value in fields.items() if value not in (None, [], {})}
+
+
+def _field(path: str) -> Json:
+    return {"fieldRef": {"fieldPath": path}}
+
+
+def _resources(launch: Launch, offer: Offer) -> Json:
+    shape, pod = launch.pilot.group.shape, offer.pod
+    limits = {
+        **pod.resources,
+        "cpu": str(shape.cpus),
+        "memory": f"{shape.memory_mib + pod.memory_headroom}Mi",
+        "ephemeral-storage": f"{shape.disk_mib + pod.disk_headroom}Mi",
+    }
+    if shape.gpus:
+        limits[offer.gpu_resource] = str(shape.gpus)
+    millis = max(1, round(shape.cpus * pod.cpu_request_fraction * 1000))
+    return {
+        "requests": limits | {"cpu": f"{millis}m" if millis % 1000 else str(millis // 1000)},
+        "limits": limits,
+    }
+
+
+def _security(program: Program) -> Json:
+    context: Json = {"seccompProfile": {"type": "RuntimeDefault"}}
+    if program.user:
+        context |= {
+            "runAsNonRoot": True,
+            "runAsUser": program.user,
+            "allowPrivilegeEscalation": False,
+            "capabilities": {"drop": ["ALL"]},
+        }
+    if program.containers:  # the default profiles forbid user namespaces, and mounts in them
+        context |= {"seccompProfile": {"type": "Unconfined"}, "appArmorProfile": {"type": "Unconfined"}}
+    return context
+
+
+def _volumes(
+    program: Program, pod: PodSettings, settings: Settings, annotations: dict[str, str], env: dict[str, str]
+) -> tuple[list[Json], list[Json]]:
+    """Volumes and mounts. Adds the annotations and variables that they rely on."""
+    items = [{"key": settings.token_secret_key, "path": "token"}]
+    # Readable by all, since making it the pilot's own (fsGroup) would also chown the operator's volumes.
+    secret = {"secretName": settings.token_secret, "items": items, "defaultMode": 0o444}
+    volumes: list[Json] = [{"name": "token", "secret": secret}, {"name": "scratch", "emptyDir": {}}]
+    token: Json = {"name": "token", "mountPath": program.token_path, "subPath": "token", "readOnly": True}
+    if settings.virtual_kubelet and program.token_path_env:  # whole volumes are what they surely mount
+        token = {"name": "token", "mountPath": TOKEN_DIRECTORY, "readOnly": True}
+        env[program.token_path_env] = str(PurePosixPath(TOKEN_DIRECTORY, "token"))
+    mounts = [token, {"name": "scratch", "mountPath": program.scratch_path}]
+    if any(volume.mount_path == program.scratch_path for volume in pod.volumes):
+        del volumes[1], mounts[1]
+
+    # Files travel as annotations, so they need no ConfigMap, and go when the pod goes.
+    files = []
+    for number, (path, text) in enumerate(program.files.items()):
+        annotations[key := f"{identity.PREFIX}file-{number}"] = text
+        files.append({"path": f"file-{number}", **_field(f"metadata.annotations['{key}']")})
+        mounts.append({"name": "files", "mountPath": path, "subPath": f"file-{number}", "readOnly": True})
+    if files:
+        volumes.append({"name": "files", "downwardAPI": {"items": files, "defaultMode": 0o555}})
+
+    names: dict[str, str] = {}  # a claim that is listed twice in one pod never mounts
+    for volume in pod.volumes:
+        source = _source(volume)
+        if str(source) not in names:
+            names[str(source)] = f"volume-{len(names)}"
+            volumes.append({"name": names[str(source)], **source})
+        mount = {
+            "name": names[str(source)],
+            "mountPath": volume.mount_path,
+            "subPath": volume.sub_path,
+            "readOnly": volume.read_only or None,
+            "mountPropagation": None if volume.propagation == "None" else volume.propagation,
+        }
+        mounts.append(_present(mount))
+    return volumes, mounts
+
+
+def _source(volume: Volume) -> Json:
+    if volume.pvc:
+        return {"persistentVolumeClaim": {"claimName": volume.pvc}}
+    if volume.config_map:
+        return {"configMap": {"name": volume.config_map}}
+    if volume.secret:
+        return {"secret": {"secretName": volume.secret}}
+    return {"nfs": volume.nfs.model_dump()} if volume.nfs else {"hostPath": {"path": volume.host_path}}
+
+
+def _affinity(launch: Launch, offer: Offer) -> Json:
+    def labelled(*ids: str) -> Json:
+        values = [value for model in ids for value in offer.gpu_values[model]]
+        return {"key": offer.gpu_label, "operator": "In", "values": values}
+
+    def not_on(nodes: tuple[str, ...]) -> list[Json]:
+        return [{"key": "metadata.name", "operator": "NotIn", "values": [node]} for node in nodes]
+
+    rules = [_present(rule.model_dump()) for rule in offer.pod.node_affinity]
+    by_size = sorted(
+        offer.flavor.gpus, key=lambda model: (model.memory_mib or math.inf, model.capability or 0)
+    )
+    models = [model.id for model in by_size if model.id in offer.gpu_values]
+    models = [model for model in models if model in launch.pilot.gpu_models] or models
+    choices = [[*rules, labelled(*models)] if models else rules]
+    if offer.unlabelled:
+        choices.append(
+            [*(dict(rule) for rule in rules), {"key": offer.gpu_label, "operator": "DoesNotExist"}]
+        )
+    # An empty term would match no node.
+    terms = [
+        _present({"matchExpressions": each, "matchFields": not_on(launch.avoid_nodes)}) for each in choices
+    ]
+    preferred = [
+        {
+            "weight": max(1, 50 - 50 * rank // len(models)),
+            "preference": {"matchExpressions": [labelled(model)]},
+        }
+        for rank, model in enumerate(models[:-1])
+    ]
+    if launch.suspect_nodes:
+        preferred.append({"weight": 100, "preference": {"matchFields": not_on(launch.suspect_nodes)}})
+    affinity = {
+        "requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}
+        if any(terms)
+        else None,
+        "preferredDuringSchedulingIgnoredDuringExecution": preferred,
+    }
+    return _present({"nodeAffinity": _present(affinity)})

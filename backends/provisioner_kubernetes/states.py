@@ -1,0 +1,165 @@
+"""What the status of a pod, or of a Job without one, says about its pilot."""
+
+import re
+from dataclasses import replace
+from datetime import datetime
+from typing import NamedTuple
+
+from provisioner.backend import Cause, Ending, Pilot, State, read_exit_record
+from provisioner_kubernetes import identity
+from provisioner_kubernetes.api import Json
+
+_PATIENT = (None, "", "ContainerCreating", "PodInitializing")  # any other reason to wait is a fault
+_TAKEN_AWAY = re.compile(r"Evicted|Preempting|OutOf.*|Node(Affinity|Lost|Shutdown|Ports)|Shutdown|Terminated")
+_OUT_OF_TIME = ("DeadlineExceeded", "SlurmJobTimeout")
+_TOKEN = re.compile(r"eyJ[\w-]{5,}\.[\w-]+\.[\w-]*")
+
+
+class Ref(NamedTuple):
+    name: str
+    uid: str
+    version: str = ""
+
+
+class Handle(NamedTuple):
+    pod: Ref | None
+    job: Ref | None
+
+
+def without_tokens(text: str) -> str:
+    return _TOKEN.sub("[token]", text)
+
+
+def brief(*parts: str | None) -> str:
+    return " ".join(without_tokens(": ".join(filter(None, parts))).split())[:500]
+
+
+def epoch(text: str | None) -> float | None:
+    """Kubernetes writes "never" as null, as 1970 or as the year 1."""
+    seconds = datetime.fromisoformat(text).timestamp() if text else 0
+    return seconds if seconds > 0 else None
+
+
+def from_pod(pod: Json, *, gone: bool = False, virtual: bool = False) -> Pilot:
+    """On a `virtual` node, a bound pod is still waiting in the batch system behind it."""
+    meta, status = pod["metadata"], pod.get("status") or {}
+    conditions = _conditions(pod)
+    statuses = status.get("containerStatuses") or ()
+    state = next((item.get("state") or {} for item in statuses if item["name"] == identity.CONTAINER), {})
+    node = pod["spec"].get("nodeName", "")
+    created = epoch(meta["creationTimestamp"]) or 0
+    scheduled = conditions.get("PodScheduled", {})
+    placed = (epoch(scheduled.get("lastTransitionTime")) or created) if node else None
+    started = epoch((state.get("running") or state.get("terminated") or {}).get("startedAt"))
+    if "running" in state or status.get("phase") == "Running":
+        started = started or placed
+    if virtual:
+        placed = started
+    owners = (owner for owner in meta.get("ownerReferences") or () if owner["kind"] == "Job")
+    pilot = replace(
+        identity.read(pod),
+        state=State.STARTING if placed else State.QUEUED,
+        created=created,
+        placed=placed,
+        started=started,
+        node="" if virtual else node,  # avoiding a virtual node would shut out the whole site
+        terminating="deletionTimestamp" in meta,
+        handle=Handle(_ref(meta), next(map(_ref, owners), None)),
+    )
+    if gone or "terminated" in state or status.get("phase") in ("Succeeded", "Failed"):
+        return replace(pilot, state=State.ENDED, ending=_ending(pod, state.get("terminated") or {}, pilot))
+    if started:
+        return pilot
+    if not node:
+        return replace(pilot, detail=brief(scheduled.get("message")))
+    if virtual:
+        return replace(pilot, detail=f"waiting in the batch system behind {node}")
+    fault = _fault([*(status.get("initContainerStatuses") or ()), *statuses])
+    return replace(pilot, stuck=True, detail=fault) if fault else pilot
+
+
+def from_job(job: Json) -> Pilot:
+    """It stands for the pilot only while there is no pod."""
+    meta, conditions = job["metadata"], _conditions(job)
+    pilot = replace(
+        identity.read(job),
+        created=epoch(meta["creationTimestamp"]) or 0,
+        detail="its Job has made no pod yet",
+        terminating="deletionTimestamp" in meta,
+        handle=Handle(None, _ref(meta)),
+    )
+    for kind in ("Complete", "Failed", "FailureTarget"):
+        if (end := conditions.get(kind, {})).get("status") == "True":
+            cause = Cause.PREEMPTED if end.get("reason") == "PodFailurePolicy" else Cause.VANISHED
+            at = epoch(end.get("lastTransitionTime")) or pilot.created
+            ending = Ending(cause, at, brief("its pod is gone", end.get("message")))
+            return replace(pilot, state=State.ENDED, detail="", ending=ending)
+    return pilot
+
+
+def _ref(meta: Json) -> Ref:
+    return Ref(meta["name"], meta["uid"], meta.get("resourceVersion", ""))
+
+
+def _conditions(item: Json) -> dict[str, Json]:
+    return {condition["type"]: condition for condition in (item.get("status") or {}).get("conditions") or ()}
+
+
+def _fault(statuses: list[Json]) -> str:
+    for item in statuses:
+        waiting = (item.get("state") or {}).get("waiting") or {}
+        if waiting.get("reason") not in _PATIENT:
+            return brief(waiting["reason"], waiting.get("message"))
+    return ""
+
+
+def _ending(pod: Json, terminated: Json, pilot: Pilot) -> Ending:
+    status, conditions = pod.get("status") or {}, _conditions(pod)
+    changes = (epoch(condition.get("lastTransitionTime")) or 0 for condition in conditions.values())
+    at = epoch(terminated.get("finishedAt")) or max([pilot.created, *changes])
+    record = read_exit_record(terminated.get("message") or "", at)
+    if record and record.cause != Cause.SIGTERM:
+        return replace(record, detail=brief(record.detail))
+
+    # Kubernetes knows who sent the signal.
+    reason = status.get("reason") or terminated.get("reason") or ""
+    disruption = conditions.get("DisruptionTarget", {})
+    if reason in _OUT_OF_TIME:
+        cause, detail = Cause.DEADLINE, brief(reason, status.get("message"))
+    elif disruption.get("status") == "True":
+        cause, detail = Cause.PREEMPTED, brief(disruption.get("reason"), disruption.get("message"))
+    elif _TAKEN_AWAY.fullmatch(reason):
+        cause, detail = Cause.PREEMPTED, brief(reason, status.get("message"))
+    elif record:
+        return record
+    elif _deleted_alive(pod, terminated):
+        cause, detail = Cause.SIGTERM if pilot.started else Cause.WITHDRAWN, "its pod was deleted"
+    else:
+        cause, detail = _unrecorded(pod, terminated)
+    return replace(record or Ending(cause, at), cause=cause, detail=detail)
+
+
+def _deleted_alive(pod: Json, terminated: Json) -> bool:
+    meta, status = pod["metadata"], pod.get("status") or {}
+    if not terminated and status.get("phase") not in ("Succeeded", "Failed"):
+        return True
+    if not (deadline := epoch(meta.get("deletionTimestamp"))):
+        return False
+    finished = epoch(terminated.get("finishedAt"))
+    # The kubelet's last step sets the grace period to 0, and moves the timestamp back to match.
+    asked = deadline - meta.get("deletionGracePeriodSeconds", 0)
+    return finished >= asked if finished else not status.get("reason")
+
+
+def _unrecorded(pod: Json, terminated: Json) -> tuple[Cause, str]:
+    status, code = pod["status"], terminated.get("exitCode")
+    if code == 0 and identity.NO_RECORD in (pod["metadata"].get("annotations") or {}):
+        return Cause.IDLE, ""
+    if terminated.get("reason") == "OOMKilled":
+        return Cause.FAILED, "OOMKilled: it ran out of memory; raise `memory_headroom` if this recurs"
+    if status.get("reason") or code is None:
+        return Cause.FAILED, brief(status.get("reason"), status.get("message")) or "it failed before it ran"
+    if terminated.get("reason") == "ContainerStatusUnknown":
+        return Cause.VANISHED, "its node lost track of the container"
+    last_words = without_tokens(terminated.get("message") or "")[-300:]
+    return Cause.FAILED, brief(f"exit code {code} and no exit record", last_words)

@@ -1,0 +1,120 @@
+"""Virtual kubelets, which turn a pod into a Slurm job and silently drop what they do not support."""
+
+import math
+from collections.abc import Iterator
+from typing import ClassVar
+
+from provisioner.backend import Launch, Name, PilotSettings, Table, Text
+from provisioner_kubernetes.api import Json
+from provisioner_kubernetes.pod_settings import PodSettings, SlurmFlag
+
+# Set from the pilot's shape and life.
+_OUR_FLAGS = ("--time", "--mem", "--mem-per-cpu", "--cpus-per-task", "--ntasks-per-node", "--gres", "--gpus")
+
+
+class VirtualKubelet(Table):
+    flags: list[SlurmFlag] = []
+    """Options for sbatch, such as "--partition=cpu". A flavor adds to them with `slurm_flags`."""
+
+    system: ClassVar[str]
+    taint: ClassVar[str]
+    flags_annotation: ClassVar[str]
+    unsupported_volumes: ClassVar[tuple[str, ...]]
+
+    def selector(self) -> dict[str, str]:
+        raise NotImplementedError
+
+    def own_flags(self, launch: Launch) -> list[str]:
+        # Neither system enforces activeDeadlineSeconds.
+        return [f"--time={math.ceil((launch.program.deadline + launch.program.grace) / 60)}"]
+
+    def adapt(self, template: Json, launch: Launch, pod: PodSettings) -> None:
+        spec = template["spec"]
+        spec["nodeSelector"] = self.selector() | spec.get("nodeSelector", {})
+        spec.setdefault("tolerations", []).append({"key": self.taint, "operator": "Exists"})
+        # The kubelet's clock would run while the job waits in Slurm.
+        del spec["activeDeadlineSeconds"]
+        # The virtual node has no such resource, so the scheduler would never bind the pod.
+        for amounts in spec["containers"][0]["resources"].values():
+            del amounts["ephemeral-storage"]
+        flags = [*self.flags, *pod.slurm_flags, *self.own_flags(launch)]
+        template["metadata"]["annotations"][self.flags_annotation] = " ".join(flags)
+
+    def problems(self, pod: PodSettings, pilot: PilotSettings, *, gpu: bool) -> Iterator[str]:
+        for flag in (*self.flags, *pod.slurm_flags):
+            if flag.partition("=")[0] in _OUR_FLAGS:
+                yield f"{flag} is set from the pilot's shape and lifetime; remove it"
+        for key in (self.flags_annotation, "slurm-job.knoc.io/flags"):
+            if key in pod.annotations:
+                yield f"{self.system} would not see the annotation {key}; put its options in `flags`"
+        for key in ("image_pull_secrets", "runtime_class", "resources"):
+            if getattr(pod, key):
+                yield f"{self.system} ignores `{key}`; remove it"
+        if pod.cpu_request_fraction != 1:
+            yield "Slurm gives whole CPUs; remove `cpu_request_fraction`"
+        if pilot.profile != "native":
+            yield f'profile "{pilot.profile}" needs a real container runtime; use profile = "native"'
+        for volume in pod.volumes:
+            if kind := next((kind for kind in self.unsupported_volumes if getattr(volume, kind)), None):
+                yield f"{self.system} cannot mount the `{kind}` at {volume.mount_path}; use a `host_path`"
+            if volume.propagation != "None":
+                yield f"{self.system} ignores `propagation` at {volume.mount_path}; remove it"
+
+
+class InterLink(VirtualKubelet):
+    flavor: Text | None = None
+    """One of the site's presets in the Slurm plug-in."""
+
+    system = "interLink"
+    taint = "virtual-node.interlink/no-schedule"
+    flags_annotation = "slurm-job.vk.io/flags"
+    unsupported_volumes = ("pvc", "nfs")
+
+    def selector(self) -> dict[str, str]:
+        return {"virtual-node.interlink/type": "virtual-kubelet"}
+
+    def own_flags(self, launch: Launch) -> list[str]:
+        gpus = launch.pilot.group.shape.gpus  # a GPU limit alone asks Slurm for none
+        return super().own_flags(launch) + ([f"--gres=gpu:{gpus}"] if gpus else [])
+
+    def adapt(self, template: Json, launch: Launch, pod: PodSettings) -> None:
+        super().adapt(template, launch, pod)
+        if self.flavor:
+            template["metadata"]["annotations"]["slurm-job.vk.io/flavor"] = self.flavor
+        for volume in template["spec"]["volumes"]:
+            if "hostPath" in volume:
+                volume["hostPath"]["type"] = "Directory"  # the plug-in crashes without one
+
+    def problems(self, pod: PodSettings, pilot: PilotSettings, *, gpu: bool) -> Iterator[str]:
+        yield from super().problems(pod, pilot, gpu=gpu)
+        if pod.node_selector.get("kubernetes.io/os") == "linux":
+            yield "an interLink node's kubernetes.io/os is not linux; remove that from `node_selector`"
+        spec = pod.pod_patch.get("spec", {})
+        if "runAsUser" in str(spec.get("securityContext")):
+            yield "interLink turns a pod's runAsUser into `sbatch --uid`; remove it from `pod_patch`"
+        if any(kind in str(spec.get("volumes")) for kind in ("'persistentVolumeClaim'", "'csi'", "'nfs'")):
+            yield "interLink would drop every mount because of a volume in `pod_patch`; use a `host_path`"
+
+
+class Hpk(VirtualKubelet):
+    node: Name = "hpk-kubelet"
+    """The name of HPK's node."""
+
+    system = "HPK"
+    taint = "virtual-kubelet.io/provider"
+    flags_annotation = "slurm.hpk.io/flags"
+    unsupported_volumes = ("nfs",)
+
+    def selector(self) -> dict[str, str]:
+        return {"kubernetes.io/hostname": self.node}
+
+    def problems(self, pod: PodSettings, pilot: PilotSettings, *, gpu: bool) -> Iterator[str]:
+        yield from super().problems(pod, pilot, gpu=gpu)
+        if gpu:
+            yield "HPK has no GPU support; remove `gpu`, or use the slurm backend"
+        if pod.node_affinity:
+            yield "HPK ignores `node_affinity`; choose nodes with --constraint in `flags`"
+        if "@sha256:" in (pilot.image or ""):
+            yield "HPK strips the digest from an image's name; name the image by a tag"
+        if "dnsConfig" in pod.pod_patch.get("spec", {}):
+            yield "HPK refuses dnsConfig; remove it from `pod_patch`"
