@@ -1,0 +1,156 @@
+"""The lab's command line."""
+
+import argparse
+import os
+import signal
+import subprocess
+import sys
+from types import FrameType
+
+from lab import host, images, lifecycle, node, programs
+from lab.cluster import Namespace
+from lab.host import RUN, LabError
+from lab.pool import Pool
+from lab.service import Service
+
+PLAY = RUN / "play"
+POOL = Pool(PLAY / "pool", 9618)
+NAMESPACE = Namespace("pilots", PLAY)
+
+
+def up() -> int:
+    """start the lab and keep it, with a pool, a namespace and a settings file to play with"""
+    with lifecycle.running(keep=True), host.lock("play"):
+        if not (PLAY / "provisioner.toml").exists():
+            POOL.close()  # in case an earlier try was cut short
+            POOL.create()
+            NAMESPACE.create(POOL.pilot_token_file.read_text())
+            Service(PLAY, POOL, NAMESPACE).configure({"service": {"listen": "127.0.0.1:9410"}})
+    return status()
+
+
+def down() -> int:
+    """end the lab and all that runs in it"""
+    lifecycle.down()
+    return 0
+
+
+def status() -> int:
+    """say whether the lab is up (exit 0) or down (exit 1), and where things are"""
+    if not lifecycle.is_up():
+        print("The lab is down.")
+        return 1
+    print(f"The lab is up.\n  kubeconfig  {node.KUBECONFIG}\n  logs        {RUN / 'logs'}")
+    if (PLAY / "provisioner.toml").exists():
+        print(f"  collector   {POOL.address}\n  namespace   {NAMESPACE.name}")
+        print(f"  settings    {PLAY / 'provisioner.toml'}")
+    return 0
+
+
+def run(*command: str) -> int:
+    """run a host command in the lab's network, starting the lab for it if it is down"""
+    with lifecycle.running():
+        return _call(*command)
+
+
+def on_node(*command: str) -> int:
+    """run a command on the node, such as bash or ctr"""
+    return _call(*node.enter(), "env", "-i", f"PATH={node.PATH}", *command)
+
+
+def condor(*command: str) -> int:
+    """run an HTCondor command, such as condor_q -allusers, in the pool that `up` made"""
+    return on_node(f"CONDOR_CONFIG={_pool().config_file}", *command)
+
+
+def submit() -> int:
+    """submit the submit file on standard input to that pool"""
+    cluster = _pool().submit(sys.stdin.read())
+    print(f"Submitted cluster {cluster}. Its output will be in {POOL.schedd.home()}")
+    return 0
+
+
+def tool(*command: str) -> int:
+    """run kubectl, helm, apptainer, promtool or prometheus"""
+    line = [*programs.command(command[0]), *command[1:]]
+    return run(*line) if lifecycle.is_up() else _call(*line)
+
+
+def image() -> int:
+    """build the pilot image if its files changed, load it if the lab is up, and print its name"""
+    print(images.PILOT.load() if lifecycle.is_up() else images.PILOT.build())
+    return 0
+
+
+def demo() -> int:
+    """run a mixed queue from start to end, and show what happens"""
+    from lab.demo import main
+
+    with lifecycle.running():
+        return main()
+
+
+def _pool() -> Pool:
+    if not (lifecycle.is_up() and POOL.config_file.exists()):
+        raise LabError("there is no pool to play with: start one with `python -m lab up`")
+    return POOL
+
+
+def _call(*command: str) -> int:
+    """Run a command in the foreground. If we are told to end, it ends first."""
+    try:
+        child = subprocess.Popen(command)
+    except OSError as error:
+        raise LabError(f"cannot run {command[0]}: {error.strerror}") from None
+    try:
+        code = child.wait()
+    except (KeyboardInterrupt, SystemExit) as interruption:
+        try:
+            if isinstance(interruption, KeyboardInterrupt) and _in_foreground():
+                child.wait(20)  # the terminal has told it already
+            else:
+                child.terminate()
+                child.wait(20)
+        except subprocess.TimeoutExpired:
+            pass
+        finally:
+            child.kill()
+        raise
+    return code if code >= 0 else 128 - code
+
+
+def _in_foreground() -> bool:
+    return any(os.isatty(fd) and os.tcgetpgrp(fd) == os.getpgrp() for fd in (0, 1, 2))
+
+
+def _exit(number: int, _frame: FrameType | None) -> None:
+    sys.exit(128 + number)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("python -m lab", description="A real pool and cluster.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for plain in (up, down, status, demo, submit, image):
+        commands.add_parser(plain.__name__, help=plain.__doc__).set_defaults(call=plain, line=None)
+    for name, wrapper in {"run": run, "condor": condor, "node": on_node, "tool": tool}.items():
+        command = commands.add_parser(name, help=wrapper.__doc__)
+        command.add_argument("line", nargs=argparse.REMAINDER, metavar="CMD...")
+        command.set_defaults(call=wrapper)
+    arguments = parser.parse_args()
+    if arguments.line == []:
+        parser.error("give the command to run")
+    try:
+        host.require_root_on_linux()
+        os.umask(0o022)  # the node's ordinary accounts must be able to read the lab's files
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, _exit)
+        return int(arguments.call(*arguments.line or ()))
+    except LabError as error:
+        host.say(str(error))
+        return 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,53 @@
+"""Fixtures for tests on the lab. Each test has its own pool and namespace; see docs/lab.md."""
+
+import pytest
+
+from lab import images, node
+from lab.sandbox import Sandbox
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "htcondor(**settings): HTCondor settings for `pool`")
+
+
+@pytest.fixture
+def sandbox():
+    if not node.in_network():
+        pytest.fail("run lab tests in the lab: python -m lab run pytest tests/lab", pytrace=False)
+    sandbox = Sandbox()
+    yield sandbox
+    sandbox.close()
+
+
+@pytest.fixture
+def pool(sandbox, request):
+    marker = request.node.get_closest_marker("htcondor")
+    return sandbox.pool(marker.kwargs if marker else None)
+
+
+@pytest.fixture
+def namespace(sandbox, pool):
+    return sandbox.namespace(pool)
+
+
+@pytest.fixture
+def service(sandbox, pool, namespace):
+    """Not yet started: `service.configure({...}).start()`."""
+    return sandbox.service(pool, namespace)
+
+
+@pytest.fixture
+def pilot_image(sandbox):
+    return images.PILOT.load()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    sandbox = getattr(item, "funcargs", {}).get("sandbox")
+    if report.failed and sandbox and call.when == "call":
+        try:
+            report.sections.append(("the lab", sandbox.report()))
+        except Exception as error:  # it must not hide the test's own failure
+            report.sections.append(("the lab", f"no report: {error!r}"))
+    return report
