@@ -86,23 +86,30 @@ class Api:
         with within(self.timeout):
             return retrying(attempt)
 
-    @tenacity.retry(
-        retry=tenacity.retry_if_exception(lambda error: isinstance(error, ApiError) and error.status == 410),
-        stop=tenacity.stop_after_attempt(3),
-        reraise=True,
-    )
     def list_all(self, path: str, slim: Callable[[Json], T], **query: object) -> tuple[list[T], str]:
         """All the objects, each reduced as its page arrives, and the version of the list."""
-        items: list[T] = []
+
+        def attempt() -> tuple[list[T], str]:
+            items: list[T] = []
+            for page in self.pages(path, **query):
+                items += map(slim, page["items"] or ())
+            return items, page["metadata"].get("resourceVersion", "")
+
+        too_old = tenacity.retry_if_exception(
+            lambda error: isinstance(error, ApiError) and error.status == 410
+        )
+        return tenacity.Retrying(retry=too_old, stop=tenacity.stop_after_attempt(3), reraise=True)(attempt)
+
+    def pages(self, path: str, **query: object) -> Iterator[Json]:
         while True:
             page = self.call("GET", path, None, limit=PAGE, **query)
             if "items" not in page or "metadata" not in page:
                 raise ApiError(
                     0, f"the reply to {path} is no Kubernetes list; is the server's address right?"
                 )
-            items += map(slim, page["items"] or ())
+            yield page
             if not page["metadata"].get("continue"):
-                return items, page["metadata"].get("resourceVersion", "")
+                return
             query["continue"] = page["metadata"]["continue"]
 
     def watch(self, path: str, handle: Callable[[str, Json], None], seconds: int, **query: object) -> None:

@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 from provisioner.backend import BackendError, Pilot
@@ -27,7 +28,7 @@ class Cache:
         resource: str,
         selector: str,
         slim: Callable[[Json], Pilot],
-        on_delete: Callable[[Json], None] = lambda _: None,
+        on_delete: Callable[[Json, Pilot | None], None] = lambda *_: None,
     ) -> None:
         self._api, self._resource, self._selector = api, resource, selector
         self._slim, self._on_delete = slim, on_delete
@@ -103,8 +104,8 @@ class Cache:
                     return
                 self._version = _version(item)
                 if kind == "DELETED":
-                    self._on_delete(item)
-                    self._entries.pop(item["metadata"]["uid"], None)
+                    old = self._entries.pop(item["metadata"]["uid"], None)
+                    self._on_delete(item, old.pilot if old else None)
                 elif kind != "BOOKMARK":
                     self._store(item)
 
@@ -116,8 +117,12 @@ class Cache:
 
     def _store(self, item: Json) -> None:
         uid, version = item["metadata"]["uid"], _version(item)
-        if uid not in self._entries or self._entries[uid].version <= version:
-            self._entries[uid] = _Entry(version, self._slim(item))
+        old = self._entries.get(uid)
+        if not old or old.version <= version:
+            pilot = self._slim(item)
+            if old and old.pilot.ending and pilot.terminating:  # the deletion is not why it ended
+                pilot = replace(pilot, ending=old.pilot.ending)
+            self._entries[uid] = _Entry(version, pilot)
 
 
 def _version(item: Json) -> int:

@@ -1,11 +1,12 @@
 """Why a pilot does not start, where only an Event says so."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import islice
 
 from provisioner.backend import Pilot, State
-from provisioner_kubernetes.api import PAGE, Api, ApiError, Json
+from provisioner_kubernetes.api import Api, ApiError, Json
 from provisioner_kubernetes.deadline import time_left, within
 from provisioner_kubernetes.states import Handle, brief
 
@@ -20,7 +21,6 @@ class Hindrances:
     def __init__(self, api: Api, start_timeout: float) -> None:
         self._api, self._start_timeout = api, start_timeout
         self._known: dict[str, str] = {}  # by UID
-        self._waiting: set[str] = set()
         self._looked = float("-inf")
 
     def explain(self, pilots: Sequence[Pilot]) -> list[Pilot]:
@@ -54,17 +54,11 @@ class Hindrances:
             return  # the pilots are still rightly counted, and `check` names a missing right
         self._known = known
 
-    def _events(self, fields: str, uids: set[str]) -> list[tuple[str, Json]]:
-        found: list[tuple[str, Json]] = []
-        query = {"fieldSelector": fields, "limit": PAGE}
-        for _ in range(PAGES):
-            page = self._api.call("GET", self._api.path("events"), None, **query)
-            about = ((event["involvedObject"].get("uid"), event) for event in page["items"])
-            found += ((uid, event) for uid, event in about if uid in uids)
-            if not page["metadata"].get("continue"):
-                break
-            query["continue"] = page["metadata"]["continue"]
-        return found
+    def _events(self, fields: str, uids: set[str]) -> Iterator[tuple[str, Json]]:
+        for page in islice(self._api.pages(self._api.path("events"), fieldSelector=fields), PAGES):
+            for event in page["items"] or ():
+                if (uid := event["involvedObject"].get("uid")) in uids:
+                    yield uid, event
 
 
 def _unexplained(pilot: Pilot) -> str | None:

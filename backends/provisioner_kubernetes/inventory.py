@@ -70,8 +70,8 @@ class Inventory:
             self._may_read_jobs = False
             return []
 
-    def _depart(self, pod: Json) -> None:
-        last = self._from_pod(pod, gone=True)
+    def _depart(self, pod: Json, known: Pilot | None) -> None:
+        last = known if known and known.ending else self._from_pod(pod, gone=True)
         with self._lock:
             if len(self._departed) < MOST_DEPARTED:
                 self._departed[last.name] = replace(last, terminating=False)

@@ -13,7 +13,7 @@ from provisioner_kubernetes.settings import ClusterSettings, KubernetesFlavor
 
 Settings = ClusterSettings[KubernetesFlavor]
 JOB_KEPT = 7 * 86400  # for when the service is gone for good
-TOKEN_DIRECTORY = "/pilot-token"
+_PLACE = {"PHYSICAL_HOSTNAME": "spec.nodeName", "K8S_NAMESPACE": "metadata.namespace"}
 
 
 def template(launch: Launch, offer: Offer, settings: Settings, service: str) -> Json:
@@ -31,11 +31,13 @@ def template(launch: Launch, offer: Offer, settings: Settings, service: str) -> 
         "securityContext": _security(program),
         "terminationMessagePolicy": "FallbackToLogsOnError" if program.leaves_record else None,
     }
-    volumes, container["volumeMounts"] = _volumes(program, pod, settings, meta["annotations"], env)
+    volumes, container["volumeMounts"] = _volumes(program, pod, settings, meta["annotations"])
     # Kubernetes would expand $(NAME), and halve $$.
     variables: list[Json] = [{"name": key, "value": re.sub(r"\$(?=[$(])", "$$", env[key])} for key in env]
-    if not virtual and "PHYSICAL_HOSTNAME" not in env:
-        variables.append({"name": "PHYSICAL_HOSTNAME", "valueFrom": _field("spec.nodeName")})
+    if not virtual:
+        variables += (
+            {"name": key, "valueFrom": _field(path)} for key, path in _PLACE.items() if key not in env
+        )
     spec = {
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,
@@ -134,27 +136,29 @@ def _security(program: Program) -> Json:
 
 
 def _volumes(
-    program: Program, pod: PodSettings, settings: Settings, annotations: dict[str, str], env: dict[str, str]
+    program: Program, pod: PodSettings, settings: Settings, annotations: dict[str, str]
 ) -> tuple[list[Json], list[Json]]:
-    """Volumes and mounts. Adds the annotations and variables that they rely on."""
-    items = [{"key": settings.token_secret_key, "path": "token"}]
+    """Volumes and mounts. Adds the annotations that they rely on."""
+    path = PurePosixPath(program.token_path)
+    items = [{"key": settings.token_secret_key, "path": path.name}]
     # Readable by all, since making it the pilot's own (fsGroup) would also chown the operator's volumes.
     secret = {"secretName": settings.token_secret, "items": items, "defaultMode": 0o444}
     volumes: list[Json] = [{"name": "token", "secret": secret}, {"name": "scratch", "emptyDir": {}}]
-    token: Json = {"name": "token", "mountPath": program.token_path, "subPath": "token", "readOnly": True}
-    if settings.virtual_kubelet and program.token_path_env:  # whole volumes are what they surely mount
-        token = {"name": "token", "mountPath": TOKEN_DIRECTORY, "readOnly": True}
-        env[program.token_path_env] = str(PurePosixPath(TOKEN_DIRECTORY, "token"))
+    token: Json = {"name": "token", "mountPath": program.token_path, "subPath": path.name, "readOnly": True}
+    # An image that lets its token be moved keeps nothing else beside it. Mounted whole, a Secret is kept
+    # up to date, and virtual kubelets support it.
+    if program.token_path_env and path.parent.name:
+        token = {"name": "token", "mountPath": str(path.parent), "readOnly": True}
     mounts = [token, {"name": "scratch", "mountPath": program.scratch_path}]
     if any(volume.mount_path == program.scratch_path for volume in pod.volumes):
         del volumes[1], mounts[1]
 
     # Files travel as annotations, so they need no ConfigMap, and go when the pod goes.
     files = []
-    for number, (path, text) in enumerate(program.files.items()):
+    for number, (target, text) in enumerate(program.files.items()):
         annotations[key := f"{identity.PREFIX}file-{number}"] = text
         files.append({"path": f"file-{number}", **_field(f"metadata.annotations['{key}']")})
-        mounts.append({"name": "files", "mountPath": path, "subPath": f"file-{number}", "readOnly": True})
+        mounts.append({"name": "files", "mountPath": target, "subPath": f"file-{number}", "readOnly": True})
     if files:
         volumes.append({"name": "files", "downwardAPI": {"items": files, "defaultMode": 0o555}})
 

@@ -132,23 +132,11 @@ def _ending(pod: Json, terminated: Json, pilot: Pilot) -> Ending:
         cause, detail = Cause.PREEMPTED, brief(reason, status.get("message"))
     elif record:
         return record
-    elif _deleted_alive(pod, terminated):
+    elif pilot.terminating or not (terminated or status.get("phase") in ("Succeeded", "Failed")):
         cause, detail = Cause.SIGTERM if pilot.started else Cause.WITHDRAWN, "its pod was deleted"
     else:
         cause, detail = _unrecorded(pod, terminated)
     return replace(record or Ending(cause, at), cause=cause, detail=detail)
-
-
-def _deleted_alive(pod: Json, terminated: Json) -> bool:
-    meta, status = pod["metadata"], pod.get("status") or {}
-    if not terminated and status.get("phase") not in ("Succeeded", "Failed"):
-        return True
-    if not (deadline := epoch(meta.get("deletionTimestamp"))):
-        return False
-    finished = epoch(terminated.get("finishedAt"))
-    # The kubelet's last step sets the grace period to 0, and moves the timestamp back to match.
-    asked = deadline - meta.get("deletionGracePeriodSeconds", 0)
-    return finished >= asked if finished else not status.get("reason")
 
 
 def _unrecorded(pod: Json, terminated: Json) -> tuple[Cause, str]:
