@@ -1,0 +1,244 @@
+"""A launch is four calls: create, declare the token file, upload it, submit. Any may be the last."""
+
+import hashlib
+import json
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import NamedTuple
+
+from provisioner.backend import (
+    Backend,
+    BackendError,
+    Changed,
+    Finding,
+    Flavor,
+    Launch,
+    NoCapacity,
+    Observation,
+    Pilot,
+    PilotReport,
+    Refusal,
+    Rejected,
+    State,
+)
+from provisioner_lancium.api import Api, ApiError
+from provisioner_lancium.checks import problems_of
+from provisioner_lancium.jobs import TOKEN_FILE, Job, ending_of, in_blocks, job_for, moment, pilot_named
+from provisioner_lancium.secret import read_secret
+from provisioner_lancium.settings import LanciumSettings
+
+WAITING = ("created", "submitted", "queued", "ready")
+ENDED = ("finished", "error")
+OUTPUT_PATIENCE = 600  # seconds that an ended job's output may take to arrive
+
+
+class Entry(NamedTuple):
+    """One of our jobs in the account's list."""
+
+    id: int
+    status: str
+    pilot: Pilot
+
+
+class LanciumBackend(Backend[LanciumSettings]):
+    settings_model = LanciumSettings
+    concurrency = 4
+
+    def __init__(self, name: str, settings: LanciumSettings, service: str) -> None:
+        super().__init__(name, settings, service)
+        self._api = Api(settings.url, settings.api_key_file)
+        self._started: dict[int, float] = {}  # the API has no start time, so it is when we first saw it run
+        self._ended: dict[int, Pilot] = {}
+
+    def flavors(self) -> tuple[Flavor, ...]:
+        return tuple(map(in_blocks, super().flavors()))
+
+    def observe(self) -> Observation:
+        deadline = self._deadline()
+        entries = self._list(deadline)
+        ids = {entry.id for entry in entries}
+        self._started = {key: value for key, value in self._started.copy().items() if key in ids}
+        self._ended = {key: value for key, value in self._ended.copy().items() if key in ids}
+        # Endings take two calls each. Those not read in half the time are left for the next cycle.
+        deadline -= self.settings.timeout / 2
+        return Observation(self.flavors(), tuple(self._pilot(e, deadline) for e in _originals(entries)))
+
+    def launch(self, launch: Launch) -> None:
+        deadline = self._deadline()
+        job, token = job_for(launch, self.settings, self.service), self.pilot_token()
+        for entry in _originals(self._list(deadline)):
+            if entry.pilot.name == launch.pilot.name:
+                self._resume(entry, deadline)
+                return
+        try:
+            made = self._api.fetch("POST", "/jobs", "job", deadline, json={"job": job})
+        except ApiError as error:
+            raise _refusal(error) or error from None
+        self._submit(made, token, deadline)
+
+    def maintain(self) -> None:
+        deadline = self._deadline()
+        entries = self._list(deadline)
+        originals = {entry.id for entry in _originals(entries)}
+        for entry in entries:
+            if entry.id in originals:
+                with suppress(Refusal):  # the job is gone, and the next launch reports the reason
+                    self._resume(entry, deadline)
+            elif entry.status == "created":
+                self._delete(entry.id, ("created",), deadline)
+
+    def remove(self, pilot: Pilot) -> None:
+        assert isinstance(pilot.handle, int)
+        self._delete(pilot.handle, ENDED if pilot.state is State.ENDED else WAITING, self._deadline())
+
+    def render(self, launch: Launch) -> str:
+        return json.dumps({"job": job_for(launch, self.settings, self.service)}, indent=2)
+
+    def check(self, launches: Sequence[Launch]) -> Iterator[Finding]:
+        try:
+            self.pilot_token()
+            yield Finding("pool token")
+        except BackendError as error:
+            yield Finding("pool token", str(error), "set `token_file` to the pilots' token")
+        try:
+            self._list(self._deadline())
+            yield Finding(f"API at {self.settings.url}")
+            for launch in launches:
+                subject = f"flavor {launch.pilot.group.flavor}"
+                job = job_for(launch, self.settings, self.service)
+                problems = list(problems_of(job, self._api, self._deadline()))
+                yield from [Finding(subject, *problem) for problem in problems] or [Finding(subject)]
+        except BackendError as error:
+            yield Finding(f"API at {self.settings.url}", str(error), "check `url` and `api_key_file`")
+
+    def report(self, pilot: Pilot) -> PilotReport:
+        assert isinstance(pilot.handle, int)
+        deadline = self._deadline()
+        job = self._api.fetch("GET", f"/jobs/{pilot.handle}", "job", deadline)
+        fields = ("id", "status", "submitted_at", "completed_at", "exit_code", "error_string", "cost")
+        events = tuple(f"{field}: {job[field]}" for field in fields if job.get(field) is not None)
+        streams = ("stderr.txt", "stdout.txt") if job.get("status") in ENDED else ()
+        return PilotReport(events, "".join(self._output(pilot.handle, s, deadline) or "" for s in streams))
+
+    def pilot_token(self) -> str:
+        return read_secret(self.settings.token_file)
+
+    def close(self) -> None:
+        self._api.close()
+
+    def _deadline(self) -> float:
+        return time.monotonic() + self.settings.timeout
+
+    def _list(self, deadline: float) -> list[Entry]:
+        jobs = self._api.fetch("GET", "/jobs", "jobs", deadline)
+        try:
+            return [
+                Entry(int(job["id"]), job["status"], pilot)
+                for job in jobs
+                if (pilot := pilot_named(job["name"], self.service, self.name))
+                and job["status"] != "delete pending"
+            ]
+        except (KeyError, TypeError, ValueError):
+            raise BackendError(f"{self.settings.url}/jobs is not a list of jobs; check `url`") from None
+
+    def _pilot(self, entry: Entry, deadline: float) -> Pilot:
+        pilot = replace(entry.pilot, handle=entry.id)
+        if entry.status in WAITING:
+            return replace(pilot, detail="not submitted yet" if entry.status == "created" else entry.status)
+        # A status that we do not know counts as running, so that the pilot is never removed.
+        if entry.status not in ENDED:
+            started = self._started.setdefault(entry.id, time.time())
+            return replace(pilot, state=State.STARTING, placed=started, started=started)
+        with suppress(BackendError):
+            if ended := self._ended.get(entry.id) or self._read_ending(entry.id, pilot, deadline):
+                self._ended[entry.id] = ended
+                return ended
+        started = self._started.get(entry.id, pilot.created)
+        return replace(pilot, state=State.STARTING, placed=started, started=started, terminating=True)
+
+    def _read_ending(self, job_id: int, pilot: Pilot, deadline: float) -> Pilot | None:
+        job = self._api.fetch("GET", f"/jobs/{job_id}", "job", deadline)
+        output = self._output(job_id, "stdout.txt", deadline)
+        if output is None and time.time() - (moment(job, "completed_at") or 0) < OUTPUT_PATIENCE:
+            return None
+        started = self._started.get(job_id) or (moment(job, "submitted_at") if output else None)
+        ending = ending_of(job, output or "")
+        return replace(pilot, state=State.ENDED, placed=started, started=started, ending=ending)
+
+    def _output(self, job_id: int, stream: str, deadline: float) -> str | None:
+        """The end of a stream. None means "ask again"."""
+        try:
+            reply = self._api.call(
+                "GET", f"/jobs/{job_id}/output/{stream}", deadline, headers={"Range": "bytes=-8192"}
+            )
+        except ApiError as error:
+            if error.status in (301, 404, 416):
+                return ""
+            raise
+        return None if reply.status_code == 202 else reply.content[-8192:].decode(errors="replace")
+
+    def _resume(self, entry: Entry, deadline: float) -> None:
+        # Finishing is safer than deleting: a submit that got no answer may still be on its way.
+        if entry.status == "created":
+            job = self._api.fetch("GET", f"/jobs/{entry.id}", "job", deadline)
+            self._submit(job, self.pilot_token(), deadline)
+
+    def _submit(self, job: Job, token: str, deadline: float) -> None:
+        path = f"/jobs/{job['id']}"
+        try:
+            self._upload(job, f"{token}\n".encode(), deadline)
+            self._api.call("POST", f"{path}/submit", deadline, json={})
+        except ApiError as error:
+            if error.status == 409:  # submitted already; if not, `maintain` finds it again
+                return
+            if not (refusal := _refusal(error)):
+                raise
+            with suppress(Changed):  # a proxy refused in its name, and it was submitted after all
+                self._delete(job["id"], ("created",), deadline)
+                raise refusal from None
+
+    def _upload(self, job: Job, content: bytes, deadline: float) -> None:
+        path = f"/jobs/{job['id']}/data"
+        for record in job.get("input_files") or ():
+            if record.get("upload_complete"):
+                return
+            self._api.call("DELETE", f"{path}/{record['id']}", deadline)  # the token may have changed size
+        wanted = {"name": TOKEN_FILE, "source_type": "file", "source": TOKEN_FILE, "size": len(content)}
+        record = self._api.fetch(
+            "POST", path, "input_file", deadline, json={"input_file": {**wanted, "cache": False}}
+        )
+        headers = {
+            "Content-Type": "application/octet-stream",
+            "Upload-Offset": "0",
+            "Upload-Checksum": hashlib.md5(content, usedforsecurity=False).hexdigest(),
+        }
+        self._api.call("PATCH", f"{path}/{record['id']}", deadline, data=content, headers=headers)
+
+    def _delete(self, job_id: int, only_if: Sequence[str], deadline: float) -> None:
+        try:
+            status = self._api.fetch("GET", f"/jobs/{job_id}", "job", deadline).get("status")
+            if status in only_if:
+                self._api.call("DELETE", f"/jobs/{job_id}", deadline)
+            elif status != "delete pending":
+                raise Changed(f"job {job_id} is now {status}")
+        except ApiError as error:
+            if error.status != 404:
+                raise
+
+
+def _originals(entries: list[Entry]) -> list[Entry]:
+    """One job for each pilot. A create that arrives after its retry leaves a copy that is never submitted."""
+    first: dict[str, Entry] = {}
+    for entry in sorted(entries, key=lambda entry: (entry.status == "created", entry.id)):
+        first.setdefault(entry.pilot.name, entry)
+    return list(first.values())
+
+
+def _refusal(error: ApiError) -> Refusal | None:
+    if error.status in (429, 503):
+        return NoCapacity(f"Lancium cannot meet this QoS now ({error})")
+    if error.status == 402:
+        return Rejected(f"the account has no billing details; add them ({error})", reason="billing")
+    return Rejected(str(error)) if error.status in (400, 403) else None

@@ -1,0 +1,90 @@
+"""How a pilot is written as a Slurm job."""
+
+import math
+import re
+from shlex import join, quote
+
+from provisioner.backend import Launch, Rejected
+from provisioner_slurm.settings import EARLY_SIGNAL, SlurmSettings
+
+
+def sbatch_command(launch: Launch, settings: SlurmSettings, folder: str) -> str:
+    group, program = launch.pilot.group, launch.program
+    options = settings.options(group.flavor)
+    if options.time_limit:
+        minutes = math.floor(options.time_limit / 60)
+    else:
+        minutes = math.ceil((program.deadline + program.grace + EARLY_SIGNAL) / 60)
+    values = {
+        "partition": options.partition,
+        "account": options.account,
+        "qos": options.qos,
+        "job-name": launch.pilot.name,
+        "chdir": folder,
+        "output": f"{folder}/output",
+        "open-mode": "append",
+        "nodes": 1,
+        "ntasks": 1,
+        "cpus-per-task": group.shape.cpus,
+        "mem": "0" if options.exclusive else f"{group.shape.memory_mib + options.memory_overhead}M",
+        "gres": group.shape.gpus and f"{settings.flavors[group.flavor].gres()}:{group.shape.gpus}",
+        "time": minutes,
+        "signal": f"B:TERM@{program.grace}",
+        "exclude": ",".join(node for node in launch.avoid_nodes if re.fullmatch(r"[\w.-]+", node)),
+        "export": "NONE",  # the service's environment may hold other backends' credentials
+    }
+    words = [f"--{key}={value}" for key, value in values.items() if value]
+    words += ["--no-requeue", *["--exclusive"] * options.exclusive, *options.sbatch_options]
+    return join(["sbatch", "--parsable", *words])
+
+
+def image_source(image: str) -> str:
+    return image if image.startswith("/") or "://" in image else f"docker://{image}"
+
+
+def batch_script(launch: Launch, settings: SlurmSettings, folder: str) -> str:
+    program = launch.program
+    if not program.command:
+        raise Rejected('Apptainer must be told the image\'s command; use profile = "native"')
+    options = settings.options(launch.pilot.group.flavor)
+    scratch = quote(options.scratch_dir) if options.scratch_dir else '"${TMPDIR:-/tmp}"'
+    files = "".join(
+        f'printf %s {quote(text)} >"$work/file{number}"\n'
+        for number, text in enumerate(program.files.values())
+    )
+    gpus = launch.pilot.group.shape.gpus
+    arguments = [
+        f"{quote(settings.apptainer)} exec --containall{' --nv' if gpus else ''}",
+        f'--workdir "$work/tmp" --bind "$work/scratch":{quote(program.scratch_path)}',
+        f"--pwd {quote(program.scratch_path)} --bind {quote(f'{folder}/token:{program.token_path}:ro')}",
+        *(f'--bind "$work/file{number}":{quote(path)}:ro' for number, path in enumerate(program.files)),
+        join([*options.apptainer_options, image_source(program.image)]),
+        # Apptainer's own ways to set a variable split it at commas, or evaluate it.
+        'env ${CUDA_VISIBLE_DEVICES+"CUDA_VISIBLE_DEVICES=$CUDA_VISIBLE_DEVICES"}' if gpus else "env",
+        *(quote(f"{key}={value}") for key, value in program.env.items()),
+        join(program.command),
+    ]
+    container = " \\\n  ".join(arguments)
+    return f"""\
+#!/bin/bash
+folder={quote(folder)}
+# This job and a withdrawal both try to make this file. Only one can.
+(set -C; echo "started $(date +%s) $SLURMD_NODENAME" >"$folder/claim") || exit 0
+finish() {{
+  echo "$? $(date +%s)" >"$folder/exit"
+  rm -f "$folder/token"
+  [[ -z $work ]] || {{ chmod -R u+rwX "$work"; rm -rf "$work"; }} 2>/dev/null
+}}
+work=
+trap finish EXIT
+{options.setup}
+work=$(mktemp -d -p {scratch} pilot.XXXXXXXX) && mkdir "$work/scratch" "$work/tmp" || exit
+{files}\
+# A site's default mounts could show the state folder to the pilot's jobs.
+unset {{APPTAINER,SINGULARITY}}_{{BIND,BINDPATH,MOUNT}}
+{container} &
+pilot=$!
+trap 'kill -TERM $pilot; interrupted=1' TERM
+while interrupted=; wait $pilot; code=$?; [[ $interrupted ]]; do :; done
+exit $code
+"""

@@ -1,0 +1,117 @@
+"""Makes pilots of what squeue and the state folder say."""
+
+import re
+import time
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+from urllib.parse import parse_qsl
+
+from provisioner.backend import Cause, Ending, Pilot, State, read_exit_record, read_identity
+
+SQUEUE = "squeue --me --all --noheader --states=all --format='job|%i|%T|%V|%S|%N|%Z|%r'"
+NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]*"
+
+_WAITING = ("PENDING", "REQUEUED", "REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT")
+_CAUSES = {
+    "COMPLETED": None,
+    "FAILED": None,
+    "OUT_OF_MEMORY": None,
+    "BOOT_FAIL": None,
+    "CANCELLED": Cause.SIGTERM,
+    "DEADLINE": Cause.DEADLINE,
+    "TIMEOUT": Cause.DEADLINE,
+    "PREEMPTED": Cause.PREEMPTED,
+    "NODE_FAIL": Cause.VANISHED,
+}
+
+
+class Job(NamedTuple):
+    id: str
+    state: str
+    submitted: str
+    started: str
+    node: str
+    reason: str
+
+
+@dataclass
+class Record:
+    """All that is known of one pilot: the one-line files in its folder, and its jobs."""
+
+    files: dict[str, str] = field(default_factory=dict)
+    jobs: list[Job] = field(default_factory=list)
+
+    @property
+    def live_job(self) -> Job | None:
+        live = [job for job in self.jobs if job.state not in _CAUSES]
+        return min(live, key=lambda job: job.state in _WAITING, default=None)
+
+    @property
+    def half_made(self) -> bool:
+        """Nothing shows that sbatch took it."""
+        return not (self.jobs or self.files.get("id") or self.files.get("claim", "").startswith("started"))
+
+
+def parse_listing(text: str, root: str) -> dict[str, Record]:
+    records: dict[str, Record] = defaultdict(Record)
+    for line in text.split("\n"):
+        if match := re.fullmatch(rf"({NAME})/(?:(\w+):(.*))?", line):
+            records[match[1]].files[match[2] or ""] = match[3] or ""
+        elif match := re.fullmatch(
+            rf"job\|(\d+)\|(\w+)\|(.*?)\|(.*?)\|(.*?)\|{re.escape(root)}/({NAME})\|(.*)", line
+        ):
+            job = Job(match[1], match[2], match[3], match[4], match[5], match[7])
+            # Slurm remembers an ended job for some minutes after we have removed its folder.
+            if match[6] in records or job.state not in _CAUSES:
+                records[match[6]].jobs.append(job)
+    return dict(records)
+
+
+def _number(text: str) -> float | None:
+    return float(text) if text.isascii() and text.isdigit() else None
+
+
+def pilot_of(name: str, record: Record, backend: str) -> Pilot:
+    """The pilot, as far as the listing shows. If it has no live job, `ended` completes it."""
+    stored = {"backend": backend, **dict(parse_qsl(record.files.get("identity", "")))}
+    claim, at, node, *_ = *record.files.get("claim", "").split(), "", "", ""
+    started = _number(at) if claim == "started" else None
+    job = record.live_job
+    created = _number(stored.get("created") or (job.submitted if job else "")) or 0
+    pilot = replace(read_identity(name, stored), created=created, placed=started, started=started, node=node)
+    if job is None:
+        return pilot
+    if job.state in _WAITING and not started:
+        return replace(pilot, detail=f"Slurm job {job.id}: {job.reason}")
+    placed = _number(job.started) or started or time.time()
+    return replace(
+        pilot,
+        state=State.STARTING,
+        placed=placed,
+        started=started or (None if job.state == "CONFIGURING" else placed),
+        node=job.node or node,
+        detail=f"Slurm job {job.id}: {job.state}",
+        terminating=job.state == "COMPLETING" or claim == "withdrawn",
+    )
+
+
+def ended(pilot: Pilot, record: Record, exit_line: str, output: str) -> Pilot:
+    code, _, at_text = exit_line.partition(" ")
+    at = _number(at_text) or time.time()
+    state = record.jobs[0].state if record.jobs else ""
+    cause = _CAUSES.get(state)
+    if ending := read_exit_record(output, at):
+        if ending.cause is Cause.SIGTERM and cause:  # Slurm knows who sent it
+            ending = replace(ending, cause=cause)
+    elif record.files.get("claim") == "withdrawn" or (state == "CANCELLED" and not pilot.started):
+        ending = Ending(Cause.WITHDRAWN, at)
+    elif cause or not (state or code):
+        ending = Ending(
+            cause or Cause.VANISHED, at, f"Slurm job {record.files.get('id', '')} {state or 'is gone'}"
+        )
+    else:
+        how = f"exit code {code}" if code else f"{state}; can the node write to `state_dir`?"
+        last_line = output.strip().rpartition("\n")[2]
+        ending = Ending(Cause.FAILED, at, f"{how}: {last_line}".rstrip(": ")[:500])
+    return replace(pilot, state=State.ENDED, ending=ending)

@@ -1,0 +1,218 @@
+"""The Slurm backend against real Slurm and real rootless Apptainer."""
+
+import stat
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from lab import recipe
+from lab.slurm import Slurm
+from provisioner.backend import (
+    BackendError,
+    Cause,
+    Changed,
+    Group,
+    Launch,
+    NoCapacity,
+    Pilot,
+    Program,
+    Refusal,
+    Rejected,
+    Shape,
+    State,
+)
+from provisioner.testing import BackendContract, Site, make_backend, wait_for
+
+TOKEN = "pool.t0ken.s3cret"
+SCRIPT = """
+trap 'echo "{\\"cause\\": \\"sigterm\\", \\"jobs_run\\": 1, \\"busy_seconds\\": 1}"; exit' TERM
+touch running; until [ -e end ]; do sleep 0.05; done; . ./end
+"""
+
+
+class SlurmSite(Site):
+    token = TOKEN
+
+    def __init__(self, slurm):
+        self.slurm, self.token_file = slurm, slurm.folder / "pool.token"
+        self.token_file.write_text(TOKEN)
+        self.folders = slurm.home / "pilots/contract/site"
+
+    def settings(self):
+        return {**self.slurm.backend_settings(self.token_file), "partition": "waiting"}
+
+    def backend(self, **changes):
+        return make_backend({**self.settings(), **changes})
+
+    def program(self):
+        return Program(str(recipe.BASE.path()), {}, "/etc/token", "/srv", 600, 30, None, ("sh", "-c", SCRIPT))
+
+    def launch(self, name="p1", flavor="default", shape=(1, 256, 256), **changes):
+        return Launch(Pilot(name, Group("site", flavor, Shape(*shape))), replace(self.program(), **changes))
+
+    def pilots(self):
+        jobs = self.slurm.run("squeue", "-h", "-o", "%j").split()
+        return jobs + [f.name for f in self.slurm.home.glob("pilots/*/*/*") if f.name not in jobs]
+
+    def field(self, name, letter):
+        return self.slurm.run("squeue", "-h", "-t", "all", "-n", name, "-o", f"%{letter}").strip()
+
+    def release(self, name):
+        self.slurm.run("scontrol", "update", f"job={self.field(name, 'i')}", "partition=batch")
+
+    def start(self, name):
+        self.release(name)
+        running = wait_for(lambda: list(self.slurm.home.glob("pilot.*/scratch/running")), "the container")
+        self.scratch = running[0].parent
+
+    def finish(self, name, last_line, exit_code, first=""):
+        (self.scratch / "draft").write_text(f"{first}\necho '{last_line}'; exit {exit_code}")
+        (self.scratch / "draft").rename(self.scratch / "end")
+
+    @contextmanager
+    def refusing(self):
+        self.slurm.run("scontrol", "update", "partition=waiting", "state=drain", user="root")
+        yield NoCapacity
+
+    @contextmanager
+    def hanging(self):
+        yield {"command_prefix": ["sh", "-c", "sleep 600; true"]}
+
+    def shim(self, command, script):
+        """A prefix with which a Slurm command runs this script instead."""
+        shim = self.slurm.folder / "shims" / command / command
+        shim.parent.mkdir(parents=True, exist_ok=True)
+        shim.write_text(f"#!/bin/sh\n{script}\n")
+        shim.chmod(0o755)
+        return [*self.slurm.prefix(), "env", f"PATH={shim.parent}:/usr/bin"]
+
+
+@pytest.fixture
+def site(sandbox):
+    return SlurmSite(Slurm(sandbox.folder / "slurm").start())
+
+
+def ended(backend, name="p1"):
+    return wait_for(
+        lambda: next((p for p in backend.observe().pilots if p.name == name and p.ending), None), name
+    )
+
+
+class TestContract(BackendContract):
+    pass
+
+
+def test_slurm_grants_what_the_flavor_says(site):
+    flavors = {
+        "gpu": {"partition": "gpu", "gpu": "gpu:a100", "sbatch_options": ["--hold", "--comment=it's $HOME"]},
+        "node": {"exclusive": True, "time_limit": "2d", "shapes": [{"cpus": 64, "memory": "250Gi"}]},
+        "long": {"partition": "short"},
+    }
+    backend = site.backend(flavors=flavors, account="osg")
+    backend.launch(site.launch("g", "gpu", (4, 4096, 1, 2)))
+    backend.launch(site.launch("n", "node", (64, 256000, 1)))
+    assert [site.field("g", x) for x in "PaCmblk"] == [
+        "gpu",
+        "osg",
+        "4",
+        "4352M",
+        "gres/gpu:a100:2",
+        "12:00",
+        "it's $HOME",
+    ]
+    assert [site.field("n", x) for x in "Pmhl"] == ["waiting", "0", "NO", "2-00:00:00"]
+    with pytest.raises(Rejected, match="time limit is invalid"):
+        backend.launch(site.launch("l", "long"))
+    launches = [site.launch("c", "long"), site.launch("c", "node", image="/no/pilot.sif")]
+    problems = [finding.subject for finding in backend.check(launches) if finding.problem]
+    assert problems == ["flavor long", "flavor node: image"]
+    assert sorted(site.pilots()) == ["g", "n"]
+
+
+def test_the_container_gets_its_text_token_and_gpus_and_nothing_else(site):
+    text = "a, b=c 'd' \"e\" $(touch f) `g` \\h\n#SBATCH --array=1-9\n}\u00e9"
+    # As ssh does, this prefix prints a banner and hands its words to a shell.
+    ssh = [
+        *site.slurm.prefix(),
+        "env",
+        "SQUEUE_PARTITION=gpu",
+        "OURS=1",
+        "sh",
+        "-c",
+        'printf Welcome; eval "$*"',
+        "-",
+    ]
+    backend = site.backend(
+        command_prefix=ssh, flavors={"gpu": {"gpu": "gpu"}}, setup="export APPTAINER_BIND=/var"
+    )
+    launch = site.launch(flavor="gpu", shape=(1, 256, 256, 2), env={"TEXT": text}, files={"/etc/note": text})
+    backend.launch(launch)
+    assert [pilot.state for pilot in backend.observe().pilots] == [State.QUEUED]
+    assert stat.S_IMODE((site.folders / "p1/token").stat().st_mode) == 0o600
+    assert stat.S_IMODE(site.folders.stat().st_mode) == 0o700
+    site.start("p1")
+    for listing in Path("/proc").glob("[0-9]*/cmdline"):
+        with suppress(OSError):
+            assert TOKEN.encode() not in listing.read_bytes() + listing.with_name("environ").read_bytes()
+    assert TOKEN not in site.slurm.run("scontrol", "write", "batch_script", site.field("p1", "i"), "-")
+    show = f"""printf %s "$TEXT"; cat /etc/note /etc/token
+        echo $(id -u) $CUDA_VISIBLE_DEVICES ${{OURS-clean}}
+        [ -e {site.folders} ] || echo hidden"""
+    site.finish("p1", "last words", 3, first=show)
+    pilot = ended(backend)
+    assert (pilot.ending.detail, pilot.node) == ("exit code 3: last words", "lab")
+    assert f"{text}{text}{TOKEN}\n2002 0,1 clean\nhidden\n" in backend.report(pilot).log
+    assert not (site.folders / "p1/token").exists()
+    assert not site.scratch.parent.exists()
+
+
+def test_endings_outlast_slurms_memory_of_the_job(site):
+    backend = site.backend()
+    for name in ("p1", "cancelled"):
+        backend.launch(site.launch(name))
+    site.start("p1")
+    site.slurm.run("scancel", "--batch", "--signal=TERM", "--name=p1")  # as before the time limit
+    site.slurm.run("scancel", "--name=cancelled")
+    assert ended(backend, "cancelled").ending.cause is Cause.WITHDRAWN
+    before = ended(backend)
+    assert (before.ending.cause, before.ending.jobs_run) == (Cause.SIGTERM, 1)
+    forgetful = site.backend(command_prefix=site.shim("squeue", "true"))
+    assert ended(forgetful) == before
+    assert ended(forgetful, "cancelled").ending.cause is Cause.VANISHED
+
+
+@pytest.mark.parametrize("taken", [True, False])
+def test_an_unanswered_sbatch_leaves_no_orphan_and_no_duplicate(site, taken):
+    submit = '/usr/bin/sbatch "$@" >/dev/null' if taken else ""
+    prefix = site.shim("sbatch", f"{submit}\necho 'Socket timed out on send/recv operation' >&2; exit 1")
+    for name in ("retried", "left"):
+        with pytest.raises(BackendError, match="timed out") as error:
+            site.backend(command_prefix=prefix).launch(site.launch(name))
+        assert not isinstance(error.value, Refusal)
+    backend = site.backend()
+    backend.launch(site.launch("retried"))
+    backend.maintain()
+    expected = ["left", "retried"] if taken else ["retried"]
+    assert sorted(site.pilots()) == sorted(pilot.name for pilot in backend.observe().pilots) == expected
+
+
+def test_withdrawal_and_start_cannot_both_win(site):
+    backend = site.backend()
+    backend.launch(site.launch("p1"))
+    [stale] = backend.observe().pilots
+    # The job starts just after squeue has called it pending.
+    answer = f"{site.field('p1', 'i')} PENDING {site.folders}/p1"
+    site.start("p1")
+    with pytest.raises(Changed):
+        site.backend(command_prefix=site.shim("squeue", f"echo {answer}")).remove(stale)
+    assert (site.field("p1", "T"), (site.folders / "p1/token").exists()) == ("RUNNING", True)
+
+    # The withdrawal is first, but dies before it cancels. The job then runs no container.
+    backend.launch(site.launch("p2", command=("echo", "ran")))
+    with pytest.raises(BackendError):
+        site.backend(command_prefix=site.shim("scancel", "exit 1")).remove(replace(stale, name="p2"))
+    site.release("p2")
+    assert ended(backend, "p2").ending.cause is Cause.WITHDRAWN
+    assert "ran" not in (site.folders / "p2/output").read_text()

@@ -1,0 +1,83 @@
+"""What the Slurm backend decides without a cluster. tests/lab/test_slurm.py has the rest."""
+
+from pathlib import Path
+
+import pytest
+
+from provisioner.backend import BackendError, Cause, Group, Launch, Pilot, Program, Shape, State
+from provisioner.config.loading import SettingsError, validate
+from provisioner.testing import make_backend
+from provisioner_slurm.reading import ended, parse_listing, pilot_of
+
+TABLE = {"type": "slurm", "state_dir": "/home/osg/pilots", "token_file": "token"}
+SIGTERM = '{"cause": "sigterm", "jobs_run": 1, "busy_seconds": 1}'
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"state_dir": "~/pilots"}, "absolute path"),
+        ({"state_dir": "/home/a b"}, "absolute path"),
+        ({"state_dir": "/home/%u"}, "absolute path"),
+        ({"sbatch_options": ["-C avx512"]}, "one long option"),
+        ({"sbatch_options": ["--array=1-9"]}, "tracking of pilots"),
+        ({"time_limit": "48h"}, "90 s early"),
+        ({"exclusive": True}, "size in `shapes`"),
+        ({"flavors": {"g": {"gpu": "gpu:a100:2"}}}, "without a count"),
+        ({"flavors": {"g": {"gpu": "gpu:2"}}}, "without a count"),
+    ],
+)
+def test_settings_that_cannot_work_are_refused_at_load(changes, message):
+    document = {"pool": {"collectors": ["cm"]}, "pilot": {"image": "i"}, "backends": {"s": TABLE | changes}}
+    with pytest.raises(SettingsError, match=message):
+        validate(document, Path("x"))
+
+
+@pytest.mark.parametrize(
+    ("prefix", "message"),
+    [(["/no/ssh"], "cannot run /no/ssh"), (["true"], "pass standard input"), (["false"], "exit code 1")],
+)
+def test_a_prefix_that_does_not_work_is_never_an_empty_cluster(prefix, message):
+    with pytest.raises(BackendError, match=message):
+        make_backend({**TABLE, "command_prefix": prefix}).observe()
+
+
+def test_a_flavor_replaces_the_backends_options_and_bad_nodes_are_excluded():
+    flavors = {"f": {"partition": "b", "exclusive": False}}
+    backend = make_backend({**TABLE, "partition": "a", "qos": "low", "exclusive": True, "flavors": flavors})
+    program = Program("example.org/pilot:1", {}, "/token", "/pilot", 3600, 30, None, ("run",))
+    words = backend.render(
+        Launch(Pilot("p", Group("site", "f", Shape(1, 1, 1))), program, ("n1", "n2"))
+    ).split()
+    assert {"--partition=b", "--qos=low", "--exclude=n1,n2", "docker://example.org/pilot:1"} <= set(words)
+    assert "--exclusive" not in words
+
+
+def read(state, claim):
+    listing = (
+        f"p/\np/id:7\n{claim}\njob|7|{state}|10|20|n1|/root/p|None\njob|8|RUNNING|1|2|n2|/root-2/p|None\n"
+    )
+    [record] = parse_listing(listing, "/root").values()
+    return pilot_of("p", record, "site"), record
+
+
+@pytest.mark.parametrize(
+    ("state", "output", "cause"),
+    [
+        ("PREEMPTED", SIGTERM, Cause.PREEMPTED),
+        ("PREEMPTED", "", Cause.PREEMPTED),
+        ("TIMEOUT", SIGTERM, Cause.DEADLINE),
+        ("NODE_FAIL", "", Cause.VANISHED),
+        ("OUT_OF_MEMORY", "", Cause.FAILED),
+    ],
+)
+def test_slurms_state_tells_why_a_pilot_ended(state, output, cause):
+    pilot, record = read(state, "p/claim:started 21 n1")
+    assert record.live_job is None
+    assert ended(pilot, record, "", output).ending.cause is cause
+
+
+@pytest.mark.parametrize("state", ["RUNNING", "SUSPENDED", "COMPLETING", "NEW_IN_SLURM_30"])
+def test_a_job_that_may_have_run_counts_as_started(state):
+    pilot, _ = read(state, "")
+    assert (pilot.state, pilot.started, pilot.node) == (State.STARTING, 20, "n1")
