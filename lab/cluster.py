@@ -46,8 +46,8 @@ def _session() -> requests.Session:
     return session
 
 
-def request(method: str, path: str, **options: Any) -> requests.Response:
-    reply = _session().request(method, node.API_SERVER + path, timeout=60, **options)
+def request(method: str, path: str, timeout: float | None = 60, **options: Any) -> requests.Response:
+    reply = _session().request(method, node.API_SERVER + path, timeout=timeout, **options)
     if not reply.ok:
         raise ApiError(reply)
     return reply

@@ -9,6 +9,7 @@ import ssl
 import sys
 import tarfile
 import tempfile
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from lab import node, recipe
 from lab.host import CACHE, CHECKOUT, RUN, LabError, lock, run, say
 
 STORE = CACHE / "images"
+UNUSED_ROOTFS_SECONDS = 3600
 PIP_SETTINGS = ("index-url", "trusted-host", "proxy", "default-timeout")
 
 
@@ -58,6 +60,9 @@ class Image:
         folder = STORE / "rootfs" / _marker(tag).name
         with lock("images"):
             if not folder.exists():
+                for old in folder.parent.glob("*"):  # each edit of a script leaves one behind
+                    if time.time() - old.stat().st_mtime > UNUSED_ROOTFS_SECONDS:
+                        shutil.rmtree(old)
                 draft = folder.with_name("draft")
                 shutil.rmtree(draft, ignore_errors=True)
                 draft.mkdir(parents=True)
@@ -66,6 +71,7 @@ class Image:
                 run(*recipe.sealed(), "sh", "-ec", copy, "sh", *_program(), env=variables)
                 draft.chmod(0o755)
                 draft.rename(folder)
+            os.utime(folder)
         return folder
 
     def _hash(self) -> str:
@@ -122,7 +128,8 @@ def _load(tag: str) -> str:
             # after a change to a script, only that script's layer is copied.
             layout = STORE / "layout"
             (layout / "index.json").unlink(missing_ok=True)
-            _buildah("push", "--disable-compression", tag, f"oci:{layout}:{tag}")
+            container = _buildah("from", tag).strip()  # `push` would compress every layer anew
+            _buildah("commit", "--rm", "--disable-compression", container, f"oci:{layout}:{tag}")
             manifest = json.loads((layout / "index.json").read_text())["manifests"][0]
             parts = json.loads((layout / _blob(manifest["digest"])).read_text())
             present = node.run("ctr", "-n", "k8s.io", "content", "list", "--quiet").split()

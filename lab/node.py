@@ -63,14 +63,14 @@ def join_network() -> None:
     if not in_network():
         way_back = os.open("/proc/self/ns/net", os.O_RDONLY)
         os.environ[HOST_NETWORK] = f"/proc/{os.getpid()}/fd/{way_back}"
-        with open(f"/proc/{_running_pid()}/ns/net") as network:
+        with Path(f"/proc/{_running_pid()}/ns/net").open() as network:
             if libc.setns(network.fileno(), 0):
                 raise LabError(f"cannot join the lab's network: {os.strerror(ctypes.get_errno())}")
 
 
 def in_network() -> bool:
     number = pid()
-    return bool(number) and os.path.samefile("/proc/thread-self/ns/net", f"/proc/{number}/ns/net")
+    return bool(number) and Path("/proc/thread-self/ns/net").samefile(f"/proc/{number}/ns/net")
 
 
 def host_network() -> list[str]:

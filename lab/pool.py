@@ -75,7 +75,7 @@ class Pool(Daemons):
     def _start_manager(self, config: Config, signing_key: str) -> None:
         local = {  # for condor_q and condor_history
             "SCHEDD_NAME": self.schedd.name,
-            "SCHEDD_ADDRESS_FILE": self.schedd.folder / "spool" / ".schedd_address",
+            "SCHEDD_DAEMON_AD_FILE": self.schedd.folder / "spool" / ".schedd_classad",
             "HISTORY": self.schedd.folder / "spool" / "history",
         }
         self._install({"COLLECTOR_HOST": self.address, **local, **config}, signing_key)

@@ -72,7 +72,8 @@ class Conda(Part):
 
         async def install() -> None:
             host = rattler.VirtualPackage.detect()
-            records = await rattler.solve(["conda-forge"], self.packages, virtual_packages=host)
+            index = rattler.Gateway(cache_dir=CACHE / "conda-index")
+            records = await rattler.solve(["conda-forge"], self.packages, index, virtual_packages=host)
             await rattler.install(records, folder, cache_dir=CACHE / "conda", show_progress=False)
 
         try:

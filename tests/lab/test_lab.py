@@ -139,9 +139,7 @@ def test_api_server_asks_the_webhook_about_unknown_tokens(sandbox):
 
 
 def test_sandbox_of_a_killed_test_is_cleared_by_the_next(sandbox):
-    code = (
-        "import os; from lab.sandbox import Sandbox; print(Sandbox().pool().address, flush=True); os._exit(0)"
-    )
+    code = "from lab.sandbox import Sandbox; print(Sandbox().pool().address)"  # and no close()
     address = host.run(sys.executable, "-c", code, cwd=host.CHECKOUT).strip()
     type(sandbox)().close()
     listening = node.run("ss", "--listening", "--tcp", "--numeric")

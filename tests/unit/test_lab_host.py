@@ -1,0 +1,67 @@
+"""The parts of the lab that need no lab."""
+
+import os
+import sys
+
+import pytest
+
+from lab import cgroups, host, images
+from lab.host import LabError, wait_for
+from lab.service import merge
+
+
+def test_says_what_is_needed_without_root_or_linux(monkeypatch):
+    monkeypatch.setattr(host.shutil, "which", lambda name: name)
+    monkeypatch.setattr(os, "geteuid", lambda: 1000)
+    monkeypatch.setattr(sys, "platform", "linux")
+    with pytest.raises(LabError, match=r"needs root.*sudo"):
+        host.require_root_on_linux()
+    monkeypatch.setattr(sys, "platform", "darwin")
+    with pytest.raises(LabError, match="needs Linux"):
+        host.require_root_on_linux()
+
+
+def test_wait_for_returns_the_value_or_names_the_last_obstacle():
+    assert wait_for(iter([None, [], "here"]).__next__, "a value") == "here"
+    with pytest.raises(LabError, match=r"for a file; it last raised FileNotFoundError"):
+        wait_for(host.CHECKOUT.joinpath("absent").read_text, "a file", timeout=0)
+    with pytest.raises(KeyError):  # a bug in the condition is not "not yet"
+        wait_for(lambda: {}["key"], "a bug")
+
+
+def test_v1_groups_go_below_the_callers_own(tmp_path):
+    (tmp_path / "memory/user").mkdir(parents=True)
+    mounts = (
+        f"cgroup {tmp_path}/memory cgroup rw,memory 0 0\n"
+        f"cgroup {tmp_path}/cpu,cpuacct cgroup rw,cpu,cpuacct 0 0\n"
+        f"cgroup2 {tmp_path}/unified cgroup2 rw 0 0\n"
+    )
+    assert cgroups.choose("2:memory:/user\n1:cpu,cpuacct:/docker/1\n0::/user\n", mounts) == [
+        tmp_path / "memory/user" / cgroups.NAME,
+        tmp_path / "cpu,cpuacct" / cgroups.NAME,
+    ]
+
+
+def test_v2_group_goes_at_the_top_if_that_has_the_controllers(tmp_path):
+    system = ("0::/user.slice/session-1.scope\n", f"cgroup2 {tmp_path} cgroup2 rw,nsdelegate 0 0\n")
+    (tmp_path / "cgroup.subtree_control").write_text("cpu io memory pids\n")
+    assert cgroups.choose(*system) == [tmp_path / cgroups.NAME]
+    (tmp_path / "cgroup.subtree_control").write_text("cpuset memory pids\n")
+    with pytest.raises(LabError, match=r"echo \+cpu > "):
+        cgroups.choose(*system)
+
+
+def test_an_image_depends_only_on_the_files_that_it_copies(tmp_path):
+    for name in ("a.toml", "notes.md", "src/x.py", "src/__pycache__/x.pyc", "opt/tool"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    text = "FROM x\n\ncopy --chmod=644 *.toml \\\n  src/ /app/\nCOPY --from=build opt /opt\n"
+    assert images.sources(text, tmp_path) == [tmp_path / "a.toml", tmp_path / "src/x.py"]
+    assert len(images.sources("COPY . /app", tmp_path)) == 4
+
+
+def test_settings_merge_deeply_and_none_removes():
+    base = {"pilot": {"image": "a", "start": "true"}, "list": [1]}
+    changes = {"pilot": {"start": None, "attributes": {"A": 1}}, "list": [2]}
+    assert merge(base, changes) == {"pilot": {"image": "a", "attributes": {"A": 1}}, "list": [2]}
+    assert base["pilot"] == {"image": "a", "start": "true"}
