@@ -1,9 +1,8 @@
 """The settings of a Kubernetes backend and its flavors."""
 
-import re
 from typing import Annotated, Generic, Literal, Self, TypeVar
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import Field, model_validator
 
 from provisioner.backend import (
     AnyCase,
@@ -15,14 +14,14 @@ from provisioner.backend import (
     Table,
     Text,
 )
-from provisioner_kubernetes.pod_settings import ObjectName, PodSettings
+from provisioner_kubernetes.pod_settings import ObjectName, PodSettings, matching
 from provisioner_kubernetes.virtual import Hpk, InterLink, VirtualKubelet
 
 
-def _namespace(text: str) -> str:
-    if not re.fullmatch(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", text):
-        raise ValueError(f"{text!r} cannot name a namespace; use lower-case letters, digits and '-'")
-    return text
+Namespace = Annotated[
+    Text,
+    matching(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", "is not a name; use lower-case letters, digits and '-'"),
+]
 
 
 class Inherit(Table):
@@ -45,7 +44,7 @@ F = TypeVar("F", bound=KubernetesFlavor, covariant=True)
 class ClusterSettings(BackendSettings[F], PodSettings, Generic[F]):
     """All but the way to sign in. Backends built on this one extend it."""
 
-    namespace: Annotated[Text, AfterValidator(_namespace)] | None = None
+    namespace: Namespace | None = None
     """Where pilots run. Default: the namespace of the credentials."""
     token_secret: ObjectName = "pilot-token"
     """The Secret that holds the pilots' pool token."""

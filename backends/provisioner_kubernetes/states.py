@@ -66,7 +66,9 @@ def from_pod(pod: Json, *, gone: bool = False, virtual: bool = False) -> Pilot:
         terminating="deletionTimestamp" in meta,
         handle=Handle(_ref(meta), next(map(_ref, owners), None)),
     )
-    if gone or "terminated" in state or status.get("phase") in ("Succeeded", "Failed"):
+    # The phase comes with the reason, so wait for it, unless a sidecar could keep it from ever coming.
+    outlived = "terminated" in state and len(statuses) > 1
+    if gone or outlived or status.get("phase") in ("Succeeded", "Failed"):
         return replace(pilot, state=State.ENDED, ending=_ending(pod, state.get("terminated") or {}, pilot))
     if started:
         return pilot
