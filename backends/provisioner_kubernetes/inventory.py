@@ -72,6 +72,8 @@ class Inventory:
 
     def _depart(self, pod: Json, known: Pilot | None) -> None:
         last = known if known and known.ending else self._from_pod(pod, gone=True)
+        # A pod that only lost its labels is reported as deleted too, so clearing this must never touch it.
+        handle = last.handle._replace(pod=None) if isinstance(last.handle, Handle) else None
         with self._lock:
             if len(self._departed) < MOST_DEPARTED:
-                self._departed[last.name] = replace(last, terminating=False)
+                self._departed[last.name] = replace(last, terminating=False, handle=handle)

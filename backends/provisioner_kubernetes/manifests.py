@@ -60,6 +60,7 @@ def template(launch: Launch, offer: Offer, settings: Settings, service: str) -> 
     made = {"metadata": meta, "spec": _present(spec)}
     if virtual:
         virtual.adapt(made, launch, pod)
+        meta["annotations"][identity.NO_RECORD] = "true"  # it may not pass the termination message on
     result: Json = patched(made, pod.pod_patch)
     for part, ours in identity.metadata(launch, service).items():
         theirs = result["metadata"][part].items()

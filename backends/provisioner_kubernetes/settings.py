@@ -17,7 +17,6 @@ from provisioner.backend import (
 from provisioner_kubernetes.pod_settings import ObjectName, PodSettings, matching
 from provisioner_kubernetes.virtual import Hpk, InterLink, VirtualKubelet
 
-
 Namespace = Annotated[
     Text,
     matching(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", "is not a name; use lower-case letters, digits and '-'"),

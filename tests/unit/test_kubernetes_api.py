@@ -1,0 +1,273 @@
+"""Faults that a real API server will not show on request, from a scripted one on loopback."""
+
+import json
+import queue
+import sys
+import threading
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qsl, urlsplit
+
+import pytest
+
+from provisioner.backend import (
+    BackendError,
+    Cause,
+    Group,
+    Launch,
+    NoCapacity,
+    Pilot,
+    Program,
+    Refusal,
+    Rejected,
+    Shape,
+)
+from provisioner.testing import make_backend, wait_for
+from provisioner_kubernetes import credentials
+from provisioner_kubernetes.credentials import CredentialsError, FileCredentials
+
+PROGRAM = Program("image", {}, "/token", "/scratch", 600, 5, 10000)
+LAUNCH = Launch(Pilot("new", Group("site", "default", Shape(1, 64, 64))), PROGRAM)
+SECRET = "s3cr3t-t0ken"
+
+
+def pod(name, version, **status):
+    meta = {
+        "name": name,
+        "uid": name,
+        "resourceVersion": str(version),
+        "creationTimestamp": "2026-01-01T00:00:00Z",
+    }
+    return {"metadata": meta, "spec": {}, "status": status}
+
+
+def page(*items, **meta):
+    return 200, {"items": items, "metadata": {"resourceVersion": "10", **meta}}
+
+
+class Handler(BaseHTTPRequestHandler):
+    """Answers from `server.script`: ("GET", "pods") -> replies, of which the last is repeated."""
+
+    protocol_version = "HTTP/1.1"
+
+    def answer(self):
+        url, server = urlsplit(self.path), self.server
+        query, what = dict(parse_qsl(url.query)), url.path.rpartition("/")[2]
+        self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        method = "WATCH" if "watch" in query else self.command
+        server.requests.append((method, what, query.get("continue"), self.headers["Authorization"]))
+        with suppress(OSError):
+            if method == "WATCH":
+                return self.stream(server.events if what == "pods" else queue.Queue())
+            replies = server.script.get((method, what), [page()])
+            reply = replies.pop(0) if len(replies) > 1 else replies[0]
+            return self.misbehave(reply) if isinstance(reply, bytes) else self.reply(*reply)
+
+    do_GET = do_POST = do_DELETE = answer
+
+    def reply(self, status, body, headers=()):
+        data = json.dumps(body).encode()
+        self.send_response(status)
+        for header in (("Content-Length", len(data)), *headers):
+            self.send_header(*header)
+        self.end_headers()
+        self.wfile.write(data)
+
+    def misbehave(self, start):
+        """Hang up, or after `start` send a byte at a time for ever."""
+        self.close_connection = True
+        self.wfile.write(start)
+        while start and not self.server.done.wait(0.02):
+            self.wfile.write(b" ")
+
+    def stream(self, events):
+        self.close_connection = True
+        self.wfile.write(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n")
+        while not self.server.done.is_set():
+            with suppress(queue.Empty):
+                kind, item = events.get(timeout=0.05)
+                line = json.dumps({"type": kind, "object": item}).encode() + b"\n"
+                for part in (line[:9], line[9:]):
+                    self.wfile.write(b"%x\r\n%s\r\n" % (len(part), part))
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.script, server.requests, server.events, server.done = {}, [], queue.Queue(), threading.Event()
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+        yield server
+        server.done.set()
+        server.shutdown()
+
+
+@pytest.fixture
+def backend(server, monkeypatch, tmp_path):
+    """Signed in without the kubeconfig reader, which is slow to start."""
+    (tmp_path / "token").write_text("first")
+
+    def read(*_):
+        token = tmp_path / "token"
+        return {"host": server.url, "token": token.read_text(), "namespace": "n", "files": [str(token)]}
+
+    monkeypatch.setattr(credentials, "_run_reader", read)
+    backend = make_backend({"type": "kubernetes", "kubeconfig": "unused"})
+    yield backend
+    backend.close()
+
+
+def count(server, method, what="pods"):
+    return sum(request[:2] == (method, what) for request in server.requests)
+
+
+def names(backend):
+    return [pilot.name for pilot in backend.observe().pilots]
+
+
+def test_pods_are_listed_once_and_then_followed(server, backend):
+    too_old = (410, {"message": "too old"})
+    first, rest = page(pod("a", 1), **{"continue": "more"}), page(pod("b", 2))
+    server.script["GET", "pods"] = [page(pod("stale", 1), **{"continue": "more"}), too_old, first, rest]
+    assert names(backend) == ["a", "b"]
+
+    # Our own pod counts at once, and the watch's older news of it changes nothing.
+    server.script["POST", "pods"] = [(201, pod("new", 12))]
+    backend.launch(LAUNCH)
+    assert names(backend) == ["a", "b", "new"]
+    server.events.put(("ADDED", pod("new", 11, phase="Failed")))
+    preempted = [{"type": "DisruptionTarget", "status": "True", "reason": "PreemptionByScheduler"}]
+    server.events.put(("DELETED", pod("a", 13, conditions=preempted)))
+    endings = wait_for(lambda: {p.name: p.ending.cause for p in backend.observe().pilots if p.ending}, "news")
+    assert endings == {"a": Cause.PREEMPTED}
+    assert names(backend) == ["b", "new"]
+    assert count(server, "GET") == 4
+
+    server.events.put(("ERROR", {"code": 410, "message": "too old"}))
+    server.script["GET", "pods"] = [page(pod("c", 14), resourceVersion="20")]
+    wait_for(lambda: names(backend) == ["c"], "a fresh list")
+
+
+def test_a_pod_that_left_the_watch_is_neither_deleted_nor_brought_back_by_a_late_reply(server, backend):
+    backend.observe()
+    server.events.put(("DELETED", pod("new", 12)))
+    (departed,) = wait_for(lambda: backend.observe().pilots, "its ending")
+    backend.remove(departed)
+    assert count(server, "DELETE", "new") == 0  # it may only have lost its labels, and be running
+    server.script["POST", "pods"] = [(201, pod("new", 11))]
+    backend.launch(LAUNCH)
+    assert names(backend) == []
+
+
+@pytest.mark.parametrize(
+    "start", [b"HTTP/1.1 200 OK\r\nX:", b"HTTP/1.1 200 OK\r\nContent-Length: 9999999\r\n\r\n"]
+)
+def test_a_full_cache_is_not_trusted_while_the_server_only_trickles(server, backend, start):
+    backend.observe()
+    backend.api.timeout = 0.3
+    server.script["GET", "resourcequotas"] = [start]
+    with pytest.raises(BackendError, match="did not answer in time"):
+        backend.observe()
+
+
+def test_close_ends_the_watches_and_a_later_observe_lists_afresh(server, backend):
+    before = set(threading.enumerate())
+    backend.observe()
+    wait_for(lambda: count(server, "WATCH"), "the watch")
+    watchers = [thread for thread in set(threading.enumerate()) - before if thread.name.startswith("watch")]
+    backend.close()
+    wait_for(lambda: not any(thread.is_alive() for thread in watchers), "the watches to end", 15)
+    server.script["GET", "pods"] = [page(pod("a", 1))]
+    assert (len(watchers), names(backend)) == (2, ["a"])
+
+
+def test_a_create_outlasts_passing_faults_and_a_lost_reply(server, backend):
+    made = pod("new", 11)
+    made["metadata"]["labels"] = backend.template(LAUNCH)["metadata"]["labels"]
+    race = (409, {"reason": "Conflict", "message": 'Operation cannot be fulfilled on resourcequotas "q"'})
+    server.script["POST", "pods"] = [(429, {}), (500, {}), race, b"", (409, {"reason": "AlreadyExists"})]
+    server.script["GET", "new"] = [(200, made)]
+    backend.launch(LAUNCH)
+    assert count(server, "POST") == 5
+
+
+@pytest.mark.parametrize(
+    ("replies", "found", "expected"),
+    [
+        ([(429, {}, [("Retry-After", "120")])], None, NoCapacity),
+        ([(500, {}), (429, {}, [("Retry-After", "120")])], None, None),
+        ([(403, {"message": "exceeded quota: q"})], (404, {}), NoCapacity),
+        ([(422, {"message": "invalid"})], (404, {}), Rejected),
+        ([(401, {})], (401, {}), Rejected),
+        ([b"", (401, {})], (401, {}), None),
+        ([(409, {"reason": "AlreadyExists"})], (200, pod("new", 1)), Rejected),
+    ],
+)
+def test_a_launch_is_called_refused_only_if_it_surely_made_no_pod(server, backend, replies, found, expected):
+    attempts = len(replies)
+    server.script = {("POST", "pods"): replies, ("GET", "new"): [found]}
+    with pytest.raises(BackendError) as caught:
+        backend.launch(LAUNCH)
+    assert (type(caught.value) if isinstance(caught.value, Refusal) else None) is expected
+    assert count(server, "POST") == attempts
+
+
+def test_a_rotated_token_is_used_at_once(server, backend, tmp_path):
+    backend.pilot_token()
+    (tmp_path / "token").write_text("second\r\n")
+    backend.pilot_token()
+    assert [request[3] for request in server.requests] == ["first", "second"]
+
+
+def kubeconfig(folder, user):
+    config = {
+        "current-context": "c",
+        "contexts": [{"name": "c", "context": {"cluster": "c", "user": "u", "namespace": "ours"}}],
+        "clusters": [{"name": "c", "cluster": {"server": "https://127.0.0.1:1"}}],
+        "users": [{"name": "u", "user": user}],
+    }
+    (folder / "config").write_text(json.dumps(config, indent=1), encoding="utf-8-sig", newline="\r\n")
+    return folder / "config"
+
+
+def plug_in(code):
+    version = "client.authentication.k8s.io/v1"
+    return {"exec": {"apiVersion": version, "command": sys.executable, "args": ["-c", code]}}
+
+
+def test_a_kubeconfig_and_the_files_that_it_names_are_read_again_when_they_change(tmp_path):
+    (tmp_path / "token").write_text("one\n")
+    source = FileCredentials(kubeconfig(tmp_path, {"tokenFile": "token"}), None, 60)
+    first = source.access()
+    assert (first.authorization, first.namespace, source.access() is first) == ("Bearer one", "ours", True)
+    (tmp_path / "token").write_text("other")
+    assert source.access().authorization == "Bearer other"
+    status = {"token": "plugged", "expirationTimestamp": "2001-01-01T00:00:00Z"}
+    reply = {"apiVersion": "client.authentication.k8s.io/v1", "kind": "ExecCredential", "status": status}
+    kubeconfig(tmp_path, plug_in(f"print({json.dumps(reply)!r})"))
+    expired = source.access()
+    assert expired.authorization == "Bearer plugged"
+    assert source.access() is not expired
+
+
+@pytest.mark.parametrize(
+    ("content", "context", "timeout", "expected"),
+    [
+        (f"users: [token: {SECRET}\n: : x", None, 60, "not valid YAML, at line 2"),
+        (f"users: [{{token: {SECRET}}}]\ncontexts: []", None, 60, "cannot be used"),
+        ({"token": f"{SECRET}\nx"}, None, 60, "line break"),
+        ({"token": SECRET}, "other", 60, "no context 'other'; set `context` to one of: c"),
+        (plug_in("exit('please log in')"), None, 60, "please log in"),
+        (plug_in("import signal; signal.pause()"), None, 1, "does its credential plug-in hang"),
+    ],
+)
+def test_a_bad_kubeconfig_is_named_without_its_token(tmp_path, content, context, timeout, expected):
+    path = kubeconfig(tmp_path, content)
+    if isinstance(content, str):
+        path.write_text(content)
+    with pytest.raises(CredentialsError, match=expected) as caught:
+        FileCredentials(path, context, timeout).access()
+    assert SECRET not in str(caught.value)
