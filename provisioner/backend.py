@@ -6,8 +6,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import entry_points
+from pathlib import Path
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
+from provisioner import files
 from provisioner.config.backends import DEFAULT_FLAVOR, BackendSettings, FlavorSettings, Gpu
 from provisioner.config.pilot import PilotSettings
 from provisioner.config.values import AnyCase, Count, Duration, FilePath, Name, Size, Table, Text
@@ -28,11 +30,12 @@ from provisioner.model import (
 )
 
 __all__ = [
-    "DEFAULT_FLAVOR", "METADATA_VERSION", "AnyCase", "Backend", "BackendError", "BackendSettings", "Cause",
+    "DEFAULT_FLAVOR", "EXIT_RECORD_PREFIX", "METADATA_VERSION", "AnyCase", "Backend", "BackendError",
+    "BackendSettings", "Cause",
     "Ceiling", "Changed", "Count", "Duration", "Ending", "FilePath", "Finding", "Flavor", "FlavorSettings",
     "Gpu", "GpuModel", "Group", "Launch", "Lease", "Name", "NoCapacity", "Observation", "Pilot",
     "PilotReport", "PilotSettings", "Program", "Purpose", "Refusal", "Rejected", "Shape", "Size", "State",
-    "Table", "Text", "read_exit_record", "read_identity", "write_identity",
+    "Table", "Text", "read_exit_record", "read_identity", "read_secret", "write_identity",
 ]  # fmt: skip
 
 ENTRY_POINT_GROUP = "provisioner.backends"
@@ -175,6 +178,16 @@ def backend_class(type_name: str) -> type[Backend[Any]]:
     return found
 
 
+def read_secret(path: Path) -> str:
+    """A token or a key from a file. Call it at each use, so that a rotated one is picked up."""
+    try:
+        if secret := files.read_text(path).strip():
+            return secret
+    except files.Unreadable as error:
+        raise Rejected(f"{path} {error}") from None
+    raise Rejected(f"{path} is empty; put the secret in it")
+
+
 def write_identity(pilot: Pilot) -> dict[str, str]:
     """What a backend must store with a pilot, beside its name and the service's."""
     return {
@@ -184,6 +197,7 @@ def write_identity(pilot: Pilot) -> dict[str, str]:
         "shape": "-".join(map(str, pilot.group.shape)),
         "purpose": pilot.purpose,
         "job-class": pilot.job_class,
+        "first-job": pilot.first_job,
         "revision": pilot.revision,
         "gpu-models": json.dumps(pilot.gpu_models) if pilot.gpu_models else "",
     }
@@ -206,6 +220,7 @@ def read_identity(name: str, stored: Mapping[str, str]) -> Pilot:
         stored.get("job-class", ""),
         stored.get("revision", ""),
         gpu_models,
+        first_job=stored.get("first-job", ""),
     )
 
 

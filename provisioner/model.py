@@ -147,6 +147,7 @@ class Pilot:
     terminating: bool = False  # on its way out: counts against quotas, is no supply
     inherited: bool = False  # another provisioner's: counted, but never removed or blamed
     ending: Ending | None = None  # set exactly when the state is ended
+    first_job: str = ""  # the first job of its class at its launch, as "cluster.proc"
     handle: object = field(default=None, compare=False)  # whatever the backend needs to remove it
 
 
@@ -228,7 +229,7 @@ class Fit:
     gpu_models: tuple[str, ...] = ()  # ids of those that serve; empty if all do
     reserve: bool = False  # the shape is just the job's requests, rounded up
     learned: bool = False  # a no that rests on real slot ads, and so is tried again now and then
-    accepted_by: frozenset[str] = frozenset()  # ids of the real slot ads that match
+    refused_by: frozenset[str] = frozenset()  # ids of the real slot ads that do not match
 
 
 @dataclass(frozen=True)
@@ -257,6 +258,7 @@ class Queue:
     classes: tuple[JobClass, ...] = ()
     ok: bool = True  # False: the schedd cannot be read now, and this is its last known demand
     headroom: int | None = None  # how many more jobs it will start; None if that is no limit
+    took: float = 0
 
 
 @dataclass(frozen=True)
@@ -264,7 +266,7 @@ class SlotAd:
     """What real pilots advertise, less size and clock, so that many pilots share one."""
 
     id: str
-    text: str
+    attributes: Mapping[str, str]  # lower-case name -> ClassAd text
     asked: frozenset[str]  # attributes that were asked for: only of these does absence prove anything
 
 
@@ -276,7 +278,6 @@ class Slot:
     free: Shape
     running: int = 0  # jobs now
     jobs_started: int = 0
-    reserved: bool = False  # still waiting for a job of its own shape
     retires: float = float("inf")  # takes no job after this
     dies: float = float("inf")
     claims: tuple[tuple[float, Shape], ...] = ()  # recent ones: when, and how much
@@ -288,8 +289,17 @@ class PoolView:
 
     slots: Mapping[str, Slot] = field(default_factory=dict)  # by pilot name
     ok: bool = True
-    steady_since: float = 0  # the collector has been up, and read, since then
+    steady_since: float = 0  # the collector has had no known outage since then
     negotiation_period: float | None = None
+
+
+@dataclass(frozen=True)
+class Hold:
+    """Why launches wait, and until when. After that, one at a time finds out if it still applies."""
+
+    reason: str
+    detail: str
+    until: float
 
 
 @dataclass(frozen=True)
@@ -301,4 +311,6 @@ class Snapshot:
     pool: PoolView = PoolView()
     backends: Mapping[str, Observation] = field(default_factory=dict)  # the last reading of each
     unread: frozenset[str] = frozenset()  # backends that cannot be read now
+    launching: tuple[Pilot, ...] = ()  # sent, and neither seen nor known to have failed
+    refusals: Mapping[Group, Hold] = field(default_factory=dict)
     complete: bool = True  # False while the demand of some schedd has never been seen

@@ -1,6 +1,5 @@
 """Reads the settings file, and reports every error in it at once."""
 
-import codecs
 import difflib
 import re
 import typing
@@ -11,13 +10,13 @@ from typing import Any, TypeVar
 import tomli
 from pydantic import BaseModel, ValidationError
 
+from provisioner import files
 from provisioner.backend import backend_class, backend_types
 from provisioner.config.backends import DEFAULT_FLAVOR
 from provisioner.config.pilot import PilotSettings
 from provisioner.config.settings import Settings
 from provisioner.model import FlavorId
 
-LARGEST_FILE = 2**20
 M = TypeVar("M", bound=BaseModel)
 
 
@@ -30,19 +29,9 @@ class SettingsError(Exception):
 def read_text(path: Path) -> str:
     """A text file, as any common editor saves it."""
     try:
-        with path.open("rb") as file:
-            data = file.read(LARGEST_FILE + 1)
-    except OSError as error:
-        raise SettingsError(path, [f"cannot be read: {error.strerror}; check the path and rights"]) from None
-    if len(data) > LARGEST_FILE:
-        raise SettingsError(path, ["is larger than the limit of 1 MiB; is it the right file?"])
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if utf16 else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise SettingsError(path, [f"line {line} is not UTF-8; save the file as UTF-8"]) from None
-    return re.sub(r"\r+\n?", "\n", text)
+        return files.read_text(path)
+    except files.Unreadable as error:
+        raise SettingsError(path, [str(error)]) from None
 
 
 def load(path: Path) -> Settings:
@@ -111,6 +100,7 @@ def _conflicts(settings: Settings, backend_names: set[str]) -> Iterator[str]:
             pilot = settings.policy(FlavorId(name, flavor)).pilot
             if not pilot.image:
                 yield f"[pilot] image: is required; set it there, or in [backends.{name}.pilot]"
+            yield from (f"[pilot] {problem}" for problem in pilot.problems())
             yield from (f"[backends.{name}] {problem}" for problem in backend.problems(flavor, pilot))
 
 

@@ -1,0 +1,103 @@
+"""`check` and `render`."""
+
+import asyncio
+from dataclasses import replace
+from typing import Annotated, Any
+
+import typer
+
+from provisioner.backend import Backend, BackendError
+from provisioner.cli.common import DEFAULT_SETTINGS, Failure, JsonOption, SettingsOption, print_json, say
+from provisioner.config.loading import SettingsError, load
+from provisioner.config.values import parse_size
+from provisioner.model import Flavor, Shape
+from provisioner.service.check import check_offline, check_online
+from provisioner.service.cycle import make_backend
+from provisioner.service.launches import example_launch
+from provisioner.service.report import group_json
+
+
+def check(
+    config: SettingsOption = DEFAULT_SETTINGS,
+    offline: Annotated[bool, typer.Option("--offline", help="Only validate the settings.")] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Validate the settings, then test every connection, credential and right."""
+    try:
+        settings = load(config)
+    except SettingsError as error:
+        if as_json:
+            rows: list[dict[str, str | None]] = [
+                {"subject": "settings", "result": "failed", "problem": p, "remedy": None}
+                for p in error.problems
+            ]
+            print_json({"ok": False, "checks": rows})
+        raise
+    findings = list(check_offline(settings))
+    if offline:  # the files that the settings name need not be on this machine
+        findings = [replace(each, warning=True) for each in findings]
+    else:
+        findings += asyncio.run(check_online(settings))
+    results = ["ok" if not each.problem else "warning" if each.warning else "failed" for each in findings]
+    if as_json:
+        rows = [
+            {"subject": f.subject, "result": result, "problem": f.problem or None, "remedy": f.remedy or None}
+            for f, result in zip(findings, results, strict=True)
+        ]
+        print_json({"ok": "failed" not in results, "checks": rows})
+    else:
+        for finding, result in zip(findings, results, strict=True):
+            say(f"{result:8}{finding.subject}{': ' if finding.problem else ''}{finding.problem}")
+            if finding.problem and finding.remedy:
+                say(f"{'':8}remedy: {finding.remedy}")
+    if "failed" in results:
+        raise typer.Exit(1)
+
+
+def render(
+    config: SettingsOption = DEFAULT_SETTINGS,
+    backend: Annotated[str | None, typer.Option(help="Default: the first that has such a flavor.")] = None,
+    flavor: Annotated[str | None, typer.Option(help="Default: the first that holds the job.")] = None,
+    cpus: Annotated[int, typer.Option(min=1)] = 1,
+    memory: Annotated[str, typer.Option(help="Such as 4Gi.")] = "0",
+    disk: str = "0",
+    gpus: Annotated[int, typer.Option(min=0)] = 0,
+    as_json: JsonOption = False,
+) -> None:
+    """Print what would be submitted for a job of some size."""
+    settings = load(config)
+    try:
+        need = Shape(cpus, parse_size(memory), parse_size(disk), gpus)
+    except ValueError as error:
+        raise Failure(str(error), 2) from None
+    if backend not in (None, *settings.backends):
+        raise Failure(f"there is no backend {backend}; choose from {', '.join(settings.backends)}", 2)
+    problems: list[str] = []
+    for each in (make_backend(settings, name) for name in settings.backends if backend in (None, name)):
+        flavors = each.flavors()
+        if not flavors or flavor not in (None, *(known.name for known in flavors)):
+            flavors = _discovered(each, problems) or flavors
+        for candidate in sorted(flavors, key=lambda known: bool(known.gpus)):
+            if flavor not in (None, candidate.name):
+                problems.append(f"{candidate.id} is not named {flavor}")
+                continue
+            try:
+                launch = example_launch(candidate, settings, need)
+            except ValueError as error:
+                problems.append(str(error))
+                continue
+            text = each.render(launch)
+            if as_json:
+                print_json(group_json(launch.pilot.group) | {"text": text})
+            else:
+                print(text.rstrip("\n"))
+            return
+    raise Failure("; ".join(problems) or "no backend has any flavor", 2)
+
+
+def _discovered(backend: Backend[Any], problems: list[str]) -> tuple[Flavor, ...]:
+    try:
+        return backend.observe().flavors
+    except BackendError as error:
+        problems.append(f"backend {backend.name} cannot be asked for its flavors: {error}")
+        return ()

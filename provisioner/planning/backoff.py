@@ -1,0 +1,142 @@
+"""Rule 6: back off and recover. Pauses are derived from strikes, so a restart rebuilds them."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from provisioner.config.settings import ScalingSettings
+from provisioner.model import FAILURES, Cause, FlavorId, Group, Hold, Pilot, Purpose, Snapshot
+from provisioner.planning.evidence import Evidence, Scope, Strike
+from provisioner.planning.states import collector_was_there
+
+FAILURES_TO_PAUSE = 3
+DEFAULT_NEGOTIATION_PERIOD = 60  # HTCondor's
+SETTLED = 60  # a registered pilot that has run this long did not die at once
+MOST_STRIKES = 16  # of one job class on one node: enough to reach any cap
+
+
+def learn(snapshot: Snapshot, evidence: Evidence) -> Evidence:
+    strikes, successes = dict(evidence.strikes), dict(evidence.successes)
+    for name, live in evidence.live.items():
+        pilot = live.pilot
+        if not evidence.is_current(pilot):
+            continue
+        if live.problem:
+            strikes.setdefault(name, Strike(pilot, snapshot.now, live.problem, failed=True))
+        elif pilot.started is not None:
+            strikes.pop(name, None)  # it came unstuck
+            if live.claimed or (live.slot and snapshot.now - pilot.started > SETTLED):
+                _succeed(successes, pilot, live.claimed, evidence)
+    for pilot in filter(evidence.is_current, evidence.just_ended):
+        assert pilot.ending
+        if strike := _strike(pilot, snapshot, evidence):
+            strikes.setdefault(pilot.name, strike)
+        if pilot.ending.cause in (Cause.IDLE, Cause.LIFETIME):
+            _succeed(successes, pilot, bool(pilot.ending.jobs_run), evidence)
+    return replace(evidence, strikes=_latest(strikes.values()), successes=successes)
+
+
+def _succeed(successes: dict[Scope, float], pilot: Pilot, claimed: bool, evidence: Evidence) -> None:
+    flavor = pilot.group.flavor_id
+    scopes: list[Scope] = [flavor, pilot.group, (flavor, pilot.node)]
+    # A job of another class may have taken the pilot, which says nothing for this one.
+    wait = evidence.waits.get(pilot.job_class)
+    if claimed and (wait is None or wait.moved >= pilot.created):
+        scopes.append((pilot.group, pilot.job_class))
+    for scope in scopes:
+        if pilot.created > successes.get(scope, -1):
+            successes[scope] = pilot.created
+
+
+def _strike(pilot: Pilot, snapshot: Snapshot, evidence: Evidence) -> Strike | None:
+    ending = pilot.ending
+    assert ending
+    if ending.cause in FAILURES:
+        if ending.cause is Cause.NO_COLLECTOR and not collector_was_there(pilot, snapshot):
+            return None
+        return Strike(pilot, ending.at, ending.detail or ending.cause, failed=True)
+    wait = evidence.waits.get(pilot.job_class)
+    started = pilot.started or pilot.created
+    period = snapshot.pool.negotiation_period or DEFAULT_NEGOTIATION_PERIOD
+    unclaimed = ending.cause in (Cause.IDLE, Cause.LIFETIME) and ending.jobs_run == 0
+    waited = wait and (wait.since <= started or pilot.first_job in wait.first_jobs)
+    if unclaimed and waited and ending.at - started >= 2 * period and collector_was_there(pilot, snapshot):
+        return Strike(pilot, ending.at, f"it had no job in {ending.at - started:.0f} s", failed=False)
+    return None
+
+
+def _latest(strikes: Iterable[Strike]) -> dict[str, Strike]:
+    alike = defaultdict(list)
+    for strike in sorted(strikes, key=lambda strike: strike.at):
+        pilot = strike.pilot
+        alike[pilot.group, pilot.node if strike.failed else pilot.job_class].append(strike)
+    return {strike.pilot.name: strike for some in alike.values() for strike in some[-MOST_STRIKES:]}
+
+
+class Pauses:
+    """What the strikes that no later success has answered come to."""
+
+    def __init__(self, now: float, scaling: ScalingSettings, evidence: Evidence) -> None:
+        self._scaling = scaling
+        self._successes = evidence.successes
+        self.avoided: dict[FlavorId, list[str]] = defaultdict(list)  # while other nodes are known to work
+        self.suspect: dict[FlavorId, list[str]] = defaultdict(list)  # the fault may be the flavor's
+        strikes = sorted(evidence.strikes.values(), key=lambda strike: strike.at)
+        failures = [strike for strike in strikes if strike.failed]
+        excused = self._find_bad_nodes(now, failures)
+        streaks: dict[Scope, list[Strike]] = defaultdict(list)
+        for strike in strikes:
+            group = strike.pilot.group
+            if not strike.failed:
+                # Its siblings may have had jobs, so only a pilot created after it had left answers it.
+                if strike.at > self._successes.get((group, strike.pilot.job_class), -1):
+                    streaks[group, strike.pilot.job_class].append(strike)
+            elif strike.pilot.name not in excused:
+                for scope in (group, group.flavor_id):
+                    if self._stands(strike, scope):
+                        streaks[scope].append(strike)
+        self.holds = {
+            scope: self._hold(streak) for scope, streak in streaks.items() if _pauses(scope, streak)
+        }
+
+    def _stands(self, strike: Strike, scope: Scope) -> bool:
+        return strike.pilot.created > self._successes.get(scope, -1)
+
+    def _find_bad_nodes(self, now: float, failures: Sequence[Strike]) -> set[str]:
+        """Returns the pilots whose failure is their node's fault."""
+        by_node: dict[tuple[FlavorId, str], list[Strike]] = defaultdict(list)
+        for strike in failures:
+            scope = (strike.pilot.group.flavor_id, strike.pilot.node)
+            if strike.pilot.node and self._stands(strike, scope):
+                by_node[scope].append(strike)
+        excused = set()
+        for (flavor, node), streak in by_node.items():
+            if len(streak) < FAILURES_TO_PAUSE:
+                continue
+            # No success on this node answers these strikes, so a success since was on another.
+            works_elsewhere = not self._stands(min(streak, key=lambda s: s.pilot.created), flavor)
+            if works_elsewhere:
+                excused |= {strike.pilot.name for strike in streak}
+            if now - streak[-1].at < self._scaling.max_pause:
+                (self.avoided if works_elsewhere else self.suspect)[flavor].append(node)
+        return excused
+
+    def _hold(self, streak: Sequence[Strike]) -> Hold:
+        last = streak[-1]
+        probes = sum(strike.pilot.purpose is Purpose.PROBE for strike in streak)
+        pause = min(self._scaling.max_pause, self._scaling.first_pause * 2 ** min(probes, 30))
+        reason = "pilots_failing" if last.failed else "pilots_unclaimed"
+        return Hold(reason, f"pilot {last.pilot.name}: {last.detail}", last.at + pause)
+
+    def on(self, group: Group, job_class: str) -> tuple[Scope, Hold] | None:
+        """The widest pause that applies."""
+        scopes: tuple[Scope, ...] = (group.flavor_id, group, (group, job_class))
+        return next(((scope, self.holds[scope]) for scope in scopes if scope in self.holds), None)
+
+
+def _pauses(scope: Scope, streak: Sequence[Strike]) -> bool:
+    if not streak[0].failed:
+        return True
+    # One group's failures may be down to its shape.
+    widespread = not isinstance(scope, FlavorId) or len({strike.pilot.group for strike in streak}) > 1
+    return len(streak) >= FAILURES_TO_PAUSE and widespread

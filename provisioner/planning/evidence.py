@@ -1,0 +1,69 @@
+"""What past pilots have shown. It is a cache: a restart rebuilds it from the pilots that backends list."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from provisioner.model import FlavorId, Group, Pilot, Slot, SlotAd, State
+
+
+class Live(NamedTuple):
+    """A pilot that has not ended, as its backend and the collector show it together."""
+
+    pilot: Pilot
+    state: State
+    slot: Slot | None = None
+    claimed: bool = False  # it has had a job
+    problem: str = ""  # it is stuck, or has not registered in time
+    listed: bool = True  # False while only its launch is known
+
+
+class Strike(NamedTuple):
+    """A pilot that failed, or left unclaimed while its job class waited."""
+
+    pilot: Pilot
+    at: float
+    detail: str
+    failed: bool
+
+
+class Wait(NamedTuple):
+    """How a job class has been waiting."""
+
+    since: float
+    jobs: int
+    first_jobs: frozenset[str]
+    moved: float  # when some of its jobs last left the queue
+
+
+class Work(NamedTuple):
+    """Recent work in a group."""
+
+    busy_seconds: float = 0
+    jobs: float = 0  # that ended in that time
+    start_up: float = 60  # from getting a node to joining the pool
+
+
+Scope = FlavorId | Group | tuple[FlavorId, str] | tuple[Group, str]
+"""A flavor, a group, a flavor on one node, or a job class in one group."""
+
+
+@dataclass(frozen=True)
+class Evidence:
+    at: float = 0
+    live: Mapping[str, Live] = field(default_factory=dict)
+    ended: Mapping[str, Pilot] = field(default_factory=dict)  # those that backends still list
+    just_ended: tuple[Pilot, ...] = ()  # since the last cycle
+    revisions: Mapping[FlavorId, str] = field(default_factory=dict)  # what all below is evidence about
+    proven: frozenset[FlavorId] = frozenset()  # one of its pilots has run a job
+    ads: Mapping[FlavorId, Mapping[str, tuple[SlotAd, float]]] = field(default_factory=dict)  # and when seen
+    strikes: Mapping[str, Strike] = field(default_factory=dict)
+    successes: Mapping[Scope, float] = field(default_factory=dict)  # when the latest good pilot was created
+    launched: Mapping[FlavorId | Group, float] = field(default_factory=dict)  # when the latest was created
+    waits: Mapping[str, Wait] = field(default_factory=dict)
+    work: Mapping[Group, Work] = field(default_factory=dict)
+    surplus: Mapping[str, int] = field(default_factory=dict)
+
+    def is_current(self, pilot: Pilot) -> bool:
+        """Whether a pilot is like those that its flavor would start now."""
+        return self.revisions.get(pilot.group.flavor_id) == pilot.revision and not pilot.inherited

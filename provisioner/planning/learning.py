@@ -1,0 +1,100 @@
+"""Adds what a snapshot shows to the evidence."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TypeVar
+
+from provisioner.config.settings import Settings
+from provisioner.model import FlavorId, Group, JobClass, SlotAd, Snapshot
+from provisioner.planning import backoff, pace, states
+from provisioner.planning.evidence import Evidence, Scope, Wait
+from provisioner.planning.results import Plan
+
+MEMORY = 86400  # evidence older than this is forgotten
+MOST_ADS = 100  # of a flavor: bounds the cost of fitting when a job reads an attribute that differs by pilot
+K = TypeVar("K", bound=Scope)
+
+
+def learn(snapshot: Snapshot, settings: Settings, before: Evidence, last_plan: Plan) -> Evidence:
+    """Needs no fits, so that fitting can use the slot ads that it learns."""
+    before = _without_outdated(snapshot, settings, before)
+    evidence = states.follow(snapshot, settings, before)
+    evidence = replace(
+        evidence,
+        at=snapshot.now,
+        surplus=last_plan.surplus,
+        ads=_ads(snapshot.now, evidence),
+        waits=_waits(snapshot, before),
+        work=pace.learn(snapshot.now, before, evidence),
+    )
+    proven, launched = set(evidence.proven), dict(evidence.launched)
+    seen = [(live.pilot, live.claimed) for live in evidence.live.values()]
+    seen += [(pilot, bool(pilot.ending and pilot.ending.jobs_run)) for pilot in evidence.just_ended]
+    for pilot, claimed in seen:
+        if claimed and evidence.is_current(pilot):
+            proven.add(pilot.group.flavor_id)
+        if pilot.created > launched.get(pilot.group, 0):
+            launched[pilot.group] = pilot.created
+            launched[pilot.group.flavor_id] = max(pilot.created, launched.get(pilot.group.flavor_id, 0))
+    return backoff.learn(snapshot, replace(evidence, proven=frozenset(proven), launched=launched))
+
+
+def _without_outdated(snapshot: Snapshot, settings: Settings, before: Evidence) -> Evidence:
+    """New settings make new pilots, so a mended image is tried at once, and a changed one proves itself."""
+    flavors = (flavor.id for observation in snapshot.backends.values() for flavor in observation.flavors)
+    revisions = {flavor: settings.policy(flavor).revision for flavor in flavors}
+    same = {flavor for flavor, revision in revisions.items() if before.revisions.get(flavor) == revision}
+    horizon = snapshot.now - MEMORY
+
+    def recent(times: Mapping[K, float]) -> dict[K, float]:
+        return {scope: at for scope, at in times.items() if at > horizon and _flavor_of(scope) in same}
+
+    return replace(
+        before,
+        revisions=revisions,
+        proven=before.proven & same,
+        ads={flavor: ads for flavor, ads in before.ads.items() if flavor in same},
+        strikes={
+            name: strike
+            for name, strike in before.strikes.items()
+            if strike.pilot.group.flavor_id in same and strike.at > horizon
+        },
+        successes=recent(before.successes),
+        launched=recent(before.launched),
+    )
+
+
+def _flavor_of(scope: Scope) -> FlavorId:
+    if isinstance(scope, FlavorId):
+        return scope
+    return scope.flavor_id if isinstance(scope, Group) else _flavor_of(scope[0])
+
+
+def _ads(now: float, evidence: Evidence) -> dict[FlavorId, dict[str, tuple[SlotAd, float]]]:
+    ads = defaultdict(dict, {flavor: dict(known) for flavor, known in evidence.ads.items()})
+    for live in evidence.live.values():
+        if live.slot and evidence.is_current(live.pilot):
+            ads[live.pilot.group.flavor_id][live.slot.ad.id] = (live.slot.ad, now)
+    kept = {}
+    for flavor, known in ads.items():
+        latest = sorted(known.values(), key=lambda item: (-item[1], item[0].id))[:MOST_ADS]
+        kept[flavor] = {ad.id: (ad, seen) for ad, seen in latest if now - seen < MEMORY}
+    return kept
+
+
+def _waits(snapshot: Snapshot, before: Evidence) -> dict[str, Wait]:
+    """Only jobs that could have started count as having waited."""
+    classes: dict[str, list[JobClass]] = defaultdict(list)
+    for queue in snapshot.queues:
+        if queue.ok and queue.headroom != 0:
+            for job_class in queue.classes:
+                if not job_class.blocked:
+                    classes[job_class.key].append(job_class)
+    waits = {}
+    for key, alike in classes.items():
+        jobs, first_jobs = sum(each.count for each in alike), frozenset(each.first_job for each in alike)
+        last = before.waits.get(key, Wait(snapshot.now, jobs, first_jobs, snapshot.now))
+        moved = jobs < last.jobs or not last.first_jobs <= first_jobs
+        waits[key] = Wait(last.since, jobs, first_jobs, snapshot.now if moved else last.moved)
+    return waits

@@ -1,0 +1,136 @@
+"""What stands between wanted and granted, quotas aside: rule 4, and the limits of rules 2, 5 and 6."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+
+from provisioner.config.settings import Settings
+from provisioner.model import Fit, FlavorId, Group, Hold, Purpose, Snapshot, State, Verdict
+from provisioner.planning import pace
+from provisioner.planning.backoff import Pauses
+from provisioner.planning.evidence import Evidence, Live, Scope, Work
+from provisioner.planning.results import Why
+from provisioner.planning.sharing import Limit
+from provisioner.planning.supply import Supply
+
+GROWTH = 4  # unclaimed pilots that each busy one earns
+
+
+class Limits:
+    def __init__(self, snapshot: Snapshot, settings: Settings, evidence: Evidence, supply: Supply) -> None:
+        self._snapshot, self._settings, self._evidence, self._supply = snapshot, settings, evidence, supply
+        self.pauses = Pauses(snapshot.now, settings.scaling, evidence)
+        self._limits: dict[object, Limit] = {}
+        self._members: dict[Group, list[Live]] = defaultdict(list)
+        self._unclaimed: dict[Scope, list[Live]] = defaultdict(list)
+        for live in evidence.live.values():
+            pilot = live.pilot
+            self._members[pilot.group].append(live)
+            leaving = pilot.terminating or live.state is State.RETIRING
+            # What is wrong with an outdated pilot should not hold back its replacement.
+            outdated = live.problem and not evidence.is_current(pilot)
+            if not (live.claimed or leaving or outdated or pilot.inherited or pilot.purpose is Purpose.SPARE):
+                for scope in (pilot.group.flavor_id, pilot.group, (pilot.group, pilot.job_class)):
+                    self._unclaimed[scope].append(live)
+        self._launching = Counter(pilot.group for pilot in snapshot.launching)
+
+    def _once(self, key: object, make: Callable[[], Limit]) -> Limit:
+        if key not in self._limits:
+            self._limits[key] = make()
+        return self._limits[key]
+
+    def of_launch(self, group: Group, job_class: str, fit: Fit | None) -> tuple[Purpose, list[Limit]]:
+        """Why a pilot would be started for a job class, or as a spare, and the limits on that."""
+        limits = self._of_backend(group)
+        if fit and fit.learned:
+            return Purpose.TRIAL, [
+                *limits,
+                self._once((group.flavor_id, "retry"), lambda: self._retry(group)),
+            ]
+        if pause := self.pauses.on(group, job_class):
+            return Purpose.PROBE, [*limits, self._once(pause[0], lambda: self._probe(*pause))]
+        if not fit:
+            return Purpose.SPARE, limits
+        if fit.verdict is Verdict.UNKNOWN:
+            return Purpose.TRIAL, [
+                *limits,
+                self._once((group, fit.gpu_models), lambda: self._trial(group, fit)),
+            ]
+        return Purpose.DEMAND, limits
+
+    def _of_backend(self, group: Group) -> list[Limit]:
+        if self._settings.policy(group.flavor_id).paused:
+            return [Limit(Why("paused", str(group.flavor_id)), 0)]
+        if group.backend in self._snapshot.unread:
+            return [Limit(Why("backend_unread", group.backend), 0)]
+        if hold := self._snapshot.refusals.get(group):
+            return [self._once((group, "refusal"), lambda: self._held(hold, self._launching[group] > 0))]
+        return []
+
+    def _held(self, hold: Hold, testing: bool) -> Limit:
+        return Limit(Why(hold.reason, hold.detail), int(self._snapshot.now >= hold.until and not testing))
+
+    def _probe(self, scope: Scope, hold: Hold) -> Limit:
+        waiting = self._unclaimed[scope]
+        if isinstance(scope, FlavorId):  # a shape that finds no room must not block the others' turn
+            waiting = [live for live in waiting if live.pilot.group not in self._supply.slow_groups]
+        if isinstance(scope, FlavorId | Group):
+            waiting = [live for live in waiting if live.pilot.purpose is Purpose.PROBE]
+        return self._held(hold, bool(waiting))
+
+    def retry_is_due(self, flavor: FlavorId) -> bool:
+        """Every new pilot of a flavor tests its learned noes, so one is started only if none has been."""
+        return self._snapshot.now - self._evidence.launched.get(flavor, 0) >= self._settings.scaling.max_pause
+
+    def _retry(self, group: Group) -> Limit:
+        pending = any(not live.slot for live in self._unclaimed[group])
+        return Limit(Why("no_match"), int(self.retry_is_due(group.flavor_id) and not pending))
+
+    def _trial(self, group: Group, fit: Fit) -> Limit:
+        on_their_way = sum(
+            not live.slot and live.pilot.gpu_models == fit.gpu_models for live in self._unclaimed[group]
+        )
+        left = self._settings.scaling.trial_pilots - on_their_way
+        return Limit(Why("trial", fit.detail), left, spills=group in self._supply.slow_groups)
+
+    def ramp(self, group: Group) -> Limit:
+        """Rule 4: start on evidence."""
+        burst, flavor = self._settings.scaling.first_burst, group.flavor_id
+        slow = self._supply.slow_groups
+        if flavor not in self._evidence.proven:
+            left, spills = (
+                burst - len(self._unclaimed[flavor]),
+                any(each.flavor_id == flavor for each in slow),
+            )
+            return self._once((flavor, "burst"), lambda: Limit(Why("first_burst"), left, spills))
+        # An unread collector does not show that pilots still get jobs.
+        busy = sum(live.state is State.BUSY for live in self._members[group]) if self._snapshot.pool.ok else 0
+        left = burst + GROWTH * busy - len(self._unclaimed[group])
+        return self._once((group, "ramp"), lambda: Limit(Why("ramp"), left, group in slow))
+
+    def needs_a_first(self, group: Group) -> bool:
+        """A group with no pilot may always have one."""
+        return group.flavor_id not in self._evidence.proven and not self._unclaimed[group]
+
+    def pace(self, group: Group, fits: Sequence[Fit], jobs: int, pilots: int) -> Limit:
+        """Rule 5, for `jobs` that would fill so many `pilots`."""
+        refused = frozenset().union(*(fit.refused_by for fit in fits))
+        needed_until = self._snapshot.now + max(fit.duration for fit in fits)
+        under_way = self._supply.jobs_served[group] + sum(
+            slot.running
+            for live in self._members[group]
+            if live.state is State.BUSY
+            and (slot := live.slot)
+            and slot.ad.id not in refused
+            and slot.dies > needed_until
+        )
+        work = self._evidence.work.get(group, Work())
+        idle_timeout = self._settings.policy(group.flavor_id).idle_timeout(
+            self._snapshot.pool.negotiation_period
+        )
+        more = (
+            pace.jobs_at_once(jobs + under_way, work, idle_timeout, self._settings.scaling.work_per_pilot)
+            - under_way
+        )
+        why = Why("short_jobs", f"jobs take about {pace.run_time(work) or 0:.0f} s")
+        return Limit(why, math.ceil(pilots * more / jobs), spills=group in self._supply.slow_groups)

@@ -1,0 +1,51 @@
+"""Rule 5: start no more pilots than the queue can keep busy."""
+
+import math
+from collections import defaultdict
+
+from provisioner.model import Group
+from provisioner.planning.evidence import Evidence, Work
+
+FEWEST_JOBS = 5  # before the run time counts as known
+MOST_JOBS = 50  # remembered, so that the estimate soon follows a change of workload
+
+
+def learn(now: float, before: Evidence, evidence: Evidence) -> dict[Group, Work]:
+    """Jobs that are still running add time and no count, so long jobs cannot hide behind short ones."""
+    added: dict[Group, list[float]] = defaultdict(lambda: [0, 0])
+    work = {group: each for group, each in before.work.items() if group in before.launched}
+    for name, live in evidence.live.items():
+        last, slot, group = before.live.get(name), live.slot, live.pilot.group
+        if not (last and slot):
+            continue
+        if last.slot:
+            added[group][0] += last.slot.running * max(0, now - before.at)
+            added[group][1] += (slot.jobs_started - slot.running) - (
+                last.slot.jobs_started - last.slot.running
+            )
+        elif live.pilot.placed and not last.claimed:
+            known = work.get(group, Work())
+            work[group] = known._replace(start_up=0.8 * known.start_up + 0.2 * (now - live.pilot.placed))
+    for pilot in evidence.just_ended:
+        if pilot.name not in before.live and pilot.ending and pilot.ending.jobs_run:
+            added[pilot.group][0] += pilot.ending.busy_seconds
+            added[pilot.group][1] += pilot.ending.jobs_run
+    for group, (busy_seconds, jobs) in added.items():
+        known = work.get(group, Work())
+        busy_seconds, jobs = known.busy_seconds + busy_seconds, max(0, known.jobs + jobs)
+        kept = MOST_JOBS / max(jobs, MOST_JOBS)
+        work[group] = Work(busy_seconds * kept, jobs * kept, known.start_up)
+    return work
+
+
+def run_time(work: Work) -> float | None:
+    return work.busy_seconds / work.jobs if work.jobs >= FEWEST_JOBS else None
+
+
+def jobs_at_once(jobs: int, work: Work, idle_timeout: float, work_per_pilot: float) -> int:
+    """How many of these jobs are worth running side by side."""
+    seconds = run_time(work)
+    worthwhile = work_per_pilot * (work.start_up + idle_timeout)
+    if seconds is None or seconds >= worthwhile:
+        return jobs
+    return max(1, math.ceil(jobs * seconds / worthwhile))

@@ -1,0 +1,68 @@
+"""Plain values from ClassAds, without evaluating anything. Runs in a worker."""
+
+import hashlib
+import math
+from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache
+from typing import Any
+
+from provisioner import expressions
+
+ClassAd = Any
+references = lru_cache(maxsize=4096)(expressions.references)
+
+
+def lines(ad: ClassAd) -> dict[str, str]:
+    """Every attribute's text, by lower-case name."""
+    text = repr(ad)
+    parts = text[2:-2].split("; ")
+    # One call is many times faster, but is safe to cut up only if no value or name holds a separator.
+    if len(parts) != len(ad) or "'" in text:
+        return {name.lower(): source(ad, name) for name in ad}
+    return {name.lower(): value for name, _, value in [part.partition(" = ") for part in parts]}
+
+
+def source(ad: ClassAd, name: str) -> str:
+    return repr(ad.lookup(name))
+
+
+def number(text: str | None, default: float = 0) -> float:
+    try:
+        value = float(text or "")
+    except ValueError:
+        return default
+    return value if math.isfinite(value) else default
+
+
+def string(ad: ClassAd, name: str) -> str:
+    value = ad.get(name)
+    return value if isinstance(value, str) else ""
+
+
+def ad_text(attributes: Mapping[str, str]) -> str:
+    names = {name: name if name.isidentifier() else repr(name) for name in attributes}
+    return "[" + "; ".join(f"{names[name]} = {text}" for name, text in sorted(attributes.items())) + "]"
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]
+
+
+def reach(roots: Iterable[str], lookup: Callable[[str], str | None]) -> tuple[set[str], dict[str, str]]:
+    """What expressions read, directly or not: attributes of their own ad, and those of the other ad.
+
+    All names are in lower case. The second result maps each to its spelling.
+    """
+    own: set[str] = set()
+    other: dict[str, str] = {}
+    waiting = list(roots)
+    while waiting:
+        for scope, spelling in references(waiting.pop()):
+            name = spelling.lower()
+            text = None if scope == "target" else lookup(name)
+            if text is None and scope != "my":
+                other[name] = spelling
+            elif text is not None and name not in own:
+                own.add(name)
+                waiting.append(text)
+    return own, other

@@ -1,0 +1,110 @@
+"""Tests every connection, credential and right, and gives the remedy for each failure."""
+
+import asyncio
+from collections.abc import Iterator
+from dataclasses import replace
+
+from provisioner.backend import Finding
+from provisioner.config.settings import Settings
+from provisioner.pool import collector
+from provisioner.pool.access import UNREACHABLE, PoolError, read_tokens, tokens_in
+from provisioner.pool.workers import Workers
+from provisioner.service import sources
+from provisioner.service.actor import Actor
+from provisioner.service.cycle import Cycle, Provisioner, make_backend
+from provisioner.service.launches import example_launch
+from provisioner.service.pool_reader import access_of
+from provisioner.service.report import warnings
+
+_NEW_READ_TOKEN = "make one with `condor_token_create -identity provisioner@POOL -authz READ`"
+_NEW_PILOT_TOKEN = (
+    "make a new one with `condor_token_create -identity pilot@POOL -authz READ -authz ADVERTISE_MASTER"
+    " -authz ADVERTISE_STARTD`, and see that the collector's ALLOW_ADVERTISE_* admit that identity"
+)
+
+
+def check_offline(settings: Settings) -> Iterator[Finding]:
+    yield Finding("settings")
+    if settings.pool.token_file:
+        try:
+            read_tokens(settings.pool.token_file)
+            yield Finding("[pool] token_file")
+        except PoolError as error:
+            yield Finding("[pool] token_file", str(error), _NEW_READ_TOKEN)
+
+
+async def check_online(settings: Settings) -> list[Finding]:
+    provisioner = Provisioner(settings, lambda: None)
+    try:
+        cycle = await provisioner.cycle(None)
+        await provisioner.finish()
+        found = await asyncio.gather(*(_backend(actor, cycle) for actor in provisioner.actors.values()))
+        cycle = replace(cycle, token_expiry=provisioner.token_expiry())
+    finally:
+        await provisioner.close()
+    notes = [Finding("service", text, warning=True) for text in warnings(cycle)]
+    return [*_pool(cycle), *(finding for some in found for finding in some), *notes, *_election(settings)]
+
+
+def _pool(cycle: Cycle) -> Iterator[Finding]:
+    for source in cycle.sources:
+        if source.kind == "backend":
+            continue
+        error = source.error or ""
+        if error.startswith((UNREACHABLE, "no answer")):
+            remedy = "check the address, that the daemon runs, and that no firewall is in the way"
+        elif source.kind == "collector":
+            remedy = f"set [pool] token_file to a token of this pool: {_NEW_READ_TOKEN}"
+        else:
+            remedy = (
+                "give [pool] token_file a token that it accepts, read it anonymously with"
+                ' authentication = "optional", or leave it out with exclude_schedds'
+            )
+        yield Finding(f"{source.kind} {source.name}", error, remedy if error else "")
+
+
+async def _backend(actor: Actor, cycle: Cycle) -> list[Finding]:
+    backend = actor.backend
+    launches = [example_launch(flavor, cycle.settings) for flavor in actor.observation().flavors]
+    try:
+        call = sources.start_thread(lambda: list(backend.check(launches)))
+        found = await sources.answer(call, 10 * backend.settings.timeout)
+    except Exception as error:
+        found = [Finding("check", sources.describe(error), "check the backend's address and credentials")]
+    if actor.source.error and not any(each.problem and not each.warning for each in found):
+        found.append(
+            Finding("listing pilots", actor.source.error, "check its address, credentials and rights")
+        )
+    if actor.token is not None:
+        found += await _pilot_token(actor.token, cycle)
+    return [replace(each, subject=f"backend {backend.name}: {each.subject}") for each in found]
+
+
+async def _pilot_token(text: str, cycle: Cycle) -> list[Finding]:
+    subject = "the pilots' token"
+    if not (tokens := tokens_in(text)):
+        return [
+            Finding(subject, "it is not a token, which is one line with two dots in it", _NEW_PILOT_TOKEN)
+        ]
+    reachable = [source.name for source in cycle.sources if source.kind == "collector" and source.ok]
+    if not reachable:
+        return []
+    access = access_of(cycle.settings.pool)
+    only_tokens = (*access.config, ("SEC_CLIENT_AUTHENTICATION_METHODS", "IDTOKENS"))
+    workers = Workers(replace(access, anonymous=False, token_file=None, tokens=tokens, config=only_tokens))
+    try:
+        workers.refresh_token()
+        await workers.call(access.timeout, collector.may_advertise, reachable[0])
+    except PoolError as error:
+        return [Finding(subject, f"collector {reachable[0]} refuses it: {error}", _NEW_PILOT_TOKEN)]
+    finally:
+        await workers.close()
+    return [Finding(subject)]
+
+
+def _election(settings: Settings) -> Iterator[Finding]:
+    if name := settings.service.leader_election:
+        try:
+            make_backend(settings, name).lease("check", 1)
+        except Exception as error:
+            yield Finding("[service] leader_election", sources.describe(error), "name another backend")

@@ -1,0 +1,146 @@
+"""The poll loop, its signals and its health."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from provisioner.config.loading import SettingsError, load
+from provisioner.config.settings import Settings
+from provisioner.service import systemd
+from provisioner.service.cycle import Cycle, Provisioner, make_backend
+from provisioner.service.leader import Election
+from provisioner.service.sources import cancel, describe
+
+log = logging.getLogger(__name__)
+
+FIRST_PATIENCE = 5  # workers have yet to start, and sessions to be opened
+LONGEST_PATIENCE = 2
+STALL = 60  # beyond three poll intervals
+_NEED_A_RESTART = ("name", "listen", "log_format", "leader_election")
+
+
+class Daemon:
+    def __init__(self, path: Path, settings: Settings, *, dry_run: bool) -> None:
+        self.path, self.dry_run = path, dry_run
+        self.latest: Cycle | None = None
+        self.reload_error: str | None = None
+        self.observers: list[Callable[[Cycle], None]] = []  # called after each cycle, in the loop's thread
+        self.election: Election | None = None
+        if settings.service.leader_election and not dry_run:
+            self.election = Election(make_backend(settings, settings.service.leader_election))
+        self.provisioner = Provisioner(settings, self._term)
+        self.loop = asyncio.get_running_loop()
+        self._progress = time.monotonic()
+        self._wake = asyncio.Event()
+        self._reload_wanted = False
+
+    def _term(self) -> int | None:
+        if self.dry_run:
+            return None
+        return self.election.term() if self.election else 1
+
+    def is_healthy(self) -> bool:
+        """Whether cycles still complete. Safe in any thread."""
+        return time.monotonic() - self._progress < 3 * self.provisioner.settings.service.poll_interval + STALL
+
+    def is_ready(self) -> bool:
+        """Whether the last cycle could read a collector and a backend."""
+        latest = self.latest
+        return bool(
+            latest and self.is_healthy() and latest.answered("collector") and latest.answered("backend")
+        )
+
+    async def run(self) -> None:
+        """Until SIGTERM or SIGINT. Pilots are left running: they end themselves."""
+        stop = asyncio.Event()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            self.loop.add_signal_handler(number, stop.set)
+        self.loop.add_signal_handler(signal.SIGHUP, self._ask_for_reload)
+        tasks = [asyncio.create_task(work) for work in (stop.wait(), self._poll(), self._watchdog())]
+        if self.election:
+            tasks.append(asyncio.create_task(self.election.campaign(self._wake)))
+        systemd.notify("READY=1")
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            for task in done:
+                task.result()  # none but the first ends, short of an error
+        finally:
+            systemd.notify("STOPPING=1")
+            await cancel(tasks)
+            await self.close()
+        log.info("stopped")
+
+    async def close(self) -> None:
+        under_way = any(actor.launching() for actor in self.provisioner.actors.values())
+        await self.provisioner.close()
+        # The next leader could miss a launch that is under way, unless it waits for the lease to expire.
+        if self.election and not under_way:
+            await self.election.resign()
+
+    async def once(self) -> Cycle:
+        """One cycle that waits for every reading, and for its own launches."""
+        campaign = asyncio.create_task(self.election.campaign(self._wake)) if self.election else None
+        try:
+            if campaign:
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._wake.wait(), FIRST_PATIENCE)
+            self.latest = await self.provisioner.cycle(None)
+            await self.provisioner.finish()
+            return self.latest
+        finally:
+            await cancel([campaign])
+
+    async def _poll(self) -> None:
+        patience: float = FIRST_PATIENCE
+        while True:
+            self._wake.clear()
+            if self._reload_wanted and await self._reload():
+                patience = FIRST_PATIENCE
+            began, interval = time.monotonic(), self.provisioner.settings.service.poll_interval
+            try:
+                self.latest = await self.provisioner.cycle(patience)
+                for observer in self.observers:
+                    observer(self.latest)
+                self._progress = time.monotonic()
+            except Exception as error:  # health fails if this goes on, and the service is then restarted
+                log.error("the cycle failed: %s", describe(error), exc_info=error)
+            patience = min(LONGEST_PATIENCE, max(0.5, interval / 2))
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._wake.wait(), max(0.001, began + interval - time.monotonic()))
+
+    async def _watchdog(self) -> None:
+        interval = systemd.watchdog_interval()
+        while True:
+            if interval and self.is_healthy():
+                systemd.notify("WATCHDOG=1")
+            await asyncio.sleep(interval or 3600)
+
+    def _ask_for_reload(self) -> None:
+        self._reload_wanted = True
+        self._wake.set()
+
+    async def _reload(self) -> bool:
+        self._reload_wanted = False
+        systemd.notify("RELOADING=1", f"MONOTONIC_USEC={time.monotonic_ns() // 1000}")
+        try:
+            settings, old = load(self.path), self.provisioner.settings.service
+            if fixed := [
+                key for key in _NEED_A_RESTART if getattr(settings.service, key) != getattr(old, key)
+            ]:
+                raise SettingsError(
+                    self.path, [f"[service] {key}: changing it takes a restart" for key in fixed]
+                )
+            await self.provisioner.reconfigure(settings)
+        except SettingsError as error:
+            self.reload_error = "; ".join(error.problems)
+            log.error("the new settings are refused, and the old ones stay: %s", self.reload_error)
+            systemd.notify("READY=1", "STATUS=The new settings were refused; running on the old ones")
+            return False
+        self.reload_error = None
+        log.info("reloaded the settings from %s", self.path)
+        systemd.notify("READY=1", "STATUS=")
+        return True

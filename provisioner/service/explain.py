@@ -1,0 +1,123 @@
+"""Why one job has no pilot, and what became of one pilot."""
+
+import re
+from collections import Counter
+from functools import partial
+
+from provisioner.model import JobClass
+from provisioner.planning.reasons import describe
+from provisioner.planning.results import Why
+from provisioner.pool.schedd import SLOTLESS_UNIVERSES, Job
+from provisioner.service import sources
+from provisioner.service.cycle import Cycle, Provisioner
+from provisioner.service.report import Json, group_json, pilot_json
+
+_STATUSES = {1: "idle", 2: "running", 3: "removed", 4: "completed", 5: "held", 6: "running", 7: "suspended"}
+
+
+class NotFound(Exception):
+    """The text says what was looked for, and where."""
+
+
+def parse_job(text: str) -> tuple[str | None, int, int]:
+    """Also takes a GlobalJobId, which ends in a time. Raises ValueError."""
+    match = re.fullmatch(r"(?:([^#]+)#)?(\d{1,9})(?:\.(\d{1,9}))?(?:#\d+)?", text.strip(), re.ASCII)
+    if not match:
+        raise ValueError(f"{text!r} is not a job; write 1234.0, or ap1.example.org#1234.0")
+    return match[1], int(match[2]), int(match[3] or 0)
+
+
+async def explain_job(provisioner: Provisioner, cycle: Cycle, text: str) -> Json:
+    schedd, cluster, proc = parse_job(text)
+    answers = await provisioner.pool.find_job(schedd, cluster, proc)
+    found = {name: job for name, job in answers.items() if isinstance(job, Job)}
+    if len(found) > 1:
+        choices = ", ".join(f"{name}#{cluster}.{proc}" for name in found)
+        raise NotFound(f"several schedds have a job {cluster}.{proc}; name one: {choices}")
+    if not found:
+        asked = [name for name, job in answers.items() if job is None]
+        unread = [
+            source.name for source in cycle.sources if source.kind == "schedd" and source.name not in asked
+        ]
+        raise NotFound(
+            f"job {text.strip()} is not in the queue of {', '.join(asked) or 'any schedd that is read'};"
+            " it may have finished (see condor_history)"
+            + "".join(
+                f", or be on {name}, which was not read" for name in (unread + provisioner.pool.excluded)[:5]
+            )
+        )
+    ((name, job),) = found.items()
+    about = {
+        "job": f"{name}#{cluster}.{proc}",
+        "status": _STATUSES.get(job.status, "unknown"),
+        "note": job.note or None,
+    }
+    if not job.job_class:
+        return about | {"summary": _why_no_demand(job, cycle), "size": None, "flavors": [], "waiting": []}
+    return about | _about_class(job.job_class, cycle)
+
+
+def _why_no_demand(job: Job, cycle: Cycle) -> str:
+    if job.status == 5:
+        return "It is held, so it needs no pilot. Mend the cause, then run condor_release."
+    if job.status != 1:
+        return "It is not idle, so it needs no pilot."
+    if job.universe in SLOTLESS_UNIVERSES:
+        return f"It is a {SLOTLESS_UNIVERSES[job.universe]} universe job, which uses no slot."
+    return f"The operator's job filter leaves it out: {cycle.settings.pool.job_filter}"
+
+
+def _about_class(job_class: JobClass, cycle: Cycle) -> Json:
+    rows = [
+        w
+        for w in cycle.plan.waiting
+        if (w.job_class.schedd, w.job_class.ad) == (job_class.schedd, job_class.ad)
+    ]
+    if not rows:
+        summary = "It is newer than the service's last look at the queue. Ask again in a moment."
+        return {"summary": summary, "size": None, "flavors": [], "waiting": []}
+    fits = rows[0].job_class.fits
+    jobs: Counter[Why] = Counter()
+    for row in rows:
+        jobs[row.why] += row.jobs
+    sized = next((fit for fit in fits.values() if fit.need), None)
+    alike = f"It is one of {jobs.total()} idle jobs that are alike. " if jobs.total() > 1 else ""
+    return {
+        "summary": alike + describe(jobs.most_common(1)[0][0].reason).meaning,
+        "size": sized and sized.need and sized.need._asdict() | {"duration_s": sized.duration or None},
+        "flavors": [
+            {
+                "backend": flavor.backend,
+                "flavor": flavor.flavor,
+                "verdict": fit.verdict,
+                "reason": fit.reason or None,
+                "detail": fit.detail or None,
+                "shape": fit.shape and fit.shape._asdict(),
+                "gpu_models": list(fit.gpu_models),
+            }
+            for flavor, fit in fits.items()
+        ],
+        "waiting": [
+            {"jobs": row.jobs, **row.why._asdict(), **describe(row.why.reason)._asdict()}
+            | {"group": row.group and group_json(row.group)}
+            for row in rows
+        ],
+    }
+
+
+async def explain_pilot(provisioner: Provisioner, cycle: Cycle, name: str) -> Json:
+    evidence = cycle.evidence
+    live, strike = evidence.live.get(name), evidence.strikes.get(name)
+    pilot = live.pilot if live else evidence.ended.get(name) or (strike and strike.pilot)
+    if not pilot or pilot.group.backend not in provisioner.actors:
+        raise NotFound(f"no backend has a pilot {name!r}; of ended pilots only the latest are kept")
+    about = pilot_json(pilot, live.state if live else None)
+    about["detail"] = (live and live.problem) or about["detail"]
+    backend = provisioner.actors[pilot.group.backend].backend
+    try:
+        more = await sources.answer(
+            sources.start_thread(partial(backend.report, pilot)), backend.settings.timeout + 2
+        )
+    except Exception as error:
+        return about | {"events": [f"cannot be read: {sources.describe(error)}"], "log": ""}
+    return about | {"events": list(more.events), "log": more.log}

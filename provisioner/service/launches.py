@@ -1,0 +1,43 @@
+"""From what the planner grants to what a backend is given."""
+
+import base64
+import re
+import secrets
+from dataclasses import replace
+
+from provisioner import pilot as pilots
+from provisioner import sizes
+from provisioner.config.settings import Settings
+from provisioner.model import Flavor, Group, Launch, Pilot, Shape
+from provisioner.planning.results import Grant
+
+
+def new_name(service: str) -> str:
+    """A DNS label that no other pilot has had."""
+    prefix = re.sub(r"[^a-z0-9]+", "-", service.lower())[:30].strip("-")
+    return f"{prefix}-{base64.b32encode(secrets.token_bytes(10)).decode().lower()[:12]}"
+
+
+def make_launch(grant: Grant, flavor: Flavor, settings: Settings, period: float | None, now: float) -> Launch:
+    pilot = replace(grant.pilot, name=new_name(settings.service.name), created=now)
+    program = pilots.program(
+        settings,
+        flavor,
+        pilot,
+        idle_timeout=settings.policy(flavor.id).idle_timeout(period),
+        reserve_above=sizes.rung_below(pilot.group.shape) if grant.reserve else None,
+        wait=grant.wait,
+    )
+    return Launch(pilot, program, grant.avoid_nodes, grant.suspect_nodes)
+
+
+def example_launch(flavor: Flavor, settings: Settings, need: Shape | None = None) -> Launch:
+    """The launch for a job of some size. Raises ValueError if the flavor has no shape that holds it."""
+    need = need or Shape()
+    need = need._replace(gpus=need.gpus or min(1, flavor.max.gpus))
+    shapes = [shape for shape in flavor.shapes or [flavor.max] if shape.holds(need)]
+    if not shapes:
+        raise ValueError(f"{flavor.id} has no shape that large; its largest is {flavor.max}")
+    shape = min(shapes) if flavor.shapes else sizes.round_up(need, flavor.max)
+    pilot = Pilot("", Group(*flavor.id, shape), revision=settings.policy(flavor.id).revision)
+    return make_launch(Grant(pilot, reserve=not flavor.shapes), flavor, settings, None, 0)

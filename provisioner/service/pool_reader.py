@@ -1,0 +1,170 @@
+"""Keeps the latest readings of the collectors, the schedds and the negotiator."""
+
+import asyncio
+import contextlib
+import re
+import time
+from collections import Counter
+from dataclasses import replace
+from functools import partial
+
+from provisioner.config.settings import PoolSettings
+from provisioner.model import PoolView, Queue
+from provisioner.planning.states import COLLECTOR_REFILL
+from provisioner.pool import collector, schedd
+from provisioner.pool.access import Access
+from provisioner.pool.collector import Listing, Schedd
+from provisioner.pool.schedd import Job, Question
+from provisioner.pool.workers import Workers
+from provisioner.service.sources import Source, SourceState, cancel, wait_for
+
+DEMAND_EXPIRES = 600  # an unread schedd's last demand stands for this long
+NEGOTIATOR_INTERVAL = 60
+SCHEDD_SHARE = 0.05  # of a schedd's time, which our queries may take
+QUICK_QUERY = 0.25  # below this, the time is the network's more than the schedd's
+MOST_ASKED = 300  # slot attributes
+
+
+def access_of(pool: PoolSettings) -> Access:
+    return Access(
+        pool.authentication == "optional", pool.timeout, tuple(pool.htcondor_config.items()), pool.token_file
+    )
+
+
+class PoolReader:
+    def __init__(self, settings: PoolSettings, service: str) -> None:
+        self.settings, self._service = settings, service
+        self.workers = Workers(access_of(settings))
+        self._collectors = [Source[Listing]("collector", name) for name in dict.fromkeys(settings.collectors)]
+        self._failed_at: dict[str, float] = {}
+        self._negotiator = Source[tuple[float | None]]("negotiator", "")
+        self._negotiator_due = 0.0
+        self._schedds: dict[str, Schedd] = {}
+        self._queues: dict[str, Source[Queue]] = {}
+        self._asked: frozenset[str] = frozenset()
+        self._slots = PoolView(ok=False)
+        self.question = Question()
+        self.excluded: list[str] = []  # schedds that are listed, but not chosen
+        self._lanes = asyncio.Semaphore(settings.workers)
+        self._failing_lanes = asyncio.Semaphore(settings.workers // 2)  # the rest are kept for sound schedds
+
+    async def read(
+        self, question: Question, asked: frozenset[str], legacy: bool, patience: float | None
+    ) -> None:
+        """Slots before jobs: a job that starts in between is then missed, rather than counted twice."""
+        self.question = question
+        self._asked |= asked
+        await self._read_collectors(legacy, patience)
+        self._choose_schedds()
+        for name, source in self._queues.items():
+            rest = source.value.took / SCHEDD_SHARE if source.ok and source.value else 0
+            if name in self._schedds and (rest < QUICK_QUERY / SCHEDD_SHARE or source.age >= rest):
+                source.refresh(partial(self._read_queue, self._schedds[name], source.error is not None))
+        await wait_for([*self._queues.values(), self._negotiator], patience)
+        popular = Counter(name for q in self.queues() for each in q.classes for name in each.slot_attributes)
+        wanted = asked | {name for name, _ in popular.most_common(MOST_ASKED)}
+        if not wanted <= self._asked:
+            # Keeping those of past jobs keeps the ads, and so the fits, the same from cycle to cycle.
+            self._asked = wanted | (self._asked if len(self._asked) < MOST_ASKED else frozenset())
+            if self.view().slots:
+                await self._read_collectors(legacy, patience)
+
+    async def _read_collectors(self, legacy: bool, patience: float | None) -> None:
+        for source in self._collectors:
+            source.refresh(partial(self._read_collector, source.name, legacy))
+        await wait_for(self._collectors, patience)
+        for source in self._collectors:
+            if source.error:
+                self._failed_at[source.name] = time.time()
+        if (listings := self._listings()) and time.monotonic() >= self._negotiator_due:
+            self._negotiator.refresh(partial(self._read_negotiator, listings[0].collector))
+
+    async def _read_collector(self, name: str, legacy: bool) -> Listing:
+        self.workers.refresh_token()
+        arguments = (name, self.settings.collectors, self._service, self._asked, legacy)
+        return await self.workers.call(self.settings.timeout, collector.read_pool, *arguments)
+
+    async def _read_negotiator(self, name: str) -> tuple[float | None]:
+        self._negotiator_due = time.monotonic() + NEGOTIATOR_INTERVAL
+        period = await self.workers.call(self.settings.timeout, collector.negotiation_period, name)
+        if period is None:  # it may be just starting
+            self._negotiator_due -= NEGOTIATOR_INTERVAL * 0.9
+        return (period,)
+
+    async def _read_queue(self, location: Schedd, failing: bool) -> Queue:
+        async with self._failing_lanes if failing else contextlib.nullcontext(), self._lanes:
+            return await self.workers.call(self.settings.timeout, schedd.read_queue, location, self.question)
+
+    def _listings(self) -> list[Listing]:
+        return [source.value for source in self._collectors if source.ok and source.value]
+
+    def _choose_schedds(self) -> None:
+        listings = self._listings()
+        listed = {each.name: each for listing in reversed(listings) for each in listing.schedds}
+        chosen = {name: each for name, each in sorted(listed.items()) if self._is_chosen(each)}
+        self.excluded = sorted(listed.keys() - chosen.keys())
+        # A collector that is unread, or has just restarted, does not show that a schedd is gone.
+        if all(time.time() - listing.started < COLLECTOR_REFILL for listing in listings):
+            chosen = {name: each for name, each in self._schedds.items() if name not in listed} | chosen
+        self._schedds = chosen
+        for name in chosen:
+            self._queues.setdefault(name, Source("schedd", name))
+        for name, source in list(self._queues.items()):
+            if name not in chosen and not source.busy:
+                source.error = "the collector no longer lists it"
+                if source.age > DEMAND_EXPIRES or not (source.value and source.value.classes):
+                    del self._queues[name]
+
+    def _is_chosen(self, each: Schedd) -> bool:
+        pool = self.settings
+        tests = [
+            (each.name, pool.schedds, pool.exclude_schedds),
+            (each.identity, pool.schedd_identities, pool.exclude_schedd_identities),
+        ]
+        return all(re.fullmatch(yes, text) and not (no and re.fullmatch(no, text)) for text, yes, no in tests)
+
+    def view(self) -> PoolView:
+        period = self._negotiator.value[0] if self._negotiator.value else None
+        if listings := self._listings():
+            slots = {name: slot for listing in reversed(listings) for name, slot in listing.slots.items()}
+            steady = min(max(each.started, self._failed_at.get(each.collector, 0)) for each in listings)
+            self._slots = PoolView(slots, True, steady, period)
+            return self._slots
+        return replace(self._slots, ok=False)
+
+    def queues(self) -> tuple[Queue, ...]:
+        return tuple(
+            source.value if source.ok else replace(source.value, ok=False)
+            for source in self._queues.values()
+            if source.value and (source.ok or source.age < DEMAND_EXPIRES)
+        )
+
+    def is_complete(self) -> bool:
+        """Whether there is no schedd whose demand is not known and may yet have to be."""
+        sources = self._queues.values() or self._collectors
+        return all(s.age > DEMAND_EXPIRES or (s.value is not None and s.kind == "schedd") for s in sources)
+
+    def states(self) -> list[SourceState]:
+        return [source.state() for source in self._collectors] + [s.state() for s in self._queues.values()]
+
+    async def find_job(
+        self, name: str | None, cluster: int, proc: int
+    ) -> dict[str, Job | BaseException | None]:
+        """What each schedd, or each whose name begins so, has under a job id."""
+
+        async def ask(location: Schedd) -> Job | None:
+            async with self._failing_lanes, self._lanes:
+                arguments = (location, self.question, cluster, proc)
+                return await self.workers.call(self.settings.timeout, schedd.find_job, *arguments)
+
+        if name in self._schedds:
+            names = [name]
+        else:
+            names = [each for each in self._schedds if each.startswith(name or "") and self._queues[each].ok]
+        answers = await asyncio.gather(*(ask(self._schedds[each]) for each in names), return_exceptions=True)
+        return dict(zip(names, answers, strict=True))
+
+    async def close(self) -> None:
+        await cancel([source.task for source in self._collectors] + [self._negotiator.task])
+        await cancel(source.task for source in self._queues.values())
+        await self.workers.close()
