@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from types import FrameType
 
 from lab import host, images, lifecycle, node, programs
@@ -105,22 +106,14 @@ def _call(*command: str) -> int:
     try:
         code = child.wait()
     except (KeyboardInterrupt, SystemExit) as interruption:
-        try:
-            if isinstance(interruption, KeyboardInterrupt) and _in_foreground():
-                child.wait(20)  # the terminal has told it already
-            else:
-                child.terminate()
-                child.wait(20)
-        except subprocess.TimeoutExpired:
-            pass
-        finally:
-            child.kill()
+        if isinstance(interruption, SystemExit):  # on Ctrl-C, the terminal has told it already
+            child.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            child.wait(20)
         raise
+    finally:
+        child.kill()
     return code if code >= 0 else 128 - code
-
-
-def _in_foreground() -> bool:
-    return any(os.isatty(fd) and os.tcgetpgrp(fd) == os.getpgrp() for fd in (0, 1, 2))
 
 
 def _exit(number: int, _frame: FrameType | None) -> None:

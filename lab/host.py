@@ -18,6 +18,7 @@ CHECKOUT = Path(__file__).resolve().parent.parent
 CACHE = Path(os.environ.get("PROVISIONER_LAB_DIR") or "/var/cache/pilot-provisioner-lab").resolve()
 RUN = CACHE / "run"
 """The running lab's state and logs. The next start empties it."""
+HOST_NETWORK = "PROVISIONER_LAB_HOST_NETWORK"
 
 
 class LabError(Exception):
@@ -56,6 +57,12 @@ def run(*command: str | Path, check: bool = True, timeout: float = 900, **option
         said = (done.stdout[-3000:] + done.stderr[-3000:]).strip()
         raise LabError(f"`{shlex.join(words)}` exited with {done.returncode}:\n{said}")
     return str(done.stdout)
+
+
+def host_network() -> list[str]:
+    """A command prefix that leads out of the lab's network again, say for `pip install`."""
+    way_back = os.environ.get(HOST_NETWORK)
+    return ["nsenter", f"--net={way_back}"] if way_back else []
 
 
 @contextmanager

@@ -199,7 +199,7 @@ def _program() -> list[str]:
 def _buildah(verb: str, *arguments: str | Path) -> str:
     policy = f"--signature-policy={recipe.BUILDAH.path()}/etc/containers/policy.json"
     options = [policy] if verb in ("from", "build", "commit", "push") else []
-    return run(*node.host_network(), *recipe.sealed(), *_program(), verb, *options, *arguments)
+    return run(*recipe.sealed(), *_program(), verb, *options, *arguments)
 
 
 def _blob(digest: str) -> str:

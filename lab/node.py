@@ -25,7 +25,7 @@ KUBECONFIG = RUN / "kubeconfig"
 CA_FILE = RUN / "certs" / "apiserver.crt"
 ADMIN_TOKEN_FILE = RUN / "admin.token"
 PATH = "/usr/sbin:/usr/bin"
-HOST_NETWORK = "PROVISIONER_LAB_HOST_NETWORK"
+host_network = host.host_network
 
 
 def pid() -> int | None:
@@ -62,7 +62,7 @@ def join_network() -> None:
     libc = ctypes.CDLL(None, use_errno=True)
     if not in_network():
         way_back = os.open("/proc/self/ns/net", os.O_RDONLY)
-        os.environ[HOST_NETWORK] = f"/proc/{os.getpid()}/fd/{way_back}"
+        os.environ[host.HOST_NETWORK] = f"/proc/{os.getpid()}/fd/{way_back}"
         with Path(f"/proc/{_running_pid()}/ns/net").open() as network:
             if libc.setns(network.fileno(), 0):
                 raise LabError(f"cannot join the lab's network: {os.strerror(ctypes.get_errno())}")
@@ -71,12 +71,6 @@ def join_network() -> None:
 def in_network() -> bool:
     number = pid()
     return bool(number) and Path("/proc/thread-self/ns/net").samefile(f"/proc/{number}/ns/net")
-
-
-def host_network() -> list[str]:
-    """A command prefix that leads out of the lab's network again, say for `pip install`."""
-    way_back = os.environ.get(HOST_NETWORK)
-    return ["nsenter", f"--net={way_back}"] if way_back else []
 
 
 def kubeconfig(token: str, namespace: str = "default", server: str = API_SERVER) -> str:

@@ -1,12 +1,12 @@
 """What the lab downloads. A part is cached under a hash of its recipe, and fetched on first use."""
 
-import asyncio
 import hashlib
 import shutil
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from lab.host import CACHE, LabError, lock, run, say
+from lab.host import CACHE, CHECKOUT, host_network, lock, run, say
 
 USERS = {"alice": 2001, "bob": 2002}
 """Ordinary accounts on the node, to submit jobs as."""
@@ -46,9 +46,9 @@ class Debian(Part):
         with lock("apt"):
             keyring = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
             if not (shutil.which("mmdebstrap") and keyring.exists()):
-                run("apt-get", "update")
+                run(*host_network(), "apt-get", "update")
                 needed = ("mmdebstrap", "debian-archive-keyring")
-                run("apt-get", "install", "-y", "--no-install-recommends", *needed)
+                run(*host_network(), "apt-get", "install", "-y", "--no-install-recommends", *needed)
         run(
             *sealed(),
             "mmdebstrap",
@@ -68,24 +68,13 @@ class Conda(Part):
     """A conda-forge environment."""
 
     def fetch(self, folder: Path) -> None:
-        import rattler  # slow to import, and needed only on the first start
-
-        async def install() -> None:
-            host = rattler.VirtualPackage.detect()
-            index = rattler.Gateway(cache_dir=CACHE / "conda-index")
-            records = await rattler.solve(["conda-forge"], self.packages, index, virtual_packages=host)
-            await rattler.install(records, folder, cache_dir=CACHE / "conda", show_progress=False)
-
-        try:
-            asyncio.run(install())
-        except Exception as error:  # rattler's errors have no common base class
-            raise LabError(f"could not fetch {self.name} from conda-forge: {error}") from error
+        run(*sealed(), sys.executable, "-m", "lab.conda", folder, *self.packages, cwd=CHECKOUT)
 
 
 def sealed() -> list[str]:
-    """A command prefix: whatever the command mounts or starts ends with it, or with its caller."""
+    """A prefix for a command that may download. What it mounts or starts ends with it or its caller."""
     unshare = ["unshare", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
-    return ["setpriv", "--pdeathsig=KILL", *unshare]
+    return [*host_network(), "setpriv", "--pdeathsig=KILL", *unshare]
 
 
 NODE = Debian(

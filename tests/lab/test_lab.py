@@ -152,5 +152,5 @@ def test_tools_run_and_only_the_host_network_leads_out(sandbox):
     assert "slurm" in node.run("slurmctld", "-V")
     links = ("cat", "/proc/net/dev")
     assert "lab0" in host.run(*links)
-    assert "lab0" not in host.run(*node.host_network(), *links)
+    assert "lab0" not in host.run(*host.host_network(), *links)
     assert subprocess.call([sys.executable, "-m", "lab", "run", "sh", "-c", "exit 7"], cwd=host.CHECKOUT) == 7
