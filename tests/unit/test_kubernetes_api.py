@@ -10,18 +10,8 @@ from urllib.parse import parse_qsl, urlsplit
 
 import pytest
 
-from provisioner.backend import (
-    BackendError,
-    Cause,
-    Group,
-    Launch,
-    NoCapacity,
-    Pilot,
-    Program,
-    Refusal,
-    Rejected,
-    Shape,
-)
+from provisioner.backend import BackendError, NoCapacity, Refusal, Rejected
+from provisioner.model import Cause, Group, Launch, Pilot, Program, Shape
 from provisioner.testing import make_backend, wait_for
 from provisioner_kubernetes import credentials
 from provisioner_kubernetes.credentials import CredentialsError, FileCredentials
