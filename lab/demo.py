@@ -34,14 +34,14 @@ def main() -> int:
         namespace.add_resource("nvidia.com/gpu")
         service = sandbox.service(pool, namespace).configure(_settings(namespace)).start()
         console.print(
-            "A real HTCondor pool with no workers, a real Kubernetes cluster, and the provisioner.\n"
-            "Only the GPU is simulated: the node claims to have some, and HTCondor makes up a device.\n"
+            "A real HTCondor pool with no workers, and a real Kubernetes cluster.\n"
+            "Only the GPU is simulated: the node claims some, and HTCondor makes one up.\n"
             f"Each job takes {JOB_SECONDS} s, and a pilot leaves after {IDLE_SECONDS} s without one.\n"
         )
         progress, problems = _follow(console, pool, namespace, service)
         console.print(f"\n{progress.summary()}")
         for problem in problems:
-            console.print(f"FAILED: {problem}", style="red")
+            console.print(f"FAILED: {problem}", style="red", soft_wrap=True)
         if problems:
             console.print(sandbox.report(), soft_wrap=True)
             return 1
@@ -68,12 +68,16 @@ def _follow(
     """Submit the queue, and watch it to its end. Returns the last state, and what went wrong."""
     watch = PodWatch(namespace)
     kinds = {pool.submit(kind.submit_text(JOB_SECONDS)): kind for kind in QUEUE}
+    claims: dict[str, int] = {}
     began = time.monotonic()
     with _display(console) as show:
         while True:
             # The queue first: a job that leaves it meanwhile is then in the history.
             jobs = [*pool.jobs(), *pool.history()]
-            progress = Progress(kinds, jobs, watch.pods(), pool.slots(), time.monotonic() - began)
+            # A pilot that has left the collector is on its way out, not starting.
+            claims = dict.fromkeys(claims, 0)
+            claims |= {ad["PilotName"]: ad["NumDynamicSlots"] for ad in pool.slots("PartitionableSlot")}
+            progress = Progress(kinds, jobs, watch.pods(), claims, time.monotonic() - began)
             show(progress)
             problems = progress.problems()
             if service.process and service.process.poll() is not None:

@@ -25,7 +25,6 @@ KUBECONFIG = RUN / "kubeconfig"
 CA_FILE = RUN / "certs" / "apiserver.crt"
 ADMIN_TOKEN_FILE = RUN / "admin.token"
 PATH = "/usr/sbin:/usr/bin"
-host_network = host.host_network
 
 
 def pid() -> int | None:

@@ -66,13 +66,18 @@ class PodWatch:
 
 class Progress:
     def __init__(
-        self, kinds: dict[int, JobKind], jobs: list[Ad], pods: list[Object], slots: list[Ad], seconds: float
+        self,
+        kinds: dict[int, JobKind],
+        jobs: list[Ad],
+        pods: list[Object],
+        claims: dict[str, int],
+        seconds: float,
     ) -> None:
-        """`kinds` is by cluster id. Of two ads of one job, the later counts."""
+        """`kinds` is by cluster id, `claims` by registered pilot. Of two ads of one job, the later counts."""
         self.kinds = kinds
         self.jobs = {(job["ClusterId"], job["ProcId"]): job for job in jobs}
         self.seconds = seconds
-        self._claims = {s.get("PilotName"): s["NumDynamicSlots"] for s in slots if s.get("PartitionableSlot")}
+        self._claims = claims
         self.withdrawn = [pod for pod in pods if pod[DELETED] and not pod["spec"].get("nodeName")]
         self.pods = [pod for pod in pods if pod not in self.withdrawn]
 

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from lab import cgroups, host, images
+from lab import cgroups, host, images, lifecycle
 from lab.host import LabError, wait_for
 from lab.service import merge
 
@@ -65,3 +65,23 @@ def test_settings_merge_deeply_and_none_removes():
     changes = {"pilot": {"start": None, "attributes": {"A": 1}}, "list": [2]}
     assert merge(base, changes) == {"pilot": {"image": "a", "attributes": {"A": 1}}, "list": [2]}
     assert base["pilot"] == {"image": "a", "start": "true"}
+
+
+@pytest.mark.parametrize("keep", [False, True])
+def test_last_user_ends_the_lab_unless_it_is_kept(keep, tmp_path, monkeypatch):
+    up = tmp_path / "up"  # stands in for the node
+    for module in (host, lifecycle):
+        monkeypatch.setattr(module, "CACHE", tmp_path)
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    monkeypatch.setattr(lifecycle, "KEPT", tmp_path / "kept")
+    monkeypatch.setattr(lifecycle, "is_up", up.exists)
+    monkeypatch.setattr(lifecycle, "_start", up.touch)
+    monkeypatch.setattr(lifecycle.node, "halt", up.unlink)
+    monkeypatch.setattr(lifecycle.node, "join_network", lambda: None)
+    monkeypatch.setattr(lifecycle.recipe.Part, "path", lambda _: tmp_path)
+    with pytest.raises(KeyboardInterrupt), lifecycle.running():
+        with lifecycle.running(keep):
+            pass
+        assert up.exists()
+        raise KeyboardInterrupt
+    assert up.exists() == keep

@@ -18,7 +18,7 @@ def pod(cause="idle", phase="Succeeded", deleted=False, node="lab"):
 
 
 def progress(jobs, pods):
-    return Progress({1: JobKind("small", count=1, memory_mib=512)}, jobs, pods, [], 0)
+    return Progress({1: JobKind("small", count=1, memory_mib=512)}, jobs, pods, {}, 0)
 
 
 def test_success_allows_pilots_withdrawn_before_they_had_a_node():
