@@ -6,6 +6,7 @@ BACKEND = "PilotBackend"
 FLAVOR = "PilotFlavor"
 RESERVED = "PilotReserved"  # true while it takes only jobs of its own shape
 OWN_SHAPE = "PilotOwnShape"  # whether TARGET is such a job
+START_TIME = "PilotStartTime"  # when it was ready for jobs
 JOB_DURATION = "PilotJobDuration"  # the seconds that TARGET declares, or 0
 RETIRES = "GLIDEIN_ToRetire"
 DIES = "GLIDEIN_ToDie"

@@ -8,17 +8,18 @@ from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
 
 from provisioner.config.values import AnyCase, Duration, Expression, Name, Table, Text, parse_duration
 
+_SHAPE_KEYS = "the flavor's `max` or `shapes`"
 # Names that would make a pilot differ from what jobs are matched against, and what to use instead.
 _OWN_ATTRIBUTES = {
     "start|requirements|withinresourcelimits": "the key `start`",
-    "(total(slot)?)?(cpus|memory|disk|gpus)|partitionableslot": "the flavor's `max` or `shapes`",
+    "(total(slot)?)?(cpus|memory|disk|gpus)|partitionableslot": _SHAPE_KEYS,
     "glidein_to(retire|die)": "the keys `lifetime` and `retirement`",
-    "pilot(name|service|backend|flavor|reserved|ownshape|jobduration)|name|my(type|address)?|target"
+    "pilot(name|service|backend|flavor|reserved|ownshape|starttime|jobduration)|name|my(type|address)?|target"
     "|true|false|undefined|error|is|isnt|parent|startd_attrs": "another name",
 }
 _OWN_SETTINGS = {
     "start|withinresourcelimits": "the key `start`",
-    "num_cpus|memory|disk|num_slots(_type_.*)?|slot_type_[0-9]+(_partitionable)?": "the flavor's `max` or `shapes`",
+    "num_cpus|memory|disk|num_slots(_type_.*)?|slot_type_[0-9]+(_partitionable)?": _SHAPE_KEYS,
     "startd_noclaim_shutdown": "the key `idle_timeout`",
     "collector_host|condor_host": "the key `collectors`",
     "slot1_startd_attrs": "STARTD_ATTRS",
@@ -176,7 +177,7 @@ class PilotSettings(Table):
         for name in _OSG_NAMES:
             value = self.attribute(name)
             if not (isinstance(value, str) and re.fullmatch(_OSG_WORD, value)):
-                yield f"attributes: {image} needs {name}; give it in letters, digits, spaces, '_', '.' and '-'"
+                yield f"attributes: {image} needs {name}; use letters, digits, spaces, '_', '.' and '-'"
         if self.cvmfsexec and not self.cvmfs_repositories:
             yield "cvmfsexec: has nothing to mount; list the repositories in `cvmfs_repositories`"
         if self.osg_pool and (self.ccb_port_range or self.ccb != self.collectors):

@@ -81,7 +81,7 @@ class Order:
             # False on a dynamic slot, against which a request that depends on the slot may come out smaller.
             attributes[slot_names.RESERVED] = (
                 "MY.PartitionableSlot =?= true && (MY.NumDynamicSlots ?: 0) == 0 && (MY.JobStarts ?: 0) == 0"
-                f" && time() < MY.DaemonStartTime + {math.ceil(self.idle_timeout / 2)}"
+                f" && time() < MY.{slot_names.START_TIME} + {math.ceil(self.idle_timeout / 2)}"
             )
         return attributes
 

@@ -1,4 +1,4 @@
-"""The profiles of other people's images: `osg`, and `prp` for those derived from it for the legacy provisioner.
+"""The stock images' profiles: `osg`, and `prp` for those derived from it for the legacy provisioner.
 
 Both source every script in /etc/osg/image-init.d. Ours adds the slot's settings, and the native watcher.
 """
@@ -135,7 +135,7 @@ def _pool(settings: PilotSettings) -> dict[str, str]:
 def _files() -> dict[str, str]:
     scripts = files(__package__) / "scripts"
     return {
-        HOOK: "# Sourced by the image. $$ goes on to become supervisord.\nbash /etc/pilot/stock.sh $$ || exit\n",
+        HOOK: "# Sourced by the shell that becomes supervisord.\nbash /etc/pilot/stock.sh $$ || exit\n",
         **{
             f"/etc/pilot/{name}": (scripts / name).read_text()
             for name in ("stock.sh", "prepare.sh", "watch.sh")

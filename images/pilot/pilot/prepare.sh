@@ -84,7 +84,8 @@ test_containers() {
     within 120 condor_starter -classad >"$logs/ContainerLog" 2>&1
     if [[ $(grep -cE '^Has(SIF|SandboxImage) = True' "$logs/ContainerLog") != 2 ]]; then
         works=false
-        reason=$(timeout 20 "$here/apptainer" -s exec --contain /usr/libexec/condor/exit_37.sif /exit_37 2>&1)
+        reason=$(timeout 20 "$here/apptainer" -s exec --contain /usr/libexec/condor/exit_37.sif /exit_37 2>&1 |
+            sed 's/\x1b\[[0-9;]*m//g')
         reason="Apptainer does not work here; it needs user namespaces, and no seccomp or AppArmor profile: $reason"
         [[ $PILOT_CONTAINERS == required ]] && end failed "$reason"
         say "$reason"

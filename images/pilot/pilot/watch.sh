@@ -89,7 +89,7 @@ ask_startd() {
     local address active started finished so_far total=0
     [[ -s $logs/.startd_address ]] && read -r address <"$logs/.startd_address" || return
     _CONDOR_SEC_CLIENT_AUTHENTICATION_METHODS=FS within "$1" condor_status -direct "$address" -af \
-        'Activity != "Idle" || (State == "Claimed" && time() - EnteredCurrentActivity < 30)' \
+        'Activity != "Idle" || (State == "Claimed" && time() - EnteredCurrentActivity < 12)' \
         'JobStarts ?: 0' \
         'int((JobBusyTimeAvg ?: 0) * (JobBusyTimeCount ?: 0) + 0.5)' \
         'ifThenElse(Activity == "Idle", 0, (time() - JobStart) ?: 0)' >"$logs/slots" 2>/dev/null

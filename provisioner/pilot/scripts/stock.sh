@@ -21,6 +21,7 @@ include : $dir/found
 PRIVATE_NETWORK_NAME = ${dir##*/}
 ALLOW_READ = \$(ALLOW_READ) \$(USERNAME)@*
 STARTD_ADDRESS_FILE = $logs/.startd_address
+STATISTICS_TO_PUBLISH_LIST = \$(STATISTICS_TO_PUBLISH_LIST) JobBusyTime
 $PILOT_CONFIG
 END
 collectors=$(condor_config_val COLLECTOR_HOST 2>&1) ||
@@ -33,6 +34,7 @@ if [[ $PILOT_CONTAINERS == required && $(condor_config_val HAS_SINGULARITY 2>&1)
     end failed "Apptainer does not work here; it needs user namespaces, and no seccomp or AppArmor profile"
 fi
 reach_collector
+advertise PilotStartTime "$(date +%s)"
 
 on_silence() {
     [[ -s $logs/.startd_address ]] || end failed "HTCondor has not run for 10 minutes"

@@ -1,0 +1,143 @@
+"""What a pilot advertises, and which jobs it runs."""
+
+import shutil
+
+import pytest
+from pilot_launcher import SMALL, Launcher, job
+
+from lab import recipe
+from lab.host import run, wait_for
+from provisioner.model import Shape
+
+AWKWARD = {
+    "Macros": "$(NUM_CPUS) $ENV(HOME) $$(Cpus) $$ $(PILOT_GPUS) $RANDOM_CHOICE(a,b) `id` ${HOME}",
+    "Quotes": '"; Memory = 1; x = "\\" \'',
+    "Lines": "one\nSTART = false\r\n# two\t\x1b[31m",
+    "Slash": "C:\\new\\",
+    "Accents": " Zürich 東京 # @=end ",
+    "Empty": "",
+    "Log": "not the log directory",
+    "Real": 1e-7,
+    "Whole": -3,
+}
+
+
+@pytest.fixture
+def pilots(pool, namespace):
+    return Launcher(pool, namespace)
+
+
+def test_the_slot_is_the_shape_and_the_template(pilots, pool, namespace, sandbox):
+    for repository in ("oasis.opensciencegrid.org/data", "un-mounted.example.org"):
+        (sandbox.folder / "cvmfs" / repository).mkdir(parents=True)
+    namespace.enforce("privileged")  # for the host path
+    # The least scope, as a careless editor saves it.
+    namespace.set_token(f"\ufeff {pool.token('pilot', 'ADVERTISE_STARTD').strip()} \r\n")
+    backend = {
+        "job_filter": r'regexp("^a\\.b$", Label) /* a comment */',
+        "volumes": [{"mount_path": "/cvmfs", "host_path": str(sandbox.folder / "cvmfs")}],
+    }
+    shape = Shape(7, 1001, 333)
+    hidden = {"GPU_DISCOVERY_EXTRA": "-simulate:0,1"}
+    pilot = {"attributes": AWKWARD, "htcondor_config": hidden}
+    pilots.launch("odd", shape, pilot=pilot, backend=backend, change=lambda _: {"user": 54321})
+
+    ad = pilots.slot("odd")
+    assert (ad["Cpus"], ad["Memory"], ad["Disk"], ad["GPUs"]) == (7, 1001, 333 * 1024, 0)
+    assert ad["GLIDEIN_ToDie"] - ad["GLIDEIN_ToRetire"] == 24 * 3600
+    assert ad["HAS_CVMFS_oasis_opensciencegrid_org"] is ad["HAS_oasis_opensciencegrid_org"] is True
+    assert "HAS_CVMFS_un_mounted_example_org" not in ad
+    assert "CCBID=" in ad["MyAddress"]
+    assert pilots.disagreements("odd") == {}
+
+    assert not pool.condor(
+        "condor_status", "-direct", ad["MyAddress"], "-af", "Name", check=False
+    ).startswith("slot")
+
+    filtered = pool.submit(job("true", **{"+Label": '"axb"'}))
+    label = {"+Label": '"a.b"'}
+    trusts = "[ -s /etc/ssl/certs/ca-certificates.crt ]"
+    whole = pool.submit(job(trusts, request_cpus=7, request_memory=1001, request_disk="333M", **label))
+    pilots.completed(whole)
+    wait_for(lambda: pilots.slot("odd")["Cpus"] == 7, "the claim to end")
+    # Requests that are no multiple of anything, and fill the slot exactly.
+    pool.submit(job("sleep 1000", request_memory=143, request_disk=333 * 1024 // 7, queue=7, **label))
+    wait_for(lambda: len(pool.jobs("JobStatus == 2")) == 7, "seven jobs to share the pilot")
+    pilots.refused(filtered)
+
+
+def test_a_gpu_pilot_has_only_its_share_and_runs_only_gpu_jobs(pilots, pool, namespace):
+    namespace.add_resource()
+    pilots.launch(
+        "gpu",
+        SMALL._replace(cpus=2, gpus=1),
+        pilot={"htcondor_config": {"GPU_DISCOVERY_EXTRA": "-simulate:0,3"}},
+        backend={"flavors": {"gpu": {"gpu": "nvidia.com/gpu"}}},
+    )
+    ad = pilots.slot("gpu")
+    assert (ad["GPUs"], ad["TotalGPUs"]) == (1, 1)
+    plain = pool.submit(job("true"))
+    gpu = pool.submit(job("env | grep ^CUDA_VISIBLE_DEVICES=", request_gpus=1, gpus_minimum_capability=1))
+    pilots.completed(gpu)
+    pilots.refused(plain)
+
+
+def test_jobs_over_their_memory_or_disk_are_held(pilots, pool):
+    pilots.launch("strict", Shape(3, 1536, 768))
+    memory = pool.submit(job('python3 -c "import time; a = b\\"x\\" * 300_000_000; time.sleep(1000)"'))
+    disk = pool.submit(job("head -c 50M /dev/urandom >big; sleep 1000"))
+    modest = pool.submit(job("head -c 50M /dev/urandom >big; sleep 8; rm big", request_disk="DiskUsage"))
+
+    for cluster, subcode, remedy in (
+        (memory, 102, "raise request_memory"),
+        (disk, 104, "raise request_disk"),
+    ):
+        [ad] = wait_for(lambda: pool.jobs(f"ClusterId == {cluster} && JobStatus == 5"), "a hold")  # noqa: B023
+        assert ad["HoldReasonSubCode"] == subcode
+        assert remedy in ad["HoldReason"]
+    pilots.completed(modest)
+
+
+def test_reservation_and_duration(pilots, pool):
+    pilots.launch("large", Shape(2, 2048, 256), above=Shape(0, 1536, 0), pilot={"retirement": "1h"})
+    pilots.slot("large")
+    small = pool.submit(job("true", request_memory=1536, **{"+JobDurationCategory": '"Medium"'}))
+    long = pool.submit(job("true", request_memory=2000, **{"+JobDurationCategory": '"Long"'}))
+    pilots.refused(small)
+    pilots.refused(long)
+
+    pilots.completed(pool.submit(job("true", request_memory=1537, allowed_execute_duration=3600)))
+    pilots.completed(small)
+    assert [ad.get("NumJobStarts") for ad in pool.jobs()] == [0]
+    wait_for(lambda: pilots.slot("large")["JobStarts"] == 2, "the slot to count its jobs")
+
+
+def test_reservation_lapses(pilots, pool):
+    small = pool.submit(job("true"))
+    pilots.launch("large", above=Shape(0, 384, 0), idle=20, wait=600)
+    began = pilots.slot("large")["PilotStartTime"]
+    assert pilots.completed(small)["JobStartDate"] >= began + 10
+
+
+def test_container_jobs(pilots, pool, namespace, sandbox):
+    namespace.enforce("privileged")
+    pilots.launch("denied", pilot={"containers": "auto"}, change=lambda _: {"containers": False})
+    pilots.launch("nested", pilot={"containers": "required"})
+    assert pilots.slot("denied")["HasContainer"] is False
+    assert pilots.disagreements("nested") == {}
+
+    root = sandbox.folder / "root"
+    for folder in ("bin", "proc", "dev", "etc"):
+        (root / folder).mkdir(parents=True)
+    shutil.copy(recipe.NODE.path() / "usr/bin/busybox", root / "bin/sh")
+    (root / "only-in-the-container").touch()
+    sif = pool.schedd.home() / "tiny.sif"
+    tools = recipe.APPTAINER.path() / "bin"
+    run(tools / "apptainer", "build", sif, root, env={"PATH": str(tools)})
+    inside = "[ -e /only-in-the-container ] && ! [ -e /etc/pilot/token ] && echo $PWD >where"
+    modern = pool.submit(job(inside, container_image=sif.name))
+    older = pool.submit(job(inside, transfer_input_files=sif.name, **{"+SingularityImage": '"./tiny.sif"'}))
+
+    for cluster in (modern, older):
+        assert "nested" in pilots.completed(cluster)["LastRemoteHost"]
+    assert (pool.schedd.home() / "where").read_text() == "/srv\n"
