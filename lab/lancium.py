@@ -204,6 +204,7 @@ class Lancium:
             raise Refused(400, errors)
         if self.submit_status == 202:
             job.update(status="queued", submitted_at=_now())
+            self._advance()
         return Reply(self.submit_status, {})
 
     def _file_call(self, job: Job, call: str, request: Request) -> Reply:

@@ -24,8 +24,9 @@ def sealed(folder: Path) -> list[str]:
 class Slurm:
     """Its machine claims 64 cores, 256 GiB and four made-up `gpu:a100`.
 
-    Partitions: `batch` (the default, 3 days), `gpu` (3 days), `short` (10 minutes), and `waiting`,
-    which takes jobs and starts none. It keeps no accounts, and confines no job with cgroups.
+    Partitions: `batch` (the default, 3 days), `gpu` (3 days), `short` (10 minutes), `waiting`, which takes
+    jobs and starts none, and `urgent`, whose jobs preempt.
+    It keeps no accounts, and confines no job with cgroups.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -103,9 +104,13 @@ PropagateResourceLimits=NONE
 EnforcePartLimits=ALL
 MailProg=/bin/true
 MpiDefault=none
+PreemptType=preempt/partition_prio
+PreemptMode=CANCEL
+PreemptParameters=send_user_signal
 GresTypes=gpu
 NodeName={node.NAME} NodeAddr={node.ADDRESS} CPUs=64 RealMemory=262144 Gres=gpu:a100:4
-PartitionName=DEFAULT Nodes=ALL MaxTime=3-0
+PartitionName=DEFAULT Nodes=ALL MaxTime=3-0 GraceTime=60
+PartitionName=urgent PriorityTier=2
 PartitionName=batch Default=YES
 PartitionName=gpu
 PartitionName=short MaxTime=10

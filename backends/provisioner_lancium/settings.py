@@ -39,6 +39,8 @@ class LanciumSettings(BackendSettings[LanciumFlavor]):
     withdraw: bool = False
     """The API cannot delete a job only if it is still queued, so a pilot that has just started may be hit."""
 
+    planning_keys = BackendSettings.planning_keys | {"api_key_file"}
+
     def problems(self, flavor: str, pilot: PilotSettings) -> list[str]:
         found = []
         if pilot.profile != "native":

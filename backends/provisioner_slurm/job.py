@@ -44,20 +44,15 @@ def image_source(image: str) -> str:
 
 def batch_script(launch: Launch, settings: SlurmSettings, folder: str) -> str:
     program = launch.program
-    if not program.command:
-        raise Rejected('Apptainer must be told the image\'s command; use profile = "native"')
+    if program.files or not program.command:
+        raise Rejected('this image needs a writable root file system; use profile = "native"')
     options = settings.options(launch.pilot.group.flavor)
     scratch = quote(options.scratch_dir) if options.scratch_dir else '"${TMPDIR:-/tmp}"'
-    files = "".join(
-        f'printf %s {quote(text)} >"$work/file{number}"\n'
-        for number, text in enumerate(program.files.values())
-    )
     gpus = launch.pilot.group.shape.gpus
     arguments = [
         f"{quote(settings.apptainer)} exec --containall{' --nv' if gpus else ''}",
         f'--workdir "$work/tmp" --bind "$work/scratch":{quote(program.scratch_path)}',
         f"--pwd {quote(program.scratch_path)} --bind {quote(f'{folder}/token:{program.token_path}:ro')}",
-        *(f'--bind "$work/file{number}":{quote(path)}:ro' for number, path in enumerate(program.files)),
         join([*options.apptainer_options, image_source(program.image)]),
         # Apptainer's own ways to set a variable split it at commas, or evaluate it.
         'env ${CUDA_VISIBLE_DEVICES+"CUDA_VISIBLE_DEVICES=$CUDA_VISIBLE_DEVICES"}' if gpus else "env",
@@ -79,7 +74,6 @@ work=
 trap finish EXIT
 {options.setup}
 work=$(mktemp -d -p {scratch} pilot.XXXXXXXX) && mkdir "$work/scratch" "$work/tmp" || exit
-{files}\
 # A site's default mounts could show the state folder to the pilot's jobs.
 unset {{APPTAINER,SINGULARITY}}_{{BIND,BINDPATH,MOUNT}}
 {container} &

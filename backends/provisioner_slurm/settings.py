@@ -90,6 +90,8 @@ class SlurmSettings(BackendSettings[SlurmFlavor], JobOptions):
     apptainer: Text = "apptainer"
     """The program, on the compute nodes."""
 
+    planning_keys = BackendSettings.planning_keys | {"command_prefix"}
+
     def options(self, flavor: str) -> JobOptions:
         table = self.flavors.get(flavor) or SlurmFlavor()
         return JobOptions.model_construct(
@@ -101,6 +103,8 @@ class SlurmSettings(BackendSettings[SlurmFlavor], JobOptions):
 
     def problems(self, flavor: str, pilot: PilotSettings) -> list[str]:
         options, found = self.options(flavor), []
+        if pilot.profile != "native":
+            found.append(f'flavor {flavor}: the image is read-only in Apptainer; use profile = "native"')
         needed = pilot.lifetime + pilot.retirement + pilot.grace_period + EARLY_SIGNAL
         if options.time_limit and options.time_limit < needed:
             found.append(

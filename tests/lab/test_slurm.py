@@ -147,7 +147,7 @@ def test_the_container_gets_its_text_token_and_gpus_and_nothing_else(site):
     backend = site.backend(
         command_prefix=ssh, flavors={"gpu": {"gpu": "gpu"}}, setup="export APPTAINER_BIND=/var"
     )
-    launch = site.launch(flavor="gpu", shape=(1, 256, 256, 2), env={"TEXT": text}, files={"/etc/note": text})
+    launch = site.launch(flavor="gpu", shape=(1, 256, 256, 2), env={"TEXT": text})
     backend.launch(launch)
     assert [pilot.state for pilot in backend.observe().pilots] == [State.QUEUED]
     assert stat.S_IMODE((site.folders / "p1/token").stat().st_mode) == 0o600
@@ -157,13 +157,13 @@ def test_the_container_gets_its_text_token_and_gpus_and_nothing_else(site):
         with suppress(OSError):
             assert TOKEN.encode() not in listing.read_bytes() + listing.with_name("environ").read_bytes()
     assert TOKEN not in site.slurm.run("scontrol", "write", "batch_script", site.field("p1", "i"), "-")
-    show = f"""printf %s "$TEXT"; cat /etc/note /etc/token
+    show = f"""printf %s "$TEXT"; cat /etc/token
         echo $(id -u) $CUDA_VISIBLE_DEVICES ${{OURS-clean}}
         [ -e {site.folders} ] || echo hidden"""
     site.finish("p1", "last words", 3, first=show)
     pilot = ended(backend)
     assert (pilot.ending.detail, pilot.node) == ("exit code 3: last words", "lab")
-    assert f"{text}{text}{TOKEN}\n2002 0,1 clean\nhidden\n" in backend.report(pilot).log
+    assert f"{text}{TOKEN}\n2002 0,1 clean\nhidden\n" in backend.report(pilot).log
     assert not (site.folders / "p1/token").exists()
     assert not site.scratch.parent.exists()
 

@@ -22,6 +22,7 @@ SIGTERM = '{"cause": "sigterm", "jobs_run": 1, "busy_seconds": 1}'
         ({"sbatch_options": ["-C avx512"]}, "one long option"),
         ({"sbatch_options": ["--array=1-9"]}, "tracking of pilots"),
         ({"time_limit": "48h"}, "90 s early"),
+        ({"pilot": {"profile": "prp"}}, "read-only in Apptainer"),
         ({"exclusive": True}, "size in `shapes`"),
         ({"flavors": {"g": {"gpu": "gpu:a100:2"}}}, "without a count"),
         ({"flavors": {"g": {"gpu": "gpu:2"}}}, "without a count"),
