@@ -10,8 +10,7 @@ from typing import Any
 import requests
 from tenacity import Retrying, retry_if_exception, stop_after_attempt, stop_before_delay, wait_exponential
 
-from provisioner.backend import BackendError, Rejected
-from provisioner_lancium.secret import read_secret
+from provisioner.backend import BackendError, Rejected, read_secret
 
 RENEW_BEFORE = 60  # seconds before an access token expires
 

@@ -22,11 +22,11 @@ from provisioner.backend import (
     Refusal,
     Rejected,
     State,
+    read_secret,
 )
 from provisioner_lancium.api import Api, ApiError
 from provisioner_lancium.checks import problems_of
 from provisioner_lancium.jobs import TOKEN_FILE, Job, ending_of, in_blocks, job_for, moment, pilot_named
-from provisioner_lancium.secret import read_secret
 from provisioner_lancium.settings import LanciumSettings
 
 WAITING = ("created", "submitted", "queued", "ready")

@@ -25,12 +25,12 @@ from provisioner.backend import (
     PilotReport,
     Rejected,
     State,
+    read_secret,
     write_identity,
 )
 from provisioner_slurm import shell
 from provisioner_slurm.job import batch_script, sbatch_command
 from provisioner_slurm.reading import NAME, SQUEUE, Record, ended, parse_listing, pilot_of
-from provisioner_slurm.secret import read_secret
 from provisioner_slurm.settings import SlurmSettings
 
 ENDINGS_PER_CYCLE = 200

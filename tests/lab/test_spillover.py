@@ -26,14 +26,16 @@ def lancium(sandbox):
 
 def table(site, pool, image, name, **changes):
     pilot = {"image": image, "attributes": {"GLIDEIN_Site": name}}
+    pilot["htcondor_config"] = {"SEC_USE_FAMILY_SESSION": False}
     return {**site.backend_settings(pool.pilot_token_file), "pilot": pilot, **changes}
 
 
 def gated_jobs(pool, count):
     """Jobs that run until `open_gate`, and record where."""
+    ask = "/usr/libexec/condor/condor_chirp get_job_attr Go"
     pool.submit(
         f"""{SMALL}executable = /bin/sh
-        arguments = "-c 'until /usr/libexec/condor/condor_chirp get_job_attr Go | grep -q true; do sleep 2; done'"
+        arguments = "-c 'until {ask} | grep -q true; do sleep 2; done'"
         +WantIOProxy = true
         +Go = false
         job_machine_attrs = GLIDEIN_Site
