@@ -1,0 +1,108 @@
+"""Pilots as pods on EKS. It reads AWS and changes nothing there: the cluster's autoscaler adds the nodes."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from provisioner.backend import BackendError, BackendSettings, Finding, Launch, Pilot
+from provisioner_eks import checks
+from provisioner_eks.aws import Aws
+from provisioner_eks.cached import Cached, Reading
+from provisioner_eks.ceilings import ceilings
+from provisioner_eks.credentials import EksCredentials
+from provisioner_eks.flavors import placements
+from provisioner_eks.fleet import FleetReader
+from provisioner_eks.settings import EksSettings
+from provisioner_kubernetes import manifests
+from provisioner_kubernetes.api import Json
+from provisioner_kubernetes.backend import ClusterBackend, Survey
+from provisioner_kubernetes.credentials import Credentials
+
+FLEET_FRESH_FOR, FLEET_USABLE_FOR = 60, 900
+# A pilot ends itself when it is idle, so its node is never held for long without work.
+NO_SCALE_DOWN = {
+    "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
+    "karpenter.sh/do-not-disrupt": "true",
+}
+
+
+class EksBackend(ClusterBackend[EksSettings]):
+    settings_model: ClassVar[type[BackendSettings[Any]]] = EksSettings
+
+    def __init__(self, name: str, settings: EksSettings, service: str) -> None:
+        self._aws = Aws(settings)
+        super().__init__(name, settings, service)
+        reader = FleetReader(self._aws, settings)
+        self._fleet = Cached(
+            "the node groups",
+            lambda: Reading(reader.read(), FLEET_FRESH_FOR, FLEET_USABLE_FOR),
+            settings.timeout,
+        )
+
+    def credentials(self) -> Credentials:
+        return EksCredentials(self._aws, self.settings)
+
+    def survey(self, pilots: Sequence[Pilot]) -> Survey:
+        settings, fleet = self.settings, self._fleet.get()
+        found, left_out = placements(self.name, settings, fleet)
+        offers = [each.offer for each in found]
+        if settings.flavors or not settings.uses_node_groups:
+            settled = {*left_out, *(offer.flavor.name for offer in offers)}
+            offers += [
+                replace(offer, flavor=replace(offer.flavor, rank=len(found), note="from the settings alone"))
+                for offer in self.configured_offers
+                if offer.flavor.name not in settled
+            ]
+        warnings = [*fleet.warnings, *(f"flavor {name} is left out: {why}" for name, why in left_out.items())]
+        used = (each.group for each in found if each.group)
+        warnings += (f"node group {group.name} reports {issue}" for group in used for issue in group.health)
+        if not (offers or left_out):
+            warnings.append(
+                "no managed node group has GPUs; set `node_groups`, or give a flavor `instance_types`"
+            )
+        if self._fleet.error:
+            warnings.append(f"the node groups are as they were last read, since {self._fleet.error}")
+        return Survey(offers, ceilings(found, fleet.free_addresses, settings), list(dict.fromkeys(warnings)))
+
+    def template(self, launch: Launch) -> Json:
+        if not self._offers:  # not observed yet, and the settings alone do not say where a pod belongs
+            self._offers = {offer.flavor.name: offer for offer in self.survey(()).offers}
+        made = super().template(launch)
+        made["metadata"]["annotations"] = NO_SCALE_DOWN | made["metadata"]["annotations"]
+        if self.settings.prefer and self._by_karpenter(launch):
+            kind = {"key": "karpenter.sh/capacity-type", "operator": "In", "values": [self.settings.prefer]}
+            affinity = made["spec"]["affinity"]["nodeAffinity"]
+            key = "preferredDuringSchedulingIgnoredDuringExecution"
+            affinity[key] = [
+                *affinity.get(key, ()),
+                {"weight": 50, "preference": {"matchExpressions": [kind]}},
+            ]
+        return made
+
+    def _by_karpenter(self, launch: Launch) -> bool:
+        table = self.settings.flavors.get(launch.pilot.group.flavor)
+        return bool(table and table.instance_types)
+
+    def check(self, launches: Sequence[Launch]) -> Iterable[Finding]:
+        try:
+            found, left_out = placements(self.name, self.settings, self._fleet.get())
+        except BackendError as error:
+            return [Finding("AWS", str(error), checks.AWS_REMEDY)]
+        findings = [checks.reworded(each, self.settings) for each in super().check(launches)]
+        for name, why in left_out.items():
+            if name in self.settings.flavors or name in (self.settings.node_groups or ()):
+                findings.append(Finding(f"flavor {name}", why, "correct the settings or the node group"))
+        for placement in found:
+            if group := placement.group:
+                findings += [checks.node_role(group), *checks.scale_from_zero(placement, group)]
+        return list(dict.fromkeys([*findings, *self._check_pods(launches)]))
+
+    def _check_pods(self, launches: Sequence[Launch]) -> Iterator[Finding]:
+        with suppress(BackendError):  # the Kubernetes checks have said why
+            for launch in launches:
+                pod = manifests.pod_manifest(launch.pilot.name, self.template(launch))
+                spec = self.api.call("POST", self.api.path("pods"), pod, dryRun="All")["spec"]
+                yield from checks.admitted_pod(
+                    launch.pilot.group.flavor, spec, karpenter=self._by_karpenter(launch)
+                )

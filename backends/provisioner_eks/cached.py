@@ -1,0 +1,75 @@
+"""What AWS said, read again in the background so that no caller waits past its deadline."""
+
+import math
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from provisioner.backend import BackendError
+from provisioner_kubernetes.deadline import time_left, within
+
+T = TypeVar("T")
+
+RETRY_AFTER = 15
+ABANDON_AFTER = 300  # a credential helper can hang for ever
+
+
+@dataclass(frozen=True, repr=False)
+class Reading(Generic[T]):
+    value: T
+    fresh_for: float  # after this it is read again, and used meanwhile
+    usable_for: float
+
+
+class Cached(Generic[T]):
+    """The SDK's timeouts bound single reads, and not its search for credentials. So loads get a thread."""
+
+    def __init__(self, what: str, load: Callable[[], Reading[T]], timeout: float) -> None:
+        self._what, self._load, self._timeout = what, load, timeout
+        self._lock = threading.Lock()
+        self._reading: Reading[T] | None = None
+        self._attempt: Future[T] = Future()
+        self._read_at = self._next_attempt = -math.inf
+        self.error = ""  # why the latest attempt failed
+
+    def get(self) -> T:
+        with self._lock:
+            now, reading = time.monotonic(), self._reading
+            age = now - self._read_at
+            if not (reading and age < reading.fresh_for) and now >= self._next_attempt:
+                self._attempt, self._next_attempt = Future(), now + ABANDON_AFTER
+                threading.Thread(target=self._run, args=(self._attempt,), daemon=True).start()
+            if reading and age < reading.usable_for:
+                return reading.value
+            attempt = self._attempt
+        with within(self._timeout):
+            try:
+                error = attempt.exception(time_left())
+            except TimeoutError:
+                raise BackendError(f"AWS did not give {self._what} in time") from None
+        if error:
+            raise BackendError(str(error))
+        return attempt.result()
+
+    def discard(self, older_than: float) -> None:
+        with self._lock:
+            if time.monotonic() - self._read_at >= older_than:
+                self._reading = None
+
+    def _run(self, attempt: Future[T]) -> None:
+        began = time.monotonic()
+        try:
+            reading = self._load()
+        except Exception as error:
+            known = isinstance(error, BackendError)
+            with self._lock:
+                self.error = str(error) if known else f"{self._what} cannot be read: {error!r}"
+                self._next_attempt = time.monotonic() + RETRY_AFTER
+                attempt.set_exception(BackendError(self.error))
+        else:
+            with self._lock:
+                self._reading, self._read_at, self._next_attempt, self.error = reading, began, -math.inf, ""
+                attempt.set_result(reading.value)
