@@ -12,7 +12,7 @@ from provisioner.cli.common import DEFAULT_SETTINGS, Failure, JsonOption, Settin
 from provisioner.cli.tables import print_report
 from provisioner.config.loading import load
 from provisioner.config.settings import Settings
-from provisioner.service import http, journal
+from provisioner.service import http, journal, logs
 from provisioner.service.cycle import Cycle
 from provisioner.service.daemon import Daemon
 from provisioner.service.report import report
@@ -30,7 +30,7 @@ def run(
 ) -> None:
     """Run the service."""
     settings = load(config)
-    journal.configure(settings.service.log_format)
+    logs.configure(settings.service.log_format)
     if once:
         _conclude(asyncio.run(_once(config, settings, dry_run)), as_json)
     else:
@@ -44,10 +44,11 @@ def plan(config: SettingsOption = DEFAULT_SETTINGS, as_json: JsonOption = False)
 
 async def _serve(path: Path, settings: Settings, dry_run: bool) -> None:
     daemon = Daemon(path, settings, dry_run=dry_run)
-    daemon.observers.append(journal.Journal())
+    daemon.observers.append(journal.Journal(dry_run=dry_run))
+    routes = http.Routes(daemon)
     if listen := settings.service.listen:
         try:
-            http.serve(listen, http.Routes(daemon))
+            http.serve(listen, routes)
         except OSError as error:
             await daemon.close()
             raise Failure(f"cannot listen on {listen}: {error.strerror}; change [service] listen") from None

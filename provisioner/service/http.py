@@ -2,18 +2,45 @@
 
 import asyncio
 import json
+import logging
 import socket
+import sys
 import threading
+import time
 from collections.abc import Callable, Mapping
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from importlib.resources import files
+from socketserver import TCPServer
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, urlsplit
 
+from provisioner.service.accounts import Accounts
+from provisioner.service.cycle import Cycle
 from provisioner.service.daemon import Daemon
 from provisioner.service.explain import NotFound, explain_job, explain_pilot
-from provisioner.service.report import report
+from provisioner.service.history import History
+from provisioner.service.metrics import CONTENT_TYPE, Metrics
+from provisioner.service.report import Json, report
+from provisioner.service.sources import describe
+
+log = logging.getLogger(__name__)
 
 EXPLAIN_TIMEOUT = 60
+_PAGE = {
+    "/": ("index.html", "text/html"),
+    "/page.css": ("page.css", "text/css"),
+    "/page.js": ("page.js", "text/javascript"),
+    "/chart.js": ("chart.js", "text/javascript"),
+    "/icon.svg": ("icon.svg", "image/svg+xml"),
+}
+_HEADERS = {
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-store",
+    # The page loads only its own files, and the browser refuses to make markup of any string.
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self';"
+    " connect-src 'self'; base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'",
+}
 
 
 class Reply(NamedTuple):
@@ -26,11 +53,24 @@ def json_reply(document: object, status: int = 200) -> Reply:
     return Reply(status, json.dumps(document).encode() + b"\n")
 
 
+def _file(name: str, content_type: str, _: Mapping[str, str]) -> Reply:
+    body = files("provisioner.service").joinpath("page", name).read_bytes()
+    return Reply(200, body, f"{content_type}; charset=utf-8")
+
+
 class Routes:
+    """Also sets up what watches the daemon's cycles on the routes' behalf."""
+
     def __init__(self, daemon: Daemon) -> None:
         self._daemon = daemon
+        self._history, metrics = History(), Metrics(daemon)
+        daemon.observers += [self._history, Accounts(metrics.registry)]
+        self._reported: tuple[Cycle, Json] | None = None
+        self._reporting = threading.Lock()
         self._explaining = threading.Semaphore(2)  # each costs a schedd or a backend a query
         self.table: dict[str, Callable[[Mapping[str, str]], Reply]] = {
+            **{route: partial(_file, *file) for route, file in _PAGE.items()},
+            "/metrics": lambda _: Reply(200, metrics.text(), CONTENT_TYPE),
             "/healthz": lambda _: self._probe(daemon.is_healthy()),
             "/readyz": lambda _: self._probe(daemon.is_ready()),
             "/status": self._status,
@@ -44,13 +84,39 @@ class Routes:
         daemon = self._daemon
         if not daemon.latest:
             return json_reply({"error": "the first cycle has not ended yet"}, 503)
-        document = report(daemon.latest)
-        document.update(healthy=daemon.is_healthy(), dry_run=daemon.dry_run)
+        document = self._report(daemon.latest)
+        document = document | {
+            "healthy": daemon.is_healthy(),
+            "dry_run": daemon.dry_run,
+            "age_s": round(max(0, time.time() - document["time"]), 1),
+            "warnings": list(document["warnings"]),
+            "history": self._history.columns(),
+        }
         if daemon.reload_error:
             document["warnings"].append(f"new settings were refused: {daemon.reload_error}")
         if daemon.election and daemon.election.error:
             document["warnings"].append(f"the lease cannot be renewed: {daemon.election.error}")
         return json_reply(document)
+
+    def _report(self, cycle: Cycle) -> Json:
+        """Made once for a cycle, however many ask."""
+        with self._reporting:
+            if not self._reported or self._reported[0] is not cycle:
+                self._reported = (cycle, report(cycle))
+            return self._reported[1]
+
+    def answer(self, target: str) -> Reply:
+        try:
+            url = urlsplit(target)
+        except ValueError:
+            return json_reply({"error": "that is not a URL"}, 400)
+        if url.path not in self.table:
+            return json_reply({"error": "no such route; try /, /status or /metrics"}, 404)
+        try:
+            return self.table[url.path](dict(parse_qsl(url.query)))
+        except Exception as error:
+            log.error("%s failed: %s", url.path, describe(error), exc_info=error)
+            return json_reply({"error": "the service failed to answer; see its log"}, 500)
 
     def _explain(self, query: Mapping[str, str]) -> Reply:
         daemon, cycle = self._daemon, self._daemon.latest
@@ -81,15 +147,12 @@ def serve(listen: str, routes: Routes) -> ThreadingHTTPServer:
         timeout = 10
 
         def do_GET(self) -> None:
-            url = urlsplit(self.path)
-            route = routes.table.get(url.path)
-            reply = (
-                route(dict(parse_qsl(url.query))) if route else json_reply({"error": "no such route"}, 404)
-            )
+            reply = routes.answer(self.path)
             self.send_response(reply.status)
             self.send_header("Content-Type", reply.content_type)
             self.send_header("Content-Length", str(len(reply.body)))
-            self.send_header("X-Content-Type-Options", "nosniff")
+            for name, value in _HEADERS.items():
+                self.send_header(name, value)
             self.end_headers()
             if self.command == "GET":
                 self.wfile.write(reply.body)
@@ -102,6 +165,13 @@ def serve(listen: str, routes: Routes) -> ThreadingHTTPServer:
     class Server(ThreadingHTTPServer):
         address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         block_on_close = False
+        request_queue_size = 64
+
+        def server_bind(self) -> None:
+            TCPServer.server_bind(self)  # HTTPServer's own looks the host's name up, which can hang
+
+        def handle_error(self, request: Any, client_address: Any) -> None:
+            log.debug("a client went away", exc_info=sys.exception())  # the default prints a traceback
 
     server = Server((host.strip("[]"), int(port)), Handler)
     threading.Thread(target=server.serve_forever, daemon=True).start()

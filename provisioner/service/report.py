@@ -1,11 +1,14 @@
 """A cycle as JSON: what `plan --json` prints and `/status` serves."""
 
+import heapq
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from provisioner.model import Group, Pilot, State
 from provisioner.planning.backoff import Pauses
+from provisioner.planning.evidence import Live
+from provisioner.planning.reasons import describe
 from provisioner.planning.results import GroupPlan, Waiting, Why
 from provisioner.service.cycle import Cycle
 
@@ -13,6 +16,13 @@ Json = dict[str, Any]
 MOST_ROWS = 200  # of unserved jobs; the rest are summed by reason
 MOST_PILOTS = 50
 TOKEN_WARNING = 7 * 86400  # before a token is too short for a new pilot's life
+
+_KINDS = {
+    "coming": {"pilot_on_its_way", "pilot_ready"},
+    "paced": {"trial", "first_burst", "ramp", "short_jobs", "min_job_wait", "not_evaluated"},
+    "fault": {"rejected", "refused", "launch_failed", "backend_unread", "schedd_unread", "no_flavor"}
+    | {"pilots_failing", "pilots_unclaimed"},
+}
 
 
 def report(cycle: Cycle) -> Json:
@@ -23,14 +33,16 @@ def report(cycle: Cycle) -> Json:
     for live in cycle.evidence.live.values():
         states[live.pilot.group][live.state] += 1
     groups = sorted({*cycle.plan.groups, *states, *filter(None, by_group)})
-    ended = sorted(cycle.evidence.ended.values(), key=lambda pilot: -pilot.created)
+    ended = heapq.nlargest(MOST_PILOTS, cycle.evidence.ended.values(), key=lambda pilot: pilot.created)
     pauses = Pauses(cycle.snapshot.now, cycle.settings.scaling, cycle.evidence)
     return {
         "service": cycle.settings.service.name,
         "time": cycle.snapshot.now,
         "acting": cycle.acted,
         "idle_jobs": sum(waiting.jobs for waiting in cycle.plan.waiting),
+        "running_jobs": sum(live.slot.running for live in cycle.evidence.live.values() if live.slot),
         "pilots": _states(sum(states.values(), Counter())),
+        "reasons": _reasons(cycle.plan.waiting),
         "groups": [_group(g, cycle.plan.groups.get(g, GroupPlan()), by_group[g], states[g]) for g in groups],
         "unserved": _unserved(by_group[None]),
         "sources": [
@@ -50,10 +62,53 @@ def report(cycle: Cycle) -> Json:
             for f in observation.flavors
         ],
         "removals": [{"pilot": each.pilot.name, "reason": each.reason} for each in cycle.plan.removals],
-        "ended": [pilot_json(pilot) for pilot in ended[:MOST_PILOTS]],
+        "live": [
+            pilot_json(live.pilot, live.state)
+            | {"problem": live.problem or None, "running_jobs": live.slot.running if live.slot else 0}
+            for live in heapq.nsmallest(MOST_PILOTS, cycle.evidence.live.values(), key=_troubled_first)
+        ],
+        "ended": [pilot_json(pilot) for pilot in ended],
+        "poll_interval_s": cycle.settings.service.poll_interval,
         "negotiation_period_s": cycle.snapshot.pool.negotiation_period,
         "warnings": list(warnings(cycle)),
     }
+
+
+def kind_of(reason: str, *, served: bool) -> str:
+    """How much a reason should worry the operator. `served` is whether some flavor could run the jobs."""
+    kinds = (kind for kind, reasons in _KINDS.items() if reason in reasons)
+    return next(kinds, "limited" if served else "unserved")
+
+
+def example(waiting: Waiting) -> str | None:
+    """A job to give to `provisioner explain`."""
+    job_class = waiting.job_class
+    return f"{job_class.schedd}#{job_class.first_job}" if job_class.first_job else None
+
+
+def _reasons(waiting: Iterable[Waiting]) -> list[Json]:
+    by_reason = defaultdict(list)
+    for each in waiting:
+        by_reason[each.why.reason].append(each)
+    rows: list[Json] = []
+    for reason, some in by_reason.items():
+        largest, words = max(some, key=lambda each: each.jobs), describe(reason)
+        rows.append(
+            {
+                "reason": reason,
+                "kind": kind_of(reason, served=largest.group is not None),
+                "idle_jobs": sum(each.jobs for each in some),
+                "meaning": words.meaning,
+                "remedy": words.operator or None,
+                "detail": largest.why.detail or None,
+                "example": example(largest),
+            }
+        )
+    return sorted(rows, key=lambda row: (row["kind"] != "fault", -row["idle_jobs"]))
+
+
+def _troubled_first(live: Live) -> tuple[bool, float, str]:
+    return not live.problem, -live.pilot.created, live.pilot.name
 
 
 def group_json(group: Group) -> Json:
@@ -104,8 +159,8 @@ def _unserved(waiting: Iterable[Waiting]) -> list[Json]:
     examples: dict[Why, str] = {}
     for each in waiting:
         jobs[each.why] += each.jobs
-        if each.job_class.first_job:
-            examples.setdefault(each.why, f"{each.job_class.schedd}#{each.job_class.first_job}")
+        if job := example(each):
+            examples.setdefault(each.why, job)
     for why, _ in jobs.most_common()[MOST_ROWS:]:
         count = jobs.pop(why)
         jobs[Why(why.reason, "various")] += count
@@ -128,7 +183,7 @@ def warnings(cycle: Cycle) -> Iterator[str]:
             f"backend {name}: {text}" for text in (*observation.warnings, cycle.errors.get(name)) if text
         )
         policies = [settings.policy(flavor.id) for flavor in observation.flavors]
-        life = max((policy.pilot.lifetime + policy.pilot.retirement for policy in policies), default=0)
+        life = longest_life(cycle, name)
         if (at := cycle.token_expiry.get(name)) and at - snapshot.now < life + TOKEN_WARNING:
             yield f"backend {name}: the pilots' token {_expires(at - snapshot.now)}; replace it"
         if period and any(policy.idle_timeout(period) < 2 * period for policy in policies):
@@ -136,6 +191,11 @@ def warnings(cycle: Cycle) -> Iterator[str]:
                 f"backend {name}: idle_timeout is under two negotiation cycles of {period:.0f} s,"
                 ' so pilots may leave before their first match; set it to "auto"'
             )
+
+
+def longest_life(cycle: Cycle, backend: str) -> float:
+    pilots = (cycle.settings.policy(flavor.id).pilot for flavor in cycle.snapshot.backends[backend].flavors)
+    return max((pilot.lifetime + pilot.retirement for pilot in pilots), default=0)
 
 
 def _expires(seconds: float) -> str:
