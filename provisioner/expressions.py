@@ -9,7 +9,7 @@ _TOKEN = re.compile(
       | (?P<name>[A-Za-z_]\w*|'(?:[^'\\]|\\.)*')
       | (?P<number>\d[\w.]*)
       | (?P<space>\s+)
-      | (?P<symbol>=\?=|=!=|&&|\|\||.)""",
+      | (?P<symbol>==|=\?=|=!=|&&|\|\||.)""",
     re.VERBOSE | re.DOTALL | re.ASCII,
 )
 _KEYWORDS = frozenset({"true", "false", "undefined", "error", "is", "isnt"})

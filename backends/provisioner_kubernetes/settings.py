@@ -56,7 +56,7 @@ class ClusterSettings(BackendSettings[F], PodSettings, Generic[F]):
     inherit: Inherit | None = None
     """Count the legacy provisioner's live pods as pilots, during a hand-over."""
 
-    planning_keys = BackendSettings.planning_keys | {"discover", "inherit"}
+    planning_keys = BackendSettings.planning_keys | {"discover", "inherit", "kubeconfig", "context"}
 
     @property
     def virtual_kubelet(self) -> VirtualKubelet | None:

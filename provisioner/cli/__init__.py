@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from provisioner.cli import checking, explaining, running, starting
+from provisioner.cli import checking, explaining, importing, running, starting, status
 from provisioner.cli.common import Failure
 from provisioner.config.loading import SettingsError
 from provisioner.service.sources import describe
@@ -23,9 +23,12 @@ app = typer.Typer(
 app.command()(running.run)
 app.command()(running.plan)
 app.command()(checking.check)
+app.command()(status.status)
 app.command()(explaining.explain)
 app.command()(checking.render)
 app.command()(starting.init)
+app.command()(starting.schema)
+app.command()(importing.import_config)
 
 
 def _print_version(wanted: bool) -> None:
@@ -43,7 +46,7 @@ def _options(
 
 def main() -> None:
     try:
-        app()
+        app(prog_name="provisioner")
     except Exception as error:
         if os.environ.get("PROVISIONER_DEBUG"):
             raise

@@ -1,9 +1,12 @@
-"""`init`."""
+"""`init` and `schema`."""
 
 import json
 from typing import Annotated
 
 import typer
+
+from provisioner.cli.common import print_json
+from provisioner.config.schema import json_schema
 
 _STARTER = """\
 # Settings for pilot-provisioner. `provisioner check` tests them; docs/settings.md has every key.
@@ -39,3 +42,8 @@ def init(
     print(
         _STARTER.format(**{key: json.dumps(text, ensure_ascii=False) for key, text in values.items()}), end=""
     )
+
+
+def schema() -> None:
+    """Print a JSON Schema of the settings, for editors."""
+    print_json(json_schema())

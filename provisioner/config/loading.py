@@ -87,6 +87,13 @@ def validate(document: Mapping[str, Any], path: Path) -> Settings:
     settings = table(Settings, {**document, "backends": backends})
     if settings:
         problems.extend(dict.fromkeys(_conflicts(settings, set(tables))))
+    if not (isinstance(pilot := document.get("pilot", {}), dict) and "image" in pilot):
+        problems.extend(
+            f"[pilot] image: is required; set it there, or in [backends.{name}.pilot]"
+            for name, backend in backends.items()
+            if not backend.pilot.image
+            and not all(f.pilot.image for f in backend.flavors.values() or [backend])
+        )
     if problems or not settings:
         raise SettingsError(path, problems)
     return settings
@@ -98,8 +105,6 @@ def _conflicts(settings: Settings, backend_names: set[str]) -> Iterator[str]:
     for name, backend in settings.backends.items():
         for flavor in backend.flavors or [DEFAULT_FLAVOR]:
             pilot = settings.policy(FlavorId(name, flavor)).pilot
-            if not pilot.image:
-                yield f"[pilot] image: is required; set it there, or in [backends.{name}.pilot]"
             yield from (f"[pilot] {problem}" for problem in pilot.problems())
             yield from (f"[backends.{name}] {problem}" for problem in backend.problems(flavor, pilot))
 

@@ -1,6 +1,7 @@
 """The whole settings file, and what it comes to for one flavor."""
 
 import hashlib
+import json
 import re
 from dataclasses import dataclass
 from functools import cached_property
@@ -132,5 +133,5 @@ class Settings(Table):
             table.model_dump(exclude_defaults=True, exclude={"pilot", *table.planning_keys})
             for table in (backend, flavor)
         ]
-        revision = hashlib.sha256(repr(content).encode()).hexdigest()[:8]
+        revision = hashlib.sha256(json.dumps(content, sort_keys=True, default=str).encode()).hexdigest()[:8]
         return FlavorPolicy(backend, flavor, pilot, job_filter, revision)

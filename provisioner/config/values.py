@@ -1,5 +1,6 @@
 """The kinds of value that settings have: durations, sizes, paths, expressions, names."""
 
+import os
 import re
 from pathlib import Path
 from typing import Annotated, Any
@@ -59,7 +60,11 @@ def parse_size(value: object) -> int:
 
 def _path(path: Path, info: ValidationInfo) -> Path:
     base: Path = (info.context or {}).get("base", Path())
-    return base / Path(str(path).strip()).expanduser()
+    path = Path(str(path).strip()).expanduser()
+    loaded = os.environ.get("CREDENTIALS_DIRECTORY")  # by systemd's LoadCredential
+    if loaded and len(path.parts) == 1 and (loaded / path).is_file():
+        return loaded / path
+    return base / path
 
 
 def _expression(text: str) -> str:
@@ -105,7 +110,7 @@ Text = Annotated[str, Field(min_length=1), BeforeValidator(_text)]
 Name = Annotated[Text, AfterValidator(_name)]
 """Safe in a label, a file name or a command line."""
 FilePath = Annotated[Path, AfterValidator(_path)]
-"""Relative to the settings file."""
+"""Relative to the settings file, or the name of a systemd credential."""
 Expression = Annotated[str, AfterValidator(_expression)]
 Pattern = Annotated[Text, AfterValidator(_pattern)]
 AnyCase = BeforeValidator(_word)

@@ -111,21 +111,21 @@ class _Fitter:
         return min(fits, key=lambda fit: (_BEST_FIRST.index(fit.verdict), fit.reason == "too_large"))
 
     def _own_shape(self, job: Job, slot: Slot) -> Shape:
-        """The smallest shape that holds what the job asks of a slot of that shape."""
+        """A shape that holds what the job asks of a slot of that shape, from what it asks of none."""
         largest = self._flavor.max
-        need = [0, 0, 0, min(1, largest.gpus)]
-        against: Slot | None = None
-        shape = None
-        for _ in range(5):
+
+        def asked_of(against: Slot | None) -> Shape:
+            need = [0, 0, 0, 0]
             for dimension in range(len(need)):
                 with contextlib.suppress(Unsizable):
-                    asked = min(job.request(dimension, against), largest[dimension])
-                    need[dimension] = max(need[dimension], asked)
-            if shape == (shape := sizes.round_up(Shape(*need), largest)):
-                break
-            against = slot.sized(shape)
-        assert shape
-        return shape
+                    need[dimension] = min(job.request(dimension, against), largest[dimension])
+            return sizes.round_up(Shape(*need)._replace(gpus=need[3] or min(1, largest.gpus)), largest)
+
+        shapes = [asked_of(None)]
+        while len(shapes) < 6 and (shape := asked_of(slot.sized(shapes[-1]))) not in shapes:
+            shapes.append(shape)
+        # A request that swings with the slot's size gets the largest that it asked for.
+        return shapes[-1] if shape == shapes[-1] else Shape(*map(max, *shapes, shape))
 
     def _at(self, job: Job, slot: Slot, shape: Shape, *, grow: bool) -> Fit:
         try:
@@ -205,5 +205,5 @@ def _combined(paper: Fit, real: list[Fit]) -> Fit:
         return accepted
     if paper.verdict is Verdict.NO or not real or real[0].verdict is Verdict.UNKNOWN:
         return paper
-    detail = f"{real[0].detail} on real pilots"
+    detail = f"real pilots show that {real[0].detail}"
     return replace(paper, verdict=Verdict.NO, reason=real[0].reason, detail=detail, learned=True)

@@ -25,6 +25,7 @@ _LONGEST_CLAUSE = 300
 # A job gets these once it has run. Until then they look like attributes of the slot.
 _SET_LATER = frozenset({"memoryusage", "residentsetsize", "currenttime", "numjobstarts", "lastremotehost"})
 
+_NO_SLOT = classad2.ClassAd()  # MY means nothing unless there is a TARGET too
 _parse = lru_cache(maxsize=4096)(classad2.ExprTree)
 _clauses = lru_cache(maxsize=4096)(clauses)
 
@@ -74,7 +75,9 @@ class Job:
 
     def passes(self, job_filter: str) -> str | None:
         """The clause of a filter that leaves this job out."""
-        failed = (clause for clause in _clauses(job_filter) if not _number(_parse(clause).eval(self.ad)))
+        failed = (
+            clause for clause in _clauses(job_filter) if not _number(_parse(clause).eval(self.ad, _NO_SLOT))
+        )
         return next(map(_short, failed), None)
 
     def request(self, dimension: int, slot: "Slot | None") -> int:
@@ -82,7 +85,7 @@ class Job:
         name = REQUESTS[dimension]
         if name not in self.ad:
             return 0
-        value = _parse(name).eval(self.ad, slot.ad) if slot else self.ad.eval(name)
+        value = _parse(name).eval(self.ad, slot.ad if slot else _NO_SLOT)
         number = _number(value)
         if number is not None and number >= 0:
             return math.ceil(min(number, _LARGEST_REQUEST) / _UNITS[dimension])
@@ -90,7 +93,11 @@ class Job:
             return 0
         source = _short(self.source(name) or "")
         shown = _shown(value)
-        detail = f"{name} is {shown}" if shown.endswith(source.lower()) else f"{name} = {source} is {shown}"
+        detail = (
+            f"{name} is {shown}"
+            if shown.lower().endswith(source.lower())
+            else f"{name} = {source} is {shown}"
+        )
         raise Unsizable(detail, slot.unknown(self.slot_references(name)) if slot else ())
 
 
