@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+# Lab tests mostly wait, so more of them than there are cores can run at once.
+LAB_JOBS ?= 4
+
+.PHONY: demo test quick lint lab-test bench chaos constraints
+
+demo: $(READY)  ## real jobs in real pilots; needs root
+	$(BIN)/python -m lab demo
+
+test: quick lab-test  ## everything; needs root
+
+quick: lint  ## the linters, and the tests that need no lab
+	$(BIN)/pytest -q -n 2 tests/unit
+
+lint: $(READY)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+lab-test: $(READY)
+	$(BIN)/python -m lab run $(BIN)/pytest -q -n $(LAB_JOBS) --dist worksteal --durations 10 tests/lab
+
+$(READY): pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
+		"Python 3.11 or later is needed; name one, as in: make PYTHON=python3.11 $(MAKECMDGOALS)")'
+	@$(PYTHON) -c 'import ensurepip' 2>/dev/null || \
+		{ apt-get update -q && apt-get install -qy $(notdir $(PYTHON))-venv; }
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -c constraints.txt -e '.[dev,eks]'
+	touch $@
+
+constraints:  ## pins what .venv has now
+	$(BIN)/pip freeze --exclude-editable > constraints.txt
