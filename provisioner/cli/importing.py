@@ -1,0 +1,45 @@
+"""`import-config`."""
+
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from provisioner.config import legacy
+from provisioner.text import printable
+
+
+class Profile(StrEnum):
+    PRP = "prp"
+    OSG = "osg"
+    NATIVE = "native"
+
+
+def import_config(
+    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="INI files; later ones win.")],
+    collector: Annotated[
+        list[str] | None, typer.Option(help="The old Deployment's CONDOR_HOST. May be repeated.")
+    ] = None,
+    namespace: Annotated[str, typer.Option(help="Its K8S_NAMESPACE.")] = "",
+    cvmfs_mounts: Annotated[str, typer.Option(help="Its CVMFS_MOUNTS.")] = "",
+    query_insecure: Annotated[
+        bool, typer.Option("--query-insecure", help="It sets HTCONDOR_QUERY_INSECURE=yes.")
+    ] = False,
+    profile: Annotated[
+        Profile | None,
+        typer.Option(case_sensitive=False, help="The kind of image. Default: as the file suggests."),
+    ] = None,
+) -> None:
+    """Print the settings for a legacy INI file, and on standard error what changes."""
+    kind = profile.value if profile else None
+    options = legacy.Options(",".join(collector or ()), namespace, cvmfs_mounts, query_insecure, kind)
+    imported = legacy.convert(files, options)
+    sys.stdout.buffer.write(imported.toml.encode())  # TOML is UTF-8 in any locale
+    sys.stdout.flush()
+    for label, lines in (("note", imported.notes), ("to do", imported.blanks), ("error", imported.problems)):
+        for line in lines:
+            print(f"{label}: {printable(line)}", file=sys.stderr)
+    if imported.problems:
+        raise typer.Exit(2)
