@@ -21,7 +21,7 @@ _KINDS = {
     "coming": {"pilot_on_its_way", "pilot_ready"},
     "paced": {"trial", "first_burst", "ramp", "short_jobs", "min_job_wait", "not_evaluated"},
     "fault": {"rejected", "refused", "launch_failed", "backend_unread", "schedd_unread", "no_flavor"}
-    | {"pilots_failing", "pilots_unclaimed"},
+    | {"pilots_failing", "pilots_unclaimed", "billing"},
 }
 
 

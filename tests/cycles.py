@@ -1,0 +1,133 @@
+"""Cycles for the tests of what reports them: made-up readings, put through the real planner."""
+
+import asyncio
+import contextlib
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from provisioner.config.loading import validate
+from provisioner.model import (
+    Cause,
+    Ending,
+    Fit,
+    Flavor,
+    Group,
+    JobClass,
+    Observation,
+    Pilot,
+    PoolView,
+    Queue,
+    Shape,
+    Slot,
+    SlotAd,
+    Snapshot,
+    State,
+    Verdict,
+)
+from provisioner.planning import Evidence, Plan, learn, plan
+from provisioner.service import http
+from provisioner.service.cycle import Cycle
+from provisioner.service.daemon import Daemon
+from provisioner.service.sources import SourceState
+
+SHAPE = Shape(4, 4096, 4096, 1)
+FLAVOR = Flavor("k", "default", SHAPE)
+GROUP = Group(*FLAVOR.id, SHAPE)
+HOSTILE = '<img src=x onerror="document.title=1">"\'[bold]\n<3>forged\x1b[2J\x9b\u202e'
+
+
+def jobs(count, key="a", *, no=None):
+    """`no` is the clause that fails."""
+    fit = Fit(Verdict.NO, "no_match", no) if no else Fit(Verdict.YES, need=SHAPE, shape=SHAPE)
+    return JobClass(key, count, "ap1", first_job="1.0", fits={FLAVOR.id: fit})
+
+
+def running(name, at, **changes):
+    return Pilot(name, GROUP, state=State.STARTING, created=at, placed=at, started=at, **changes)
+
+
+def ended(name, at, cause=Cause.IDLE, detail="", **changes):
+    """After 100 s, and two jobs."""
+    times = {"created": at - 110, "placed": at - 100, "started": at - 90}
+    return Pilot(name, GROUP, state=State.ENDED, ending=Ending(cause, at, detail, 2, 50), **times, **changes)
+
+
+def slot(cpus_used=0):
+    free = SHAPE._replace(cpus=SHAPE.cpus - cpus_used, gpus=int(not cpus_used))
+    return Slot(SlotAd("ad", {}, frozenset()), free, running=int(cpus_used > 0))
+
+
+def schedd(name, error=None, age=1.0):
+    return SourceState("schedd", name, error is None, error, age, True)
+
+
+class Script:
+    """Each call of `next` is one more cycle of one process."""
+
+    def __init__(self, step=15, **backend):
+        document = {
+            "service": {"poll_interval": "1s"},
+            "pool": {"collectors": ["127.0.0.1:1"]},
+            "pilot": {"image": "pilot:1"},
+            "backends": {"k": {"type": "kubernetes", "kubeconfig": "none", "namespace": "n", **backend}},
+        }
+        self.settings = validate(document, Path("provisioner.toml"))
+        self.now, self._step = float(int(time.time())), step
+        self._evidence, self._plan = Evidence(), Plan()
+
+    def next(self, classes=(), pilots=(), slots=None, *, schedds=None, unread=False, seen=None, **cycle):
+        """`seen` is more of the backend's observation, and `cycle` more of the cycle."""
+        self.now += self._step
+        snapshot = Snapshot(
+            self.now,
+            (Queue("ap1", self.now, tuple(classes)),),
+            PoolView(slots or {}),
+            {"k": Observation((FLAVOR,), tuple(pilots), **(seen or {}))},
+            frozenset({"k"} if unread else ()),
+        )
+        self._evidence = learn(snapshot, self.settings, self._evidence, self._plan)
+        self._plan = plan(snapshot, self.settings, self._evidence)
+        sources = (
+            SourceState("collector", "cm", True, None, 1, True),
+            *(schedds or [schedd("ap1")]),
+            SourceState("backend", "k", not unread, "it is down" if unread else None, 1, True),
+        )
+        return Cycle(self.settings, snapshot, self._evidence, self._plan, sources, **{"acted": True} | cycle)
+
+
+class Served:
+    """The real routes on a real socket. The test stands in for the loop."""
+
+    def __init__(self, script):
+        async def make():
+            return Daemon(Path("provisioner.toml"), script.settings, dry_run=False)
+
+        with ThreadPoolExecutor() as elsewhere:  # Playwright has an event loop in this thread
+            self.daemon = elsewhere.submit(asyncio.run, make()).result()
+        self.routes = http.Routes(self.daemon)
+        self.port = 0
+        self.start()
+
+    def start(self):
+        self._server = http.serve(f"127.0.0.1:{self.port}", self.routes)
+        self.port = self._server.server_address[1]
+        self.url = f"http://127.0.0.1:{self.port}"
+
+    def stop(self):
+        self._server.shutdown()
+        self._server.server_close()
+
+    def show(self, cycle):
+        self.daemon.latest = cycle
+        for observer in self.daemon.observers:
+            observer(cycle)
+
+
+@contextlib.contextmanager
+def served(script):
+    server = Served(script)
+    try:
+        yield server
+    finally:
+        server.stop()

@@ -1,0 +1,164 @@
+"""The HTTP routes, and `provisioner status` against them."""
+
+import asyncio
+import json
+import re
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+import requests
+from typer.testing import CliRunner
+
+from cycles import HOSTILE, Script, ended, jobs, running, schedd, served, slot
+from lab.host import wait_for
+from provisioner.cli import app
+from provisioner.model import Cause
+from provisioner.service import daemon, history, http
+
+
+@pytest.fixture
+def script():
+    return Script(quota={"pilots": 3})
+
+
+@pytest.fixture
+def server(script):
+    with served(script) as server:
+        yield server
+
+
+def get(server, route, method="GET"):
+    with requests.Session() as session:
+        session.trust_env = False
+        return session.request(method, server.url + route, timeout=30)
+
+
+def status(server, *options):
+    return CliRunner().invoke(app, ["status", "--url", server.url, *options])
+
+
+def eventful(script):
+    pilots = [
+        running("stuck-one", script.now - 9, stuck=True, detail=HOSTILE),
+        running("busy-one", script.now),
+        ended("failed-one", script.now, Cause.FAILED, HOSTILE),
+    ]
+    schedds = [schedd("ap1"), schedd("ap2", HOSTILE, age=7200)]
+    return script.next([jobs(10), jobs(4, "b", no=HOSTILE)], pilots, {"busy-one": slot(4)}, schedds=schedds)
+
+
+def test_status_says_what_waits_and_what_fails_as_plain_text(script, server):
+    server.show(eventful(script))
+    text = status(server).stdout
+    assert "14 idle jobs; pilots: 1 starting, 1 busy" in text
+    assert "1 of 2 schedds" in text and "(last read 2h ago)" in text
+    assert "Raise `quota.pilots`" in text and "ap1#1.0" in text
+    assert "stuck-one" in text and "busy-one" not in text
+    text = status(server, "--pilots").stdout
+    assert "busy-one" in text and "failed-one" in text
+    assert text.count("\"'[bold]\\n<3>forged\\x1b[2J\\x9b\\u202e") == 4
+    assert all(line.isprintable() for line in text.split("\n"))
+
+
+def test_the_json_adds_up_and_every_key_is_documented(script, server):
+    server.show(eventful(script))
+    document = json.loads(status(server, "--json").stdout)
+    assert [(row["reason"], row["kind"], row["idle_jobs"]) for row in document["reasons"]] == [
+        ("quota.pilots", "limited", 9),
+        ("no_match", "unserved", 4),
+        ("pilot_on_its_way", "coming", 1),
+    ]
+    assert (document["running_jobs"], document["history"]["idle_jobs"]) == (1, [14])
+
+    def keys(value):
+        if isinstance(value, dict):
+            return set(value).union(*map(keys, value.values()))
+        return set().union(*map(keys, value)) if isinstance(value, list) else set()
+
+    docs = (Path(__file__).parents[2] / "docs/monitoring.md").read_text()
+    assert (keys(document) | set(server.routes.table)) - set(re.findall(r"`([\w/.]+)", docs)) == set()
+
+
+def test_the_status_stays_small(script, server):
+    for _ in range(history.MOST_CYCLES + 5):
+        server.show(script.next())
+    server.show(script.next(pilots=[running(f"p{n}", script.now) for n in range(10_000)]))
+    reply = get(server, "/status")
+    assert reply.json()["pilots"]["starting"] == reply.json()["history"]["starting"][-1] == 10_000
+    assert len(reply.json()["history"]["time"]) == history.MOST_CYCLES
+    assert len(reply.content) < 50_000
+
+
+def test_routes_refuse_what_they_do_not_serve(script, server, monkeypatch):
+    assert "first cycle" in str(status(server).exception)
+    codes = {"/healthz": 200, "/readyz": 503, "/status": 503, "/": 200, "/page/../http.py": 404}
+    assert {route: get(server, route).status_code for route in codes} == codes
+    assert get(server, "/status", "POST").status_code == 501
+    assert server.routes.answer("//[").status == 400
+    server.show(script.next())
+    monkeypatch.setattr(http, "report", None)
+    assert get(server, "/status").status_code == 500
+    server.routes.table["/status"] = lambda _: http.json_reply(["another program's"])
+    assert "is not a provisioner" in str(status(server).exception)
+
+
+@pytest.mark.parametrize("fault", ["hangs", "raises"])
+def test_health_fails_while_the_loop_stalls(script, server, monkeypatch, fault):
+    monkeypatch.setattr(daemon, "STALL", -1)  # two poll intervals in all
+    sound, over = threading.Event(), threading.Event()
+
+    async def cycle(_):
+        if fault == "hangs":
+            sound.wait()  # blocks the whole event loop
+        if over.is_set():
+            raise asyncio.CancelledError
+        assert sound.is_set()
+        return script.next()
+
+    async def poll():
+        await asyncio.gather(server.daemon._poll(), return_exceptions=True)
+
+    server.daemon.provisioner.cycle = cycle
+    loop = threading.Thread(target=asyncio.run, args=(poll(),), daemon=True)
+    sound.set()
+    loop.start()
+    try:
+        wait_for(lambda: get(server, "/readyz").ok, "a cycle")
+        sound.clear()
+        wait_for(lambda: get(server, "/healthz").status_code == 503, "health to fail")
+        assert get(server, "/readyz").status_code == 503
+        assert "provisioner_healthy 0.0" in get(server, "/metrics").text
+        result = status(server)
+        assert "STALLED" in result.stdout and "stalled" in str(result.exception)
+        sound.set()
+        wait_for(lambda: get(server, "/healthz").ok, "health to return")
+    finally:
+        over.set()
+        sound.set()
+        loop.join()
+
+
+def test_watch_shows_each_cycle_and_outlasts_the_service(script, server):
+    server.show(script.next([jobs(1)]))
+    program = "from provisioner.cli import main, status; status.WATCH_INTERVAL = 0.05; main()"
+    line = [sys.executable, "-c", program, "status", "--watch", "--json", "--url", server.url]
+
+    def interruptible():
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # a shell's background jobs ignore it
+
+    with subprocess.Popen(line, stdout=subprocess.PIPE, text=True, preexec_fn=interruptible) as watch:
+        try:
+            documents = map(json.loads, watch.stdout)
+            assert next(documents)["idle_jobs"] == 1
+            server.stop()
+            assert "no service answers" in next(documents)["error"]
+            server.show(script.next([jobs(2)]))
+            server.start()
+            assert next(documents)["idle_jobs"] == 2
+        finally:
+            watch.send_signal(signal.SIGINT)
+    assert watch.returncode == 0
