@@ -44,7 +44,9 @@ class _Planner:
         for turn in range(max((len(demand.options) for demand in servable), default=0)):
             self._offer([(d, d.options[turn]) for d in servable if d.left and turn < len(d.options)])
         self._grant(list(self._spare_bids()))
-        surplus = removal.surplus(self._snapshot, self._evidence, self._supply)
+        # A shape that is never placed must not keep the quota from those that would be.
+        in_the_way = set() if unread else self._quotas.in_the_way(self._supply.long_queued)
+        surplus = removal.surplus(self._snapshot, self._evidence, self._supply, in_the_way)
         return Plan(
             dict(self._groups),
             tuple(waiting for demand in demands + unread for waiting in demand.waiting()),

@@ -11,14 +11,15 @@ from provisioner.planning.results import Removal
 from provisioner.planning.supply import Supply
 
 
-def surplus(snapshot: Snapshot, evidence: Evidence, supply: Supply) -> dict[str, int]:
+def surplus(snapshot: Snapshot, evidence: Evidence, supply: Supply, in_the_way: set[str]) -> dict[str, int]:
     """Unstarted pilots that nothing needs, each with the cycles for which that has been so."""
     if not snapshot.complete:
         return {}
     alike: dict[object, list[Live]] = defaultdict(list)
     names = []
     for live in filter(_is_unstarted, evidence.live.values()):
-        if supply.is_obsolete(live) or (live.problem and not evidence.is_current(live.pilot)):
+        outdated = supply.is_obsolete(live) or (live.problem and not evidence.is_current(live.pilot))
+        if outdated or live.pilot.name in in_the_way:
             names.append(live.pilot.name)
         elif live.state is State.QUEUED and not live.problem:
             alike[live.pilot.group, live.pilot.gpu_models].append(live)

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from provisioner.config.backends import Quota
 from provisioner.config.settings import Settings
-from provisioner.model import Group, Snapshot
+from provisioner.model import Group, Pilot, Snapshot
 from provisioner.planning.evidence import Evidence
 from provisioner.planning.results import Why
 
@@ -48,6 +48,7 @@ class _Account:
     total: int
     used: int
     held: bool = False  # what is left, and what is freed, is for a group that is waiting for more
+    lacking: int = 0  # for that group's first pilot; 0 if it has one
 
 
 def _cost(group: Group) -> tuple[int, int, int, int]:
@@ -109,10 +110,11 @@ class Quotas:
         return self._shared[key]
 
     def _turn(self, group: Group) -> tuple[float, int, float, tuple[int, ...]]:
-        """Ties go to the group that has waited longest, then to the larger, which is harder to fit."""
+        """Ties go to the fewest CPUs, then the longest wait, then the larger, which is harder to fit."""
         cost, pilots = _cost(group), self._pilots[group]
         shares = (pilots * cost[each.dimension] / max(1, each.total) for each in self._accounts_of(group))
-        return max(shares, default=0), pilots, self._launched.get(group, 0), tuple(-n for n in cost[::-1])
+        size = tuple(-n for n in cost[::-1])
+        return max(shares, default=0), pilots * group.shape.cpus, self._launched.get(group, 0), size
 
     def grant(self, bids: Iterable[B]) -> list[B]:
         """Fills in the bids. Returns one of them for each pilot granted, in the order of granting."""
@@ -146,9 +148,23 @@ class Quotas:
         if not short:
             return limit
         # Quota is held only for a shape that can ever fit, and that waits for nothing narrower.
-        if not limit and all(cost[each.dimension] <= each.total for each in short):
-            short[-1].held = True
-        return Limit(short[-1].why, 0)
+        account = short[-1]
+        if not (limit or account.held) and all(cost[each.dimension] <= each.total for each in short):
+            account.held = True
+            if not self._pilots[bid.group]:
+                account.lacking = account.used + cost[account.dimension] - account.total
+        return Limit(account.why, 0)
+
+    def in_the_way(self, slow: Sequence[Pilot]) -> set[str]:
+        """Of pilots that find no room, the latest whose quota a group with no pilot is waiting for."""
+        names = set()
+        for account in [each for some in self._shared.values() for each in some if each.lacking]:
+            lacking = account.lacking
+            for pilot in reversed(slow):
+                if lacking > 0 and account in self._accounts_of(pilot.group):
+                    names.add(pilot.name)
+                    lacking -= _cost(pilot.group)[account.dimension]
+        return names
 
     def _charge(self, bid: Bid) -> None:
         for account in self._accounts_of(bid.group):

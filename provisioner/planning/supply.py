@@ -7,7 +7,7 @@ from itertools import product
 from typing import NamedTuple
 
 from provisioner.config.settings import Settings
-from provisioner.model import FlavorId, Group, Purpose, Shape, Snapshot, State, Verdict
+from provisioner.model import FlavorId, Group, Pilot, Purpose, Shape, Snapshot, State, Verdict
 from provisioner.planning.demand import Demand, Option
 from provisioner.planning.evidence import Evidence, Live
 from provisioner.planning.results import Why
@@ -40,6 +40,7 @@ class Supply:
         self._rooms: dict[FlavorId, dict[_Kind, deque[_Room]]] = defaultdict(lambda: defaultdict(deque))
         self.used: set[str] = set()  # pilots that some job or spare needs
         self.slow_groups: set[Group] = set()
+        self.long_queued: list[Pilot] = []  # the oldest first
         self.jobs_served: dict[Group, int] = defaultdict(int)
         self._oldest_read = min(
             (queue.read_at for queue in snapshot.queues if queue.ok), default=snapshot.now
@@ -69,6 +70,8 @@ class Supply:
             rooms.append(_Room(live, pilot.group.shape))
             if slow:
                 self.slow_groups.add(pilot.group)
+            if late and queued and not pilot.inherited:
+                self.long_queued.append(pilot)
         if rooms:
             ad, trial = slot.ad.id if slot else "", pilot.purpose is Purpose.TRIAL
             kind = _Kind(pilot.group, stage, ad, pilot.gpu_models, self._is_reserved(live), trial)

@@ -1,0 +1,1 @@
+"""A seeded model of queue, negotiator, backends and pilots, which drives the real planner. Internal."""

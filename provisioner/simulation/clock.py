@@ -1,0 +1,20 @@
+"""Simulated time."""
+
+import heapq
+from collections.abc import Callable
+from itertools import count
+from typing import Any
+
+
+class Clock:
+    def __init__(self, now: float) -> None:
+        self.now = now
+        self._events: list[tuple[float, int, Callable[..., None], tuple[Any, ...]]] = []
+        self._order = count()
+
+    def after(self, seconds: float, action: Callable[..., None], *arguments: Any) -> None:
+        heapq.heappush(self._events, (self.now + seconds, next(self._order), action, arguments))
+
+    def step(self) -> None:
+        self.now, _, action, arguments = heapq.heappop(self._events)
+        action(*arguments)

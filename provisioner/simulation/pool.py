@@ -1,0 +1,171 @@
+"""The HTCondor side of the model: queue, negotiator, and partitionable slots whose claims are reused."""
+
+import heapq
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from provisioner.model import GpuModel, Pilot, Shape
+from provisioner.simulation.clock import Clock
+from provisioner.simulation.scenario import Job, Kind, Scenario
+
+CLAIM_WORKLIFE = 1200  # HTCondor's default
+UNDECLARED_CAPABILITY = 8.0
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What a pilot is told."""
+
+    idle_timeout: float
+    lifetime: float = 86400
+    retirement: float = 86400
+    wait: float = 0  # for its first job, if that is longer than the idle limit
+    reserve_above: Shape | None = None
+    only: frozenset[Kind] | None = None  # a static slot that starts no other jobs
+
+
+@dataclass(eq=False, slots=True)
+class Entry:
+    """A job in the queue."""
+
+    number: int
+    job: Job
+    since: float  # idle, or running
+    waited: float = 0
+
+    def __lt__(self, other: "Entry") -> bool:
+        return self.number < other.number
+
+
+@dataclass(eq=False, slots=True)
+class Worker:
+    """A pilot as it really is. `pilot` is what its backend reports."""
+
+    pilot: Pilot
+    terms: Terms
+    free: Shape
+    gpu: GpuModel | None = None
+    registered: bool = False
+    retires: float = math.inf
+    idle_since: float = 0
+    jobs_run: int = 0
+    busy_seconds: float = 0
+    running: dict[Entry, float] = field(default_factory=dict)  # with the time of the claim
+
+
+def gpu_serves(model: GpuModel, kind: Kind) -> bool:
+    return (model.capability or UNDECLARED_CAPABILITY) >= kind.capability
+
+
+class Pool:
+    def __init__(self, clock: Clock, scenario: Scenario, on_idle: Callable[[Worker], None]) -> None:
+        self._clock, self._scenario, self._on_idle = clock, scenario, on_idle
+        self.idle: dict[Kind, list[Entry]] = {}  # heaps, the oldest job first
+        self.workers: dict[str, Worker] = {}  # those in the collector
+        self.completed: Counter[Kind] = Counter()
+        self.waits: list[float] = []  # of completed jobs
+        self.used_core_seconds = self.used_gpu_seconds = 0.0
+        self.progressed = clock.now  # when a job last came or completed
+        self._open: dict[Worker, None] = {}  # with a free CPU
+        self._last_cycle, self._next_cycle = -math.inf, math.inf
+
+    def submit(self, number: int, job: Job) -> None:
+        self._enqueue(Entry(number, job, 0))
+        self.progressed = self._clock.now
+        self.negotiate_by(max(self._clock.now, self._last_cycle + self._scenario.negotiation_delay))
+
+    def _enqueue(self, entry: Entry) -> None:
+        entry.since = self._clock.now
+        heapq.heappush(self.idle.setdefault(entry.job.kind, []), entry)
+
+    def join(self, worker: Worker) -> None:
+        worker.registered = True
+        self.workers[worker.pilot.name] = worker
+        self._open[worker] = None
+        self._on_idle(worker)
+
+    def leave(self, worker: Worker) -> None:
+        """Its jobs go back to the queue, and will start from the beginning."""
+        self.workers.pop(worker.pilot.name, None)
+        self._open.pop(worker, None)
+        worker.registered = False
+        for entry in list(worker.running):
+            self._stop(worker, entry)
+            self._enqueue(entry)
+
+    def negotiate_by(self, time: float) -> None:
+        if time < self._next_cycle:
+            self._next_cycle = time
+            self._clock.after(time - self._clock.now, self._negotiate, time)
+
+    def _negotiate(self, due: float) -> None:
+        if due != self._next_cycle:
+            return
+        self._last_cycle, self._next_cycle = due, math.inf
+        self.negotiate_by(due + self._scenario.negotiation_period)
+        if kinds := [kind for kind in self.idle if kind.matchable]:
+            by_room = defaultdict(list)
+            for worker in self._open:
+                by_room[worker.free].append(worker)
+            # Submitters take turns, and each is given the slot that it fits most tightly.
+            rooms = sorted(by_room.items())
+            turns = [self._matches(kind, rooms) for kind in kinds]
+            while turns:
+                turns = [turn for turn in turns if next(turn, False)]
+
+    def _matches(self, kind: Kind, rooms: list[tuple[Shape, list[Worker]]]) -> Iterator[bool]:
+        for room, workers in rooms:
+            for worker in workers if room.holds(kind.need) else ():
+                while kind in self.idle and self._accepts(worker, kind):
+                    self._start(worker, kind, self._clock.now)
+                    yield True
+                if kind not in self.idle:
+                    return
+
+    def _accepts(self, worker: Worker, kind: Kind) -> bool:
+        terms, now = worker.terms, self._clock.now
+        if now >= worker.retires or not worker.free.holds(kind.need):
+            return False
+        if worker.gpu and not (kind.need.gpus and gpu_serves(worker.gpu, kind)):
+            return False
+        if terms.only is not None:
+            return kind in terms.only and not worker.running
+        if terms.reserve_above and not worker.jobs_run and now < worker.idle_since + terms.idle_timeout / 2:
+            return all(size > low for size, low in zip(kind.need, terms.reserve_above, strict=True) if low)
+        return True
+
+    def _start(self, worker: Worker, kind: Kind, claimed: float) -> None:
+        entry = heapq.heappop(self.idle[kind])
+        if not self.idle[kind]:
+            del self.idle[kind]
+        entry.waited += self._clock.now - entry.since
+        entry.since = self._clock.now
+        worker.running[entry] = claimed
+        worker.jobs_run += 1
+        worker.free = worker.free.minus(kind.need)
+        if not worker.free.cpus:
+            self._open.pop(worker, None)
+        self._clock.after(entry.job.seconds, self._complete, worker, entry)
+
+    def _stop(self, worker: Worker, entry: Entry) -> float:
+        seconds, need = self._clock.now - entry.since, entry.job.kind.need
+        self.used_core_seconds += seconds * need.cpus
+        self.used_gpu_seconds += seconds * need.gpus
+        worker.busy_seconds += seconds
+        worker.free = worker.free.minus(need, -1)
+        return worker.running.pop(entry)
+
+    def _complete(self, worker: Worker, entry: Entry) -> None:
+        if entry not in worker.running:
+            return
+        claimed, kind, now = self._stop(worker, entry), entry.job.kind, self._clock.now
+        self.completed[kind] += 1
+        self.waits.append(entry.waited)
+        self.progressed = now
+        self._open[worker] = None
+        if kind in self.idle and now - claimed < CLAIM_WORKLIFE and now < worker.retires:
+            self._start(worker, kind, claimed)
+        elif not worker.running:
+            self._on_idle(worker)
