@@ -204,6 +204,8 @@ def test_no_key_is_dropped_in_silence(imported, section):
         (BASE + "request_fuse=False", "takes 'False' for yes"),
         (BASE + "resources_dict=memory:4Gi", "memory is left out"),
         (BASE + "envs_dict=NUM_CPUS:4", "NUM_CPUS is left out"),
+        (OSG + "\ncondor_host=other", "condor_host is left out"),
+        (BASE + "app_name=", "the default, osg-wn"),
         (BASE + "backoff_unclaimed_exits=2", "has no equivalent"),
     ],
 )
@@ -270,7 +272,7 @@ def test_a_later_file_wins(tmp_path):
         (re.sub(r"(?m)^\w+_dict=.*", lambda line: re.sub("[:,|]", r" \g<0> ", line[0]) + ",", SITE), "utf-8"),
         (SITE.replace(",", ",\n\t"), "utf-8"),
         (SITE.replace(",", ",\\\n"), "utf-8"),
-        (SITE.replace("=backfill\n", '="backfill"  ; low\n'), "utf-8"),
+        (re.sub(r"(?m)^(\w+)=(.*)", r'\1="\2"', SITE).replace('"backfill"', "'backfill' ; low"), "utf-8"),
     ],
     ids=[
         "bom-crlf",

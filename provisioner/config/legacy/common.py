@@ -79,6 +79,8 @@ def joined(*expressions: str | None) -> str:
 def service(work: Conversion) -> None:
     ini = work.ini
     work.out.put("service", "name", work.app_name, "app_name. It marks this provisioner's pilots.")
+    if not ini.text("app_name"):
+        work.notes.append(f"app_name is not set, so it is taken to be the default, {work.app_name}")
     if (seconds := ini.number("sleep_time", DEFAULT)) is not None:
         work.out.put("service", "poll_interval", f"{max(1, seconds)}s", "sleep_time. The default is 15s.")
     else:

@@ -128,15 +128,15 @@ class Ini:
         except ValueError as error:
             self.problems.append(f"{key}: {error}")
             return None
-        if key in _FREE_TEXT:
-            return value.strip()
-        # A mount path may begin with '#', and a string in an expression may hold anything.
-        bare = re.sub(r'("(?:[^"\\]|\\.)*")|\s[#;](?![!/]).*', r"\1", value).strip()
+        bare = value.strip()
+        if key not in _FREE_TEXT:
+            # A mount path may begin with '#', and a string in an expression may hold anything.
+            bare = re.sub(r'("(?:[^"\\]|\\.)*")|\s[#;](?![!/]).*', r"\1", bare).strip()
         if bare != value.strip():
             self.notes.append(f"{key}: the comment after it is left out; the original took it for the value")
-        if key != "additional_requirements" and (quoted := re.fullmatch(r"""(["'])([^"']*)\1""", bare)):
+        if re.fullmatch(r""" "[^"]*" | '[^']*' """, bare, re.VERBOSE):
             self.notes.append(f"{key}: its quotes are left out; the original took them for the value")
-            return quoted[2].strip()
+            return bare[1:-1].strip()
         return bare
 
     def expression(self, key: str, section: str | None = None) -> str:

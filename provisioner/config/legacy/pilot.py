@@ -88,6 +88,8 @@ def _own_pool(work: Conversion, env: Env) -> None:
 def _osg_pool(work: Conversion, env: Env) -> None:
     if env.pop("CONDOR_HOST", None):
         work.notes.append("envs_dict: CONDOR_HOST is left out, since the derived image ignored it; see POOL")
+    if words(work.ini.text("condor_host") or "") not in ([], work.collectors):
+        work.notes.append("condor_host is left out, since the derived image ignored it; see POOL")
     pool = env.pop("POOL", "") or "ospool"
     pool = "ospool" if pool == "prod-ospool" else pool
     if pool == "ospool" and env.get("ITB", "").lower() in _TRUE:
