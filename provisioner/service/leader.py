@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 LEASE_DURATION = 15
 RENEW_INTERVAL = 2
 MARGIN = 3  # we stop this long before another may begin
+RESIGN_TIMEOUT = 2
 
 
 def _now() -> float:
@@ -28,6 +29,8 @@ class Election:
         self._backend = backend
         self._lease = backend.lease(f"{socket.gethostname()}-{secrets.token_hex(4)}", LEASE_DURATION)
         self._held = (0, 0.0)  # the term, and when it ends unless renewed
+        self._call: asyncio.Future[bool] | None = None
+        self._began = 0.0  # when that call did
         self.error: str | None = None
 
     def term(self) -> int | None:
@@ -36,27 +39,40 @@ class Election:
         return term if _now() < until else None
 
     async def campaign(self, elected: asyncio.Event) -> None:
-        leading, call = False, None
+        """Sets `elected` whenever a term begins or ends."""
+        told = None
         while True:
-            if call is None or call.done():
-                began, call = _now(), start_thread(self._lease.hold)
-            try:
-                held, self.error = await answer(call, LEASE_DURATION), None
-                term = self.term() or self._held[0] + 1
-                self._held = (term, began + LEASE_DURATION - MARGIN if held else 0)
-            except Exception as error:
-                if not self.error:
-                    log.warning("the lease cannot be read or renewed: %s", describe(error))
-                self.error = describe(error)
-            if leading != (leading := self.term() is not None):
-                log.info("this replica is %s the leader", "now" if leading else "no longer")
+            await self._renew()
+            if (term := self.term()) != told:
+                if told:
+                    log.info("this replica is no longer the leader")
+                if term:
+                    log.info("this replica is now the leader")
+                told = term
                 elected.set()
             await asyncio.sleep(RENEW_INTERVAL)
 
+    async def _renew(self) -> None:
+        if self._call is None or self._call.done():
+            self._began, self._call = _now(), start_thread(self._lease.hold)
+        try:
+            held = await answer(self._call, LEASE_DURATION)
+        except Exception as error:  # the term runs out by itself
+            if not self.error:
+                log.warning("the lease cannot be read or renewed: %s", describe(error))
+            self.error = describe(error)
+            return
+        self.error = None
+        # After any gap another may have led, so a new term begins, in which the backends are listed afresh.
+        term = self.term() or self._held[0] + 1
+        self._held = (term, self._began + LEASE_DURATION - MARGIN if held else 0)
+
     async def resign(self) -> None:
-        """Lets another replica take over at once."""
-        if self.term() is not None:
-            self._held = (self._held[0], 0)
+        """Lets another replica take over at once. The campaign must have been cancelled."""
+        self._held = (self._held[0], 0)
+        if self._call:
             with contextlib.suppress(Exception):  # the lease expires anyway
-                await answer(start_thread(self._lease.release), 2)
+                # A renewal that is under way could take the lease again after its release.
+                if await answer(self._call, RESIGN_TIMEOUT):
+                    await answer(start_thread(self._lease.release), RESIGN_TIMEOUT)
         start_thread(self._backend.close)

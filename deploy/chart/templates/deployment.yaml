@@ -1,0 +1,98 @@
+{{- $text := include "provisioner.settings" . -}}
+{{- $service := (fromToml $text).service -}}
+apiVersion: v1
+kind: ConfigMap
+metadata: {{- include "provisioner.metadata" . | nindent 2 }}
+data: {{- dict "provisioner.toml" $text | toYaml | nindent 2 }}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata: {{- include "provisioner.metadata" . | nindent 2 }}
+spec:
+  replicas: {{ .Values.replicas }}
+  strategy:
+    {{- if $service.leader_election }}
+    type: RollingUpdate
+    rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
+    {{- else }}
+    type: Recreate  # with no lease, two pods must never run together
+    {{- end }}
+  selector:
+    matchLabels: {{- include "provisioner.selector" . | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- merge (include "provisioner.labels" . | fromYaml) .Values.podLabels | toYaml | nindent 8 }}
+      annotations: {{- merge (dict "checksum/settings" (sha256sum $text)) .Values.podAnnotations | toYaml | nindent 8 }}
+    spec:
+      serviceAccountName: {{ include "provisioner.account" . }}
+      enableServiceLinks: false
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 10000
+        runAsGroup: 10000
+        fsGroup: 10000
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: provisioner
+          image: {{ required "name an image built from images/provisioner with --set image=NAME:TAG" .Values.image | quote }}
+          imagePullPolicy: {{ .Values.imagePullPolicy }}
+          args: [run{{ if .Values.dryRun }}, --dry-run{{ end }}]
+          env: {{- toYaml .Values.env | nindent 12 }}
+          ports:
+            - {name: http, containerPort: {{ $service.listen | splitList ":" | last | trim }}}
+          startupProbe:
+            httpGet: {path: /healthz, port: http}
+            periodSeconds: 2
+            timeoutSeconds: 2
+            failureThreshold: 90
+          livenessProbe:
+            httpGet: {path: /healthz, port: http}
+            periodSeconds: 20
+            timeoutSeconds: 10
+          readinessProbe:
+            httpGet: {path: /readyz, port: http}
+            periodSeconds: 5
+            timeoutSeconds: 5
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          resources: {{- toYaml .Values.resources | nindent 12 }}
+          volumeMounts:
+            # The whole directory, so that the kubelet brings in rotated tokens.
+            - {name: settings, mountPath: /etc/pilot-provisioner, readOnly: true}
+            - {name: tmp, mountPath: /tmp}
+      volumes:
+        - name: settings
+          projected:
+            defaultMode: 288  # 0440
+            sources:
+              - configMap: {name: {{ include "provisioner.name" . }}}
+              {{- range .Values.secrets }}
+              - secret: {name: {{ quote . }}}
+              {{- end }}
+        - name: tmp
+          emptyDir: {medium: Memory, sizeLimit: 64Mi}  # it holds a copy of the token
+      {{- with .Values.imagePullSecrets }}
+      imagePullSecrets:
+        {{- range . }}
+        - name: {{ quote . }}
+        {{- end }}
+      {{- end }}
+      {{- with .Values.priorityClassName }}
+      priorityClassName: {{ quote . }}
+      {{- end }}
+      nodeSelector: {{- toYaml .Values.nodeSelector | nindent 8 }}
+      tolerations: {{- toYaml .Values.tolerations | nindent 8 }}
+      affinity:
+        {{- if .Values.affinity }}
+        {{- toYaml .Values.affinity | nindent 8 }}
+        {{- else }}
+        podAntiAffinity:
+          preferredDuringSchedulingIgnoredDuringExecution:
+            - weight: 100
+              podAffinityTerm:
+                topologyKey: kubernetes.io/hostname
+                labelSelector:
+                  matchLabels: {{- include "provisioner.selector" . | nindent 20 }}
+        {{- end }}

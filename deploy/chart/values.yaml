@@ -1,0 +1,49 @@
+# Required: the text of the settings file. Give it with --set-file settings=provisioner.toml
+settings: ""
+
+# Required: an image built from images/provisioner, such as registry.example.org/provisioner:1
+image: ""
+imagePullPolicy: IfNotPresent
+imagePullSecrets: []  # names
+
+# Secrets whose keys appear as files beside the settings file, such as read.token or kubeconfig.
+secrets: []  # names
+
+replicas: 2
+
+# Watch and report, but start and remove nothing.
+dryRun: false
+
+serviceAccount:
+  create: true
+  name: ""  # default: named after the release
+  annotations: {}  # such as eks.amazonaws.com/role-arn
+
+rbac:
+  # Rights for each Kubernetes backend that has no kubeconfig, in its namespace.
+  create: true
+
+serviceMonitor:
+  enabled: false
+  interval: 30s
+  labels: {}  # those by which your Prometheus selects monitors
+
+networkPolicy:
+  enabled: false
+  # Who may read the status page and the metrics. Default: the pods of this namespace.
+  from:
+    - podSelector: {}
+  # Egress rules. With none, egress is free: a pool's schedds can be anywhere.
+  egress: []
+
+resources:
+  requests: {cpu: 100m, memory: 512Mi}
+  limits: {memory: 2Gi}
+
+env: []  # as in a container
+podLabels: {}
+podAnnotations: {}
+priorityClassName: ""
+nodeSelector: {}
+tolerations: []
+affinity: {}  # default: replicas prefer different nodes
