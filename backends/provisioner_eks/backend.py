@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from provisioner.backend import BackendError, BackendSettings, Finding, Launch, Pilot
+from provisioner.backend import BackendError, BackendSettings, Finding, Flavor, Launch, Pilot, Rejected
 from provisioner_eks import checks
 from provisioner_eks.aws import Aws
 from provisioner_eks.cached import Cached, Reading
@@ -18,6 +18,7 @@ from provisioner_kubernetes import manifests
 from provisioner_kubernetes.api import Json
 from provisioner_kubernetes.backend import ClusterBackend, Survey
 from provisioner_kubernetes.credentials import Credentials
+from provisioner_kubernetes.offers import requirements
 
 FLEET_FRESH_FOR, FLEET_USABLE_FOR = 60, 900
 # A pilot ends itself when it is idle, so its node is never held for long without work.
@@ -43,31 +44,47 @@ class EksBackend(ClusterBackend[EksSettings]):
     def credentials(self) -> Credentials:
         return EksCredentials(self._aws, self.settings)
 
+    def flavors(self) -> tuple[Flavor, ...]:
+        """None, if they rest on what AWS says."""
+        by_type = any(table.instance_types for table in self.settings.flavors.values())
+        return () if by_type or self.settings.uses_node_groups else super().flavors()
+
     def survey(self, pilots: Sequence[Pilot]) -> Survey:
-        settings, fleet = self.settings, self._fleet.get()
-        found, left_out = placements(self.name, settings, fleet)
+        fleet = self._fleet.get()
+        found, left_out = placements(self.name, self.settings, fleet)
         offers = [each.offer for each in found]
-        if settings.flavors or not settings.uses_node_groups:
-            settled = {*left_out, *(offer.flavor.name for offer in offers)}
-            offers += [
-                replace(offer, flavor=replace(offer.flavor, rank=len(found), note="from the settings alone"))
-                for offer in self.configured_offers
-                if offer.flavor.name not in settled
-            ]
         warnings = [*fleet.warnings, *(f"flavor {name} is left out: {why}" for name, why in left_out.items())]
+        named = {*self.settings.flavors, *(flavor.name for flavor in self.flavors())}
+        plain = named - {*left_out, *(o.flavor.name for o in offers)}
+        for offer in self.configured_offers:
+            if offer.flavor.name in plain:
+                flavor = replace(offer.flavor, rank=len(found), note="from the settings alone")
+                offers.append(replace(offer, flavor=flavor))
+                if self.settings.uses_node_groups and not requirements(offer.pod):
+                    warnings.append(
+                        f"flavor {flavor.name} has no node group, so its pods may land on any node;"
+                        " set `node_group`, `instance_types` or `node_selector`"
+                    )
         used = (each.group for each in found if each.group)
         warnings += (f"node group {group.name} reports {issue}" for group in used for issue in group.health)
         if not (offers or left_out):
             warnings.append(
-                "no managed node group has GPUs; set `node_groups`, or give a flavor `instance_types`"
+                "no managed node group has GPUs; set `node_groups`, or a flavor's `instance_types`"
             )
         if self._fleet.error:
             warnings.append(f"the node groups are as they were last read, since {self._fleet.error}")
-        return Survey(offers, ceilings(found, fleet.free_addresses, settings), list(dict.fromkeys(warnings)))
+        return Survey(
+            offers, ceilings(found, fleet.free_addresses, self.settings), list(dict.fromkeys(warnings))
+        )
 
-    def template(self, launch: Launch) -> Json:
+    def _offered(self, launch: Launch) -> bool:
         if not self._offers:  # not observed yet, and the settings alone do not say where a pod belongs
             self._offers = {offer.flavor.name: offer for offer in self.survey(()).offers}
+        return launch.pilot.group.flavor in self._offers
+
+    def template(self, launch: Launch) -> Json:
+        if not self._offered(launch):
+            raise Rejected(f"backend {self.name} has no flavor {launch.pilot.group.flavor} now; run `check`")
         made = super().template(launch)
         made["metadata"]["annotations"] = NO_SCALE_DOWN | made["metadata"]["annotations"]
         if self.settings.prefer and self._by_karpenter(launch):
@@ -89,6 +106,7 @@ class EksBackend(ClusterBackend[EksSettings]):
             found, left_out = placements(self.name, self.settings, self._fleet.get())
         except BackendError as error:
             return [Finding("AWS", str(error), checks.AWS_REMEDY)]
+        launches = list(filter(self._offered, launches))
         findings = [checks.reworded(each, self.settings) for each in super().check(launches)]
         for name, why in left_out.items():
             if name in self.settings.flavors or name in (self.settings.node_groups or ()):

@@ -13,6 +13,7 @@ from provisioner_kubernetes.deadline import time_left, within
 
 T = TypeVar("T")
 
+THREAD = "aws-read"
 RETRY_AFTER = 15
 ABANDON_AFTER = 300  # a credential helper can hang for ever
 
@@ -41,7 +42,7 @@ class Cached(Generic[T]):
             age = now - self._read_at
             if not (reading and age < reading.fresh_for) and now >= self._next_attempt:
                 self._attempt, self._next_attempt = Future(), now + ABANDON_AFTER
-                threading.Thread(target=self._run, args=(self._attempt,), daemon=True).start()
+                threading.Thread(target=self._run, args=(self._attempt,), name=THREAD, daemon=True).start()
             if reading and age < reading.usable_for:
                 return reading.value
             attempt = self._attempt

@@ -75,7 +75,7 @@ def _of_subnets(sharing: Sequence[_Nodes], free: Mapping[str, int]) -> Ceiling |
         if all(key in nodes.each for nodes in sharing)
     }
     detail = (
-        f"{sum(free[subnet] for subnet in subnets)} addresses are free in {', '.join(subnets)}, and a node takes"
-        f" {cheapest}; add a subnet, or lower the CNI's warm targets and say so in `cni`"
+        f"{sum(free[subnet] for subnet in subnets)} addresses are free in {', '.join(subnets)},"
+        f" and a node takes {cheapest}; add a subnet, or lower the CNI's warm targets and set `cni`"
     )
     return Ceiling(NO_ADDRESSES, detail, frozenset().union(*(nodes.flavors for nodes in sharing)), **limits)

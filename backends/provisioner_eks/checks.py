@@ -22,7 +22,7 @@ def reworded(finding: Finding, settings: EksSettings) -> Finding:
     if "kubeconfig" not in finding.remedy:
         return finding
     if finding.subject != "credentials":
-        remedy = "check that this host may reach the cluster's endpoint, which may be private or limited by address"
+        remedy = "check that this host may reach the cluster's endpoint, which may be private"
     elif settings.cognito:
         remedy = "check `cognito`, and that the cluster's OIDC provider has that user pool and client id"
     else:
@@ -37,7 +37,7 @@ def node_role(group: NodeGroup) -> Finding:
         return Finding(subject)
     return Finding(
         subject,
-        f"jobs may be able to take it from the metadata service: HttpTokens is {tokens}, the hop limit {hops}",
+        f"jobs may get it from the metadata service: HttpTokens is {tokens}, the hop limit {hops}",
         'in its launch template, set MetadataOptions to HttpTokens "required" and HttpPutResponseHopLimit 1',
         warning=True,
     )
@@ -78,8 +78,8 @@ def admitted_pod(flavor: str, spec: Json, *, karpenter: bool) -> Iterator[Findin
     if spec.get("priority", 0) < LOWEST_PRIORITY and not karpenter:
         yield Finding(
             f"priority class {spec.get('priorityClassName')} of flavor {flavor}",
-            f"its value is {spec['priority']}, and Cluster Autoscaler neither adds nor keeps a node for such a pod",
-            f"use a class of {LOWEST_PRIORITY} or more, unless pilots should only fill nodes that are up anyway",
+            f"its value is {spec['priority']}, so Cluster Autoscaler adds and keeps no node for it",
+            f"use a class of {LOWEST_PRIORITY} or more, unless pilots should only fill idle nodes",
             warning=True,
         )
     if spec.get("hostNetwork"):

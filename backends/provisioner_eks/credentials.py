@@ -26,7 +26,7 @@ def describe_cluster(aws: Aws, settings: EksSettings) -> Json:
         if not error.not_found:
             raise
         raise AwsError(
-            f"this account has no cluster {settings.cluster} in {settings.region}; correct `cluster` or `region`"
+            f"there is no cluster {settings.cluster} in {settings.region}; correct `cluster` or `region`"
         ) from None
     return cluster
 

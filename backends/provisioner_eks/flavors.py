@@ -52,7 +52,7 @@ def placements(backend: str, settings: EksSettings, fleet: Fleet) -> tuple[list[
 
 
 def _wanted(settings: EksSettings, fleet: Fleet) -> Iterator[tuple[str, EksFlavor, str]]:
-    """Each flavor's name, table and node group. Flavors that rest on the settings alone are not among them."""
+    """Each flavor's name, table and node group. Those that rest on the settings alone are left out."""
     groups = dict.fromkeys([*fleet.groups, *fleet.unusable, *(settings.node_groups or ())])
     taken = set(settings.flavors)
     for name, table in settings.flavors.items():
@@ -144,6 +144,8 @@ def _offer(flavor: Flavor, table: EksFlavor, pod: PodSettings, types: Sequence[I
     if len({each.gpu_resource for each in types}) > 1:
         raise Unfit("its instance types do not all have GPUs of one maker; split them")
     gpu = bool(flavor.max.gpus)
+    if len(table.gpu) > 1:
+        raise Unfit("its nodes decide the GPU model, so `gpu` cannot be a list; make a flavor for each")
     if table.gpu and not gpu:
         raise Unfit("it has a `gpu`, but its nodes have none; remove the key, or use other nodes")
     stated = [key in table.max.model_fields_set for key in ("cpus", "memory", "disk", "gpus")]
@@ -163,7 +165,7 @@ def _offer(flavor: Flavor, table: EksFlavor, pod: PodSettings, types: Sequence[I
 def _model(table: EksFlavor, types: Sequence[InstanceType]) -> GpuModel:
     """What every node's GPU is sure to have. It needs no node label, which an empty group would lack."""
     models = [each.gpu for each in types if each.gpu]
-    stated = table.gpu[0].gpu_model() if len(table.gpu) == 1 else GpuModel()
+    stated = table.gpu[0].gpu_model() if table.gpu else GpuModel()
     return replace(
         stated,
         capability=stated.capability or min(model.capability or 0 for model in models) or None,

@@ -55,7 +55,7 @@ class InstanceType:
         if not (resource := _RESOURCES.get(gpu.get("Manufacturer", "").upper())):
             return cls(*basics)
         name = gpu["Name"]
-        memory = min(gpu["MemoryInfo"]["SizeInMiB"], _USABLE_MIB.get(name.upper(), math.inf))
+        memory = _USABLE_MIB.get(name.upper()) or gpu["MemoryInfo"]["SizeInMiB"]
         # The device's name stays unknown: EC2's is not the driver's.
         model = GpuModel(capability=_CAPABILITIES.get(name.upper()), memory_mib=memory)
         return cls(*basics, gpu.get("Count") or gpu.get("LogicalGpuCount", 1), resource, name, model)
