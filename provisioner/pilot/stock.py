@@ -95,7 +95,9 @@ def program(slot: Slot, order: Order) -> Program:
     }
     if settings.cvmfsexec:
         env["CVMFSEXEC_REPOS"] = ",".join(settings.cvmfs_repositories)
-    if settings.containers != "off":
+    if settings.containers == "off":
+        env["OSG_DEFAULT_CONTAINER_CVMFS"] = "1"  # else it downloads a job image that it cannot use
+    else:
         env["SINGULARITY_DISABLE_PID_NAMESPACES"] = "true"  # a container's /proc is masked
     if settings.profile == "prp":
         env |= {variable: slot.told[name].strip('"') for name, variable in _PRP_ENV.items()}

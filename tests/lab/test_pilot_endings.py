@@ -24,9 +24,9 @@ def only(name):
 
 def test_idle_limit_and_lifetime(pilots, pool):
     short = pool.submit(job("sleep 2", queue=2, **only("worked")))
-    pilots.launch("worked", idle=10)
+    pilots.launch("worked", idle=10, wait=120)
     pilots.launch("spare", idle=1, wait=10**6, pilot={"lifetime": "15s"})
-    pilots.launch("unused", idle=2)
+    pilots.launch("unused", idle=10)
 
     record, code = pilots.ending("unused")
     assert (record.cause, record.jobs_run, code) == (Cause.IDLE, 0, 0)
@@ -56,19 +56,23 @@ def test_retirement(pilots, pool):
     wait_for(lambda: len(pool.jobs("JobStatus == 1")) == 2, f"{finishes}.1 and {too_long}.0 to be idle")
 
 
-def test_sigterm_returns_a_job_that_ignores_it(pilots, pool, namespace):
+@pytest.mark.parametrize("whom", ["the entry point", "every process"])
+def test_sigterm_returns_a_job_that_ignores_it(pilots, pool, namespace, whom):
     stubborn = pool.submit(job('trap "" TERM; touch /pilot/ready; while :; do sleep 1; done'))
     pilots.launch("told", pilot={"grace_period": "12s"})
     pilots.running(stubborn)
     wait_for(lambda: namespace.kubectl("exec", "told", "--", "ls", "/pilot/ready"), "the job to ignore it")
-    # A passed deadline stops a pod as a deletion does, but leaves it to be read.
-    namespace.patch("Pod", "told", {"spec": {"activeDeadlineSeconds": 1}})
+    if whom == "every process":  # of the pod, as Slurm does it
+        namespace.kubectl("exec", "told", "--", "bash", "-c", "kill -TERM 1 -1", check=False)
+    else:  # a passed deadline stops a pod as a deletion does, but leaves it to be read
+        namespace.patch("Pod", "told", {"spec": {"activeDeadlineSeconds": 1}})
 
     record, code = pilots.ending("told")
     assert (record.cause, record.jobs_run, code) == (Cause.SIGTERM, 1, 0)
     wait_for(lambda: pool.jobs("JobStatus == 1"), "the job to be back in the queue")
 
 
+@pytest.mark.htcondor(COLLECTOR_REQUIREMENTS='PilotName =!= "unlisted"')
 def test_failures_are_told_apart(pilots, pool, namespace):
     namespace.set_token(pool.token("stranger", "READ"), "no-scope")
     namespace.set_token("not.a.token", "garbage")
@@ -80,6 +84,12 @@ def test_failures_are_told_apart(pilots, pool, namespace):
         "closed": ({"pilot": closed}, Cause.NO_COLLECTOR, "no answer from the collector"),
         "no-scope": ({"backend": {"token_secret": "no-scope"}}, Cause.NO_COLLECTOR, "refused the token"),
         "garbage": ({"backend": {"token_secret": "garbage"}}, Cause.NO_COLLECTOR, "refused the token"),
+        "no-broker": (
+            {"pilot": {"ccb": closed["collectors"]}, "idle": 10},
+            Cause.NO_COLLECTOR,
+            "no CCB broker",
+        ),
+        "unlisted": ({"idle": 10}, Cause.NO_COLLECTOR, "does not list this pilot"),
         "empty": ({"backend": {"token_secret": "empty"}}, Cause.FAILED, "is missing, empty"),
         "no-gpu": ({"backend": gpu, "shape": SMALL._replace(gpus=1)}, Cause.FAILED, "found 0 of 1 GPUs"),
         "no-apptainer": (

@@ -54,6 +54,9 @@ def test_the_slot_is_the_shape_and_the_template(pilots, pool, namespace, sandbox
         "condor_status", "-direct", ad["MyAddress"], "-af", "Name", check=False
     ).startswith("slot")
 
+    denial = "grep -aE 'authentication of .* failed|PERMISSION DENIED' /pilot/*/log/StartLog"
+    wait_for(lambda: namespace.kubectl("exec", "odd", "--", "sh", "-c", denial), "it to refuse a stranger")
+
     filtered = pool.submit(job("true", **{"+Label": '"axb"'}))
     label = {"+Label": '"a.b"'}
     trusts = "[ -s /etc/ssl/certs/ca-certificates.crt ]"

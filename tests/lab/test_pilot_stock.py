@@ -71,7 +71,8 @@ def launch(pilots, name, profile, **settings):
         Shape(2, 1000, 300),
         pilot={"profile": profile, "attributes": SITE, **settings},
         backend={"pod_patch": {"spec": {"containers": [command]}}},
-        idle=20,
+        idle=12,
+        wait=120,
         above=Shape(0, 200, 0),
         change=stand_in,
     )

@@ -8,7 +8,7 @@ make_scratch() {
         dir=$(mktemp -d "$(realpath -m -- "$parent")/pilot.XXXXXXXXXX" 2>/dev/null) && break
     done
     [[ $dir ]] || end failed "no directory is writable; mount a volume at /pilot"
-    mkdir "$dir"/{log,lock,spool,execute,tokens,tmp} || end failed "cannot write to $dir; is its disk full?"
+    mkdir "$dir"/{log,lock,spool,execute,tokens,keys,tmp} || end failed "cannot write to $dir; is its disk full?"
     cd "$dir" || end failed "cannot enter $dir"
     logs=$dir/log
     export HOME=$dir TMPDIR=$dir/tmp CONDOR_CONFIG=$dir/config
@@ -36,6 +36,7 @@ write_config() {
     touch "$dir/found"
     cat >"$CONDOR_CONFIG" <<END
 LOCAL_DIR = $dir
+PROCD = $here/procd
 PILOT_ID = ${dir##*/}
 include : $here/condor_config
 include : $dir/found
@@ -45,6 +46,12 @@ END
     advertise GLIDEIN_ToDie "$dies"
     collectors=$(condor_config_val COLLECTOR_HOST 2>&1) ||
         end failed "HTCondor refuses its settings; check htcondor_config: $collectors"
+}
+
+sign_own_token() {
+    (umask 077 && head -c 48 /dev/urandom | base64 >"$dir/keys/POOL" &&
+        condor_token_create -identity "self@${dir##*/}" >"$dir/tokens/self") ||
+        end failed "cannot sign a token for its own daemons; check the SEC_ settings in htcondor_config"
 }
 
 # The settings are read after these, so they have the last word.

@@ -2,6 +2,7 @@
 # Whoever sources it defines daemons_run, stop_daemons and clean_up, and sets $logs and $collectors.
 
 SECONDS=0
+exec 3>&1 4>&2 # a signal may come while a command's output is redirected
 logs='' collectors='' child=''
 jobs_run=0 busy_seconds=0 running=0
 unreachable='' refusals=0 # why the collector last did not answer
@@ -21,6 +22,7 @@ within() {
 clamp() { echo $(($1 < $2 ? $2 : $1 > $3 ? $3 : $1)); }
 
 on_sigterm() {
+    trap '' TERM INT HUP
     [[ $child ]] && kill "$child" 2>/dev/null
     # What is known of jobs may be a few seconds old.
     [[ $logs ]] && ask_startd 1
@@ -30,6 +32,7 @@ on_sigterm() {
 end() {
     local cause=$1 detail code=0 log record
     trap '' TERM INT HUP
+    exec >&3 2>&4
     say "ending ($cause): $2"
     stop_daemons
     if [[ $cause == failed || $cause == no_collector ]]; then
@@ -129,11 +132,22 @@ watch() {
     done
 }
 
+# A pilot that no schedd could have used has failed, although the collector answers it.
+check_visible() {
+    if grep -qs 'CCBListener: connection .* failed' "$logs/StartLog" && ! grep -qs 'registered with CCB' "$logs/StartLog"; then
+        end no_collector "no CCB broker accepted it; check ccb, and the outbound firewall"
+    fi
+    within 10 condor_status -constraint "PilotName == $(condor_config_val SLOT1_PilotName)" -af Name \
+        >"$logs/slots" 2>/dev/null && [[ ! -s $logs/slots ]] &&
+        end no_collector "the collector answers, but does not list this pilot; see its log, and COLLECTOR_REQUIREMENTS"
+}
+
 # For a pilot with no job. It uses the variables of `watch`.
 check_limits() {
     ((SECONDS < PILOT_LIFETIME)) || end lifetime "its lifetime of $PILOT_LIFETIME s is over"
     if [[ $up ]] && ((SECONDS - idle_since >= PILOT_IDLE_TIMEOUT && (jobs_run || SECONDS >= PILOT_WAIT))); then
         [[ $unreachable ]] && end no_collector "$unreachable"
+        ((jobs_run || SECONDS - idle_since < 10)) || check_visible
         end idle "no job for $((SECONDS - idle_since)) s"
     fi
     [[ $lost_since ]] && ((SECONDS - lost_since >= PILOT_CONNECT_TIMEOUT)) && { ping_collector || end no_collector "$unreachable"; }
