@@ -16,6 +16,7 @@ class Live(NamedTuple):
     claimed: bool = False  # it has had a job
     problem: str = ""  # it is stuck, or has not registered in time
     listed: bool = True  # False while only its launch is known
+    missing_since: float | None = None  # from the collector
 
 
 class Strike(NamedTuple):

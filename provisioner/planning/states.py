@@ -8,6 +8,7 @@ from provisioner.planning.evidence import Evidence, Live
 
 COLLECTOR_REFILL = 300  # a restarted collector has heard from every daemon after this long
 REGISTRATION_SLACK = 60
+RECORD_DELAY = 30  # from leaving the pool to being listed as ended
 
 
 def follow(snapshot: Snapshot, settings: Settings, before: Evidence) -> Evidence:
@@ -48,7 +49,11 @@ def _live(pilot: Pilot, last: Live | None, snapshot: Snapshot, settings: Setting
         trusted = refilled or collector_was_there(pilot, snapshot)
         if last and last.state not in (State.QUEUED, State.STARTING):
             if trusted or not last.slot:  # it has left the pool
-                return Live(pilot, State.RETIRING, None, claimed)
+                since = last.missing_since or now
+                # If it left unclaimed, its exit record may call for a pause: it is not replaced before then.
+                if not (claimed or pilot.terminating) and now - since < RECORD_DELAY:
+                    return last._replace(pilot=pilot, missing_since=since)
+                return Live(pilot, State.RETIRING, None, claimed, missing_since=since)
             slot = last.slot
         else:
             return Live(pilot, pilot.state, problem=_problem(pilot, now, settings, trusted))

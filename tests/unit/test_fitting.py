@@ -60,14 +60,26 @@ CMS_CPUS = (
             "ImageSize = 2500000; RequestDisk = DiskUsage; DiskUsage = 40",
             (1, 2560, 1024, 0),
         ),
-        ("RequestDisk = MAX({1024, (TransferInputSizeMB + 1) * 1.25}) * 1024; TransferInputSizeMB = 2000", (1, 1024, 2560, 0)),
+        (
+            "RequestDisk = MAX({1024, (TransferInputSizeMB + 1) * 1.25}) * 1024; TransferInputSizeMB = 2000",
+            (1, 1024, 2560, 0),
+        ),
         ("RequestMemory = 4096; RequestDisk = 16 * 1024 * 1024", (1, 4096, 16384, 0)),
         ("RequestMemory = 5000", (1, 5120, 1024, 0)),
         ("RequestMemory = 5001", (1, 5120, 1024, 0)),
         ("RequestMemory = min({Base * 2, 6000}); Base = 4000", (1, 6144, 1024, 0)),
-        ("RequestMemory = ifthenelse(isUndefined(MemoryUsage), 2000, int(3 * MemoryUsage))", (1, 2048, 1024, 0)),
-        ("RequestMemory = ifthenelse(isUndefined(MemoryUsage), 2000, int(3 * MemoryUsage)); MemoryUsage = 2000", (1, 6144, 1024, 0)),
-        ("RequestMemory = ifThenElse(MemoryUsage =!= undefined, MAX({MemoryUsage * 3/2, 2000}), 2000)", (1, 2048, 1024, 0)),
+        (
+            "RequestMemory = ifthenelse(isUndefined(MemoryUsage), 2000, int(3 * MemoryUsage))",
+            (1, 2048, 1024, 0),
+        ),
+        (
+            "RequestMemory = ifthenelse(isUndefined(MemoryUsage), 2000, int(3 * MemoryUsage)); MemoryUsage = 2000",
+            (1, 6144, 1024, 0),
+        ),
+        (
+            "RequestMemory = ifThenElse(MemoryUsage =!= undefined, MAX({MemoryUsage * 3/2, 2000}), 2000)",
+            (1, 2048, 1024, 0),
+        ),
         (CMS_CPUS + "WMCore_ResizeJob = false", (4, 2048, 1024, 0)),
         (CMS_CPUS + "WMCore_ResizeJob = true", (4, 2048, 1024, 0)),
         ("RequestGPUs = 0; GPUsMinMemory = undefined", (1, 1024, 1024, 0)),
@@ -77,7 +89,7 @@ CMS_CPUS = (
         ("requestcpus = 7; RequestMemory = 1024.5", (8, 1280, 1024, 0)),
         ("RequestCpus = 0; RequestMemory = 0", (1, 1024, 1024, 0)),
     ],
-)  # fmt: skip
+)
 def test_sizes(job, shape):
     found = fit(job)
     assert (found.verdict, found.shape) == ("yes", shape)
@@ -195,12 +207,16 @@ def test_a_request_that_reads_an_unknown_attribute_earns_a_trial():
         ("RequireGPUs = Capability <= GPUsMaxCapability; GPUsMaxCapability = 7.5", "yes", ("Tesla T4",)),
         ("RequireGPUs = GlobalMemoryMb >= GPUsMinMemory; GPUsMinMemory = 16000", "yes", ("NVIDIA A100",)),
         ('RequireGPUs = (Capability =!= 8.0) && !regexp("A100|A30", DeviceName)', "yes", ("Tesla T4",)),
-        ("RequireGPUs = MaxSupportedVersion >= GPUsMinRuntime; GPUsMinRuntime = 12010", "yes", ("NVIDIA A100",)),
+        (
+            "RequireGPUs = MaxSupportedVersion >= GPUsMinRuntime; GPUsMinRuntime = 12010",
+            "yes",
+            ("NVIDIA A100",),
+        ),
         ("RequireGPUs = MaxSupportedVersion >= 13000", "unknown", ("Tesla T4",)),
         ("RequireGPUs = Capability > 8 && ECCEnabled", "no", ()),
         ("RequireGPUs = Capability > 7.5; GPUsMinCapability = 9.0", "yes", ("NVIDIA A100",)),
     ],
-)  # fmt: skip
+)
 @pytest.mark.parametrize("needs", [ON_GPU, "TARGET.GPUs > 0"])
 def test_gpu_models(job, needs, verdict, models):
     found = fit(f"RequestGPUs = 1; {job}", needs, gpu=[T4, A100])

@@ -326,3 +326,12 @@ def test_classes_share_fixed_shapes():
     assert scene.cycle().granted == {block: 4}
     scene.classes["narrow"] = replace(scene.classes["narrow"], count=18)
     assert scene.cycle().granted == {block: 3}
+
+
+def test_a_pilot_that_left_unclaimed_is_not_replaced_before_its_record_is_due():
+    scene = Scene()
+    scene.running(1, slot=Slot(AD, SMALL))
+    scene.jobs(1)
+    scene.cycle().slots.clear()
+    assert scene.cycle(after=15).granted == {}
+    assert scene.cycle(after=30).granted == {SMALL: 1}
