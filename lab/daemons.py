@@ -63,7 +63,7 @@ def new_port() -> int:
     with host.lock("ports"):
         count = int(counter.read_text()) + 1 if counter.exists() else 0
         counter.write_text(str(count))
-    return 10_000 + count % 20_000
+    return 11_000 + count % 19_000  # Kubernetes has some just above 10,000
 
 
 class Daemons:

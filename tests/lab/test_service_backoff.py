@@ -119,10 +119,12 @@ def test_a_storm_of_preemptions_trips_nothing(pool, namespace, service):
     pool.submit(jobs(2, seconds=600))
     service.start()
     evicted = set()
+
+    def newcomers():
+        return {name(pod) for pod in pilots(namespace, "Running")} - evicted
+
     while len(evicted) < 6:
-        running = wait_for(
-            lambda: {name(pod) for pod in pilots(namespace, "Running")} - evicted, "new pilots"
-        )
+        running = wait_for(newcomers, "new pilots")
         for pod in running:
             eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}}
             request("POST", namespace.path("Pod", f"{pod}/eviction"), json=eviction)

@@ -73,7 +73,8 @@ CMS_CPUS = (
             (1, 2048, 1024, 0),
         ),
         (
-            "RequestMemory = ifthenelse(isUndefined(MemoryUsage), 2000, int(3 * MemoryUsage)); MemoryUsage = 2000",
+            "RequestMemory = ifthenelse(isUndefined(MemoryUsage), 2000, int(3 * MemoryUsage));"
+            "MemoryUsage = 2000",
             (1, 6144, 1024, 0),
         ),
         (

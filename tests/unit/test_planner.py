@@ -103,7 +103,7 @@ def test_an_unproven_flavor_shares_its_first_burst_but_every_group_may_have_one(
     scene = Scene()
     scene.jobs(100)
     scene.jobs(100, BIG)
-    assert scene.cycle().granted == {SMALL: 10, BIG: 10}
+    assert scene.cycle().granted == {SMALL: 17, BIG: 3}  # about equal in CPUs
     scene.add(20)
     assert scene.cycle().granted == {BIG: 1}
     assert scene.reasons == {"pilot_on_its_way": 21, "first_burst": 179}
@@ -283,7 +283,7 @@ def test_a_node_where_pilots_die_is_avoided_for_a_while_and_the_flavor_goes_on()
     scene.ended(5, Cause.FAILED, node="bad")
     assert scene.cycle().granted == {SMALL: 24}
     assert {grant.avoid_nodes for grant in scene.plan.grants} == {("bad",)}
-    assert {grant.avoid_nodes for grant in scene.cycle(after=1801).plan.grants} == {()}
+    assert {grant.avoid_nodes for grant in scene.cycle(after=3601).plan.grants} == {()}
 
 
 @pytest.mark.parametrize(
