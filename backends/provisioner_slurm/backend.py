@@ -96,6 +96,7 @@ printf %s {quote(batch_script(launch, self.settings, folder))} >job.sh
                 if record.half_made:
                     with suppress(Changed):
                         self._withdraw(name)
+            self._run(f"rm -rf {self._root}/.trash-*")  # of removals that were cut short
             self._untidy = False
 
     def remove(self, pilot: Pilot) -> None:

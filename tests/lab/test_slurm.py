@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from lab import recipe
+from lab import host, recipe
 from lab.slurm import Slurm
 from provisioner.backend import (
     BackendError,
@@ -60,7 +60,8 @@ class SlurmSite(Site):
         return self.slurm.run("squeue", "-h", "-t", "all", "-n", name, "-o", f"%{letter}").strip()
 
     def release(self, name):
-        self.slurm.run("scontrol", "update", f"job={self.field(name, 'i')}", "partition=batch")
+        update = ("scontrol", "update", f"job={self.field(name, 'i')}", "partition=batch")
+        host.wait_for(lambda: self.slurm.run(*update) == "", "Slurm, which may say to try again")
 
     def start(self, name):
         self.release(name)
@@ -193,6 +194,7 @@ def test_an_unanswered_sbatch_leaves_no_orphan_and_no_duplicate(site, taken):
         assert not isinstance(error.value, Refusal)
     backend = site.backend()
     backend.launch(site.launch("retried"))
+    site.slurm.run("mkdir", f"{site.folders}/.trash-cut-short")
     backend.maintain()
     expected = ["left", "retried"] if taken else ["retried"]
     assert sorted(site.pilots()) == sorted(pilot.name for pilot in backend.observe().pilots) == expected

@@ -1,16 +1,15 @@
 """Real jobs in real pilots, which the service starts on Slurm, on the Lancium stand-in and on Kubernetes."""
 
+import socket
 import threading
 from collections import Counter
 
 import pytest
 
-from lab import images
+from lab import images, node
 from lab.host import wait_for
 from lab.lancium import Lancium, in_apptainer
 from lab.slurm import Slurm
-
-SMALL = "request_memory = 512\nrequest_disk = 10M\n"
 
 
 @pytest.fixture
@@ -26,25 +25,32 @@ def lancium(sandbox):
 
 def table(site, pool, image, name, **changes):
     pilot = {"image": image, "attributes": {"GLIDEIN_Site": name}}
-    pilot["htcondor_config"] = {"SEC_USE_FAMILY_SESSION": False}
     return {**site.backend_settings(pool.pilot_token_file), "pilot": pilot, **changes}
 
 
-def gated_jobs(pool, count):
-    """Jobs that run until `open_gate`, and record where."""
-    ask = "/usr/libexec/condor/condor_chirp get_job_attr Go"
-    pool.submit(
-        f"""{SMALL}executable = /bin/sh
-        arguments = "-c 'until {ask} | grep -q true; do sleep 2; done'"
-        +WantIOProxy = true
-        +Go = false
-        job_machine_attrs = GLIDEIN_Site
-        queue {count}"""
-    )
+class Gate:
+    """Its jobs run until it opens, and record where."""
+
+    def __init__(self, pool, server):
+        self.pool, self.open = pool, server.listen
+        self.address = "/dev/tcp/{}/{}".format(*server.getsockname())
+
+    def submit(self, count):
+        self.pool.submit(
+            f"""executable = /bin/bash
+            arguments = "-c 'until echo >{self.address}; do sleep 1; done'"
+            request_memory = 512
+            request_disk = 10M
+            job_machine_attrs = GLIDEIN_Site
+            queue {count}"""
+        )
 
 
-def open_gate(pool):
-    pool.condor("condor_qedit", "-constraint", "true", "Go", "true", user="alice")
+@pytest.fixture
+def gate(pool):
+    with socket.socket() as server:
+        server.bind((node.ADDRESS, 0))
+        yield Gate(pool, server)
 
 
 def busy(pool):
@@ -56,7 +62,7 @@ def completed(pool):
 
 
 def test_work_spills_over_in_order_and_a_backend_that_hangs_holds_up_no_other(
-    pool, namespace, service, slurm, lancium
+    pool, namespace, service, gate, slurm, lancium
 ):
     one = {"pilots": 1}
     backends = {
@@ -70,13 +76,13 @@ def test_work_spills_over_in_order_and_a_backend_that_hangs_holds_up_no_other(
     assert checked.returncode == 0, checked.stdout + checked.stderr
     service.start()
 
-    gated_jobs(pool, 1)
+    gate.submit(1)
     wait_for(lambda: busy(pool) == {"kubernetes": 1}, "the first job")
     assert (slurm.run("squeue", "-h"), lancium.jobs) == ("", {})
-    gated_jobs(pool, 1)
+    gate.submit(1)
     wait_for(lambda: busy(pool) == {"kubernetes": 1, "slurm": 1}, "the second job")
     assert lancium.jobs == {}
-    gated_jobs(pool, 2)
+    gate.submit(2)
     wait_for(
         lambda: busy(pool) == {"kubernetes": 1, "slurm": 1, "lancium": 2}, "two jobs in one Lancium block"
     )
@@ -97,31 +103,36 @@ def test_work_spills_over_in_order_and_a_backend_that_hangs_holds_up_no_other(
         wait_for(
             lambda: len(pool.jobs("NumShadowStarts == 2")) == 2, "new pilots to take the two evicted jobs"
         )
-        open_gate(pool)
+        gate.open()
         wait_for(lambda: completed(pool) == {"kubernetes": 1, "slurm": 1, "lancium": 2}, "all jobs")
     finally:
         thaw.set()
 
-    wait_for(
-        lambda: not (lancium.jobs or list(slurm.home.glob("pilots/*/*/*"))), "ended pilots to be cleared"
-    )
+    for name in backends:
+        wait_for(lambda name=name: f"cause=idle backend={name} " in service.log(), f"{name}'s pilot to leave")
+    assert [job["status"] for job in lancium.jobs.values()] == ["finished"]
+    assert list(slurm.home.glob("pilots/*/*/*/token")) == []
     assert service.stop() == 0
     assert pool.pilot_token_file.read_text().strip() not in service.log() + checked.stdout
 
 
-def test_a_preempted_slurm_pilot_returns_its_jobs_and_a_restarted_service_replaces_it(pool, service, slurm):
+def test_a_preempted_slurm_pilot_returns_its_jobs_and_a_restarted_service_replaces_it(
+    pool, service, gate, slurm
+):
     flavors = {"node": {"exclusive": True, "shapes": [{"cpus": 3, "memory": "2Gi", "disk": "1Gi"}]}}
     hpc = table(slurm, pool, str(images.PILOT.rootfs()), "slurm", flavors=flavors)
     service.configure({"backends": {"lab": None, "hpc": hpc}}).start()
-    gated_jobs(pool, 3)
+    gate.submit(3)
     wait_for(lambda: busy(pool) == {"slurm": 3}, "three jobs in one whole-node pilot")
     [first] = slurm.run("squeue", "-h", "-o", "%j").split()
 
     service.kill()
     slurm.run("sbatch", "--partition=urgent", "--wrap=true")
     wait_for(lambda: len(pool.jobs("JobStatus == 1")) == 3, "the jobs to be idle again")
-    open_gate(pool)
+    wait_for(lambda: not slurm.run("squeue", "-h", "-n", first), "the pilot to end")
+    explained = service.command("explain", "--pilot", first)
+    assert "preempted" in explained.stdout, explained
+    gate.open()
     service.start()
     wait_for(lambda: completed(pool) == {"slurm": 3}, "all jobs")
-    assert "preempted" in service.command("explain", "--pilot", first).stdout + service.log()
     assert len(slurm.run("squeue", "-h", "-t", "all", "-p", "batch").splitlines()) == 2
