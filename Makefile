@@ -3,8 +3,9 @@ BIN := .venv/bin
 READY := .venv/.ready
 # Lab tests mostly wait, so more of them than there are cores can run at once.
 LAB_JOBS ?= 4
+PROGRAMS := chromium fonts-dejavu-core git systemd
 
-.PHONY: demo test quick lint lab-test bench chaos constraints
+.PHONY: demo test quick lint lab-test bench chaos programs constraints
 
 demo: $(READY)  ## real jobs in real pilots; needs root
 	$(BIN)/python -m lab demo
@@ -20,8 +21,12 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-lab-test: $(READY)
+lab-test: $(READY) programs
 	$(BIN)/python -m lab run $(BIN)/pytest -q -n $(LAB_JOBS) --dist worksteal --durations 10 tests/lab
+
+programs:  ## those that the tests need on the host; the lab fetches its own
+	@dpkg -s $(PROGRAMS) >/dev/null 2>&1 || { apt-get update -q && \
+		DEBIAN_FRONTEND=noninteractive apt-get install -qy --no-install-recommends $(PROGRAMS); }
 
 $(READY): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
