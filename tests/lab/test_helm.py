@@ -141,6 +141,8 @@ def test_two_replicas_run_jobs_and_hand_over(pool, namespace, service, record_pr
     helm("install", *release)
     leader, standby = wait_for(replicas, "a leader and a standby")
     pool.submit("executable = /bin/true\nrequest_memory = 100\nqueue 1")
+    checks = json.loads(namespace.kubectl("exec", standby.name, "--", "provisioner", "check", "--json"))
+    assert [row for row in checks["checks"] if row["result"] != "ok"] == []
     [job] = wait_for(pool.history, "a job to complete")
     assert job["ExitCode"] == 0
 
