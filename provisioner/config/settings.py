@@ -72,8 +72,10 @@ class ScalingSettings(Table):
     """Cycles for which a queued pilot must be surplus before it is withdrawn."""
     first_pause: Annotated[Duration, Field(gt=0)] = 60
     """The first pause after failures. Each failed probe doubles it."""
-    max_pause: Annotated[Duration, Field(gt=0)] = 1800
+    max_pause: Annotated[Duration, Field(gt=0)] = 3600
     """The longest pause; also how long a node is avoided, and a learned no stands."""
+    max_failure_pause: Annotated[Duration, Field(gt=0)] = 600
+    """The longest pause after pilots that fail. Their probes cost little, and find a mended image soon."""
     keep_failures: Count = 5
     """Failed pilots that are kept on the backend, in each group, to be read."""
     removals_per_cycle: Annotated[Count, Field(ge=1)] = 100

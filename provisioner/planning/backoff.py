@@ -17,35 +17,42 @@ MOST_STRIKES = 16  # of one job class on one node: enough to reach any cap
 
 def learn(snapshot: Snapshot, evidence: Evidence) -> Evidence:
     strikes, successes = dict(evidence.strikes), dict(evidence.successes)
-    for name, live in evidence.live.items():
-        pilot = live.pilot
-        if not evidence.is_current(pilot):
-            continue
-        if live.problem:
-            strikes.setdefault(name, Strike(pilot, snapshot.now, live.problem, failed=True))
-        elif pilot.started is not None:
-            strikes.pop(name, None)  # it came unstuck
-            if live.claimed or (live.slot and snapshot.now - pilot.started > SETTLED):
-                _succeed(successes, pilot, live.claimed, evidence)
+    for group in evidence.groups:
+        good = []
+        for live in evidence.current(group):
+            pilot = live.pilot
+            if live.problem:
+                strikes.setdefault(pilot.name, Strike(pilot, snapshot.now, live.problem, failed=True))
+            elif pilot.started is not None:
+                strikes.pop(pilot.name, None)  # it came unstuck
+                if live.claimed or (live.slot and snapshot.now - pilot.started > SETTLED):
+                    good.append((pilot, live.claimed))
+        _succeed(successes, group, good, evidence)
     for pilot in filter(evidence.is_current, evidence.just_ended):
         assert pilot.ending
         if strike := _strike(pilot, snapshot, evidence):
             strikes.setdefault(pilot.name, strike)
         if pilot.ending.cause in (Cause.IDLE, Cause.LIFETIME):
-            _succeed(successes, pilot, bool(pilot.ending.jobs_run), evidence)
+            _succeed(successes, pilot.group, [(pilot, bool(pilot.ending.jobs_run))], evidence)
     return replace(evidence, strikes=_latest(strikes.values()), successes=successes)
 
 
-def _succeed(successes: dict[Scope, float], pilot: Pilot, claimed: bool, evidence: Evidence) -> None:
-    flavor = pilot.group.flavor_id
-    scopes: list[Scope] = [flavor, pilot.group, (flavor, pilot.node)]
-    # A job of another class may have taken the pilot, which says nothing for this one.
-    wait = evidence.waits.get(pilot.job_class)
-    if claimed and (wait is None or wait.moved >= pilot.created):
-        scopes.append((pilot.group, pilot.job_class))
-    for scope in scopes:
-        if pilot.created > successes.get(scope, -1):
-            successes[scope] = pilot.created
+def _succeed(
+    successes: dict[Scope, float], group: Group, good: Sequence[tuple[Pilot, bool]], evidence: Evidence
+) -> None:
+    """`good` has pilots of the group, the oldest first, each with whether it has had a job."""
+    flavor = group.flavor_id
+    latest: dict[Scope, float] = {(flavor, pilot.node): pilot.created for pilot, _ in good}
+    if good:
+        latest[flavor] = latest[group] = good[-1][0].created
+    for pilot, claimed in good:
+        # A job of another class may have taken the pilot, which says nothing for this one.
+        wait = evidence.waits.get(pilot.job_class)
+        if claimed and (wait is None or wait.moved >= pilot.created):
+            latest[group, pilot.job_class] = pilot.created
+    for scope, created in latest.items():
+        if created > successes.get(scope, -1):
+            successes[scope] = created
 
 
 def _strike(pilot: Pilot, snapshot: Snapshot, evidence: Evidence) -> Strike | None:
@@ -124,7 +131,10 @@ class Pauses:
     def _hold(self, streak: Sequence[Strike]) -> Hold:
         last = streak[-1]
         probes = sum(strike.pilot.purpose is Purpose.PROBE for strike in streak)
-        pause = min(self._scaling.max_pause, self._scaling.first_pause * 2 ** min(probes, 30))
+        first, longest = self._scaling.first_pause, self._scaling.max_pause
+        if last.failed:
+            longest = min(longest, max(first, self._scaling.max_failure_pause))
+        pause = min(longest, first * 2 ** min(probes, 30))
         reason = "pilots_failing" if last.failed else "pilots_unclaimed"
         return Hold(reason, f"pilot {last.pilot.name}: {last.detail}", last.at + pause)
 

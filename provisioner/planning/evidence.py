@@ -1,6 +1,6 @@
 """What past pilots have shown. It is a cache: a restart rebuilds it from the pilots that backends list."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -53,6 +53,7 @@ Scope = FlavorId | Group | tuple[FlavorId, str] | tuple[Group, str]
 class Evidence:
     at: float = 0
     live: Mapping[str, Live] = field(default_factory=dict)
+    groups: Mapping[Group, Sequence[Live]] = field(default_factory=dict)  # the same, the oldest first
     ended: Mapping[str, Pilot] = field(default_factory=dict)  # those that backends still list
     just_ended: tuple[Pilot, ...] = ()  # since the last cycle
     revisions: Mapping[FlavorId, str] = field(default_factory=dict)  # what all below is evidence about
@@ -68,3 +69,12 @@ class Evidence:
     def is_current(self, pilot: Pilot) -> bool:
         """Whether a pilot is like those that its flavor would start now."""
         return self.revisions.get(pilot.group.flavor_id) == pilot.revision and not pilot.inherited
+
+    def current(self, group: Group) -> list[Live]:
+        """The live pilots of a group that are current."""
+        revision = self.revisions.get(group.flavor_id)
+        return [
+            live
+            for live in self.groups[group]
+            if live.pilot.revision == revision and not live.pilot.inherited
+        ]

@@ -29,10 +29,11 @@ def learn(snapshot: Snapshot, settings: Settings, before: Evidence, last_plan: P
         work=pace.learn(snapshot.now, before, evidence),
     )
     proven, launched = set(evidence.proven), dict(evidence.launched)
-    seen = [(live.pilot, live.claimed) for live in evidence.live.values()]
-    seen += [(pilot, bool(pilot.ending and pilot.ending.jobs_run)) for pilot in evidence.just_ended]
-    for pilot, claimed in seen:
-        if claimed and evidence.is_current(pilot):
+    for group in evidence.groups:
+        if any(live.claimed for live in evidence.current(group)):
+            proven.add(group.flavor_id)
+    for pilot in (*evidence.just_ended, *(members[-1].pilot for members in evidence.groups.values())):
+        if pilot.ending and pilot.ending.jobs_run and evidence.is_current(pilot):
             proven.add(pilot.group.flavor_id)
         if pilot.created > launched.get(pilot.group, 0):
             launched[pilot.group] = pilot.created
@@ -73,9 +74,9 @@ def _flavor_of(scope: Scope) -> FlavorId:
 
 def _ads(now: float, evidence: Evidence) -> dict[FlavorId, dict[str, tuple[SlotAd, float]]]:
     ads = defaultdict(dict, {flavor: dict(known) for flavor, known in evidence.ads.items()})
-    for live in evidence.live.values():
-        if live.slot and evidence.is_current(live.pilot):
-            ads[live.pilot.group.flavor_id][live.slot.ad.id] = (live.slot.ad, now)
+    for group in evidence.groups:
+        if shown := {live.slot.ad.id: (live.slot.ad, now) for live in evidence.current(group) if live.slot}:
+            ads[group.flavor_id].update(shown)
     kept = {}
     for flavor, known in ads.items():
         latest = sorted(known.values(), key=lambda item: (-item[1], item[0].id))[:MOST_ADS]

@@ -21,15 +21,13 @@ class Limits:
         self._snapshot, self._settings, self._evidence, self._supply = snapshot, settings, evidence, supply
         self.pauses = Pauses(snapshot.now, settings.scaling, evidence)
         self._limits: dict[object, Limit] = {}
-        self._members: dict[Group, list[Live]] = defaultdict(list)
         self._unclaimed: dict[Scope, list[Live]] = defaultdict(list)
-        for live in evidence.live.values():
+        for live in [live for live in evidence.live.values() if not live.claimed]:
             pilot = live.pilot
-            self._members[pilot.group].append(live)
             leaving = pilot.terminating or live.state is State.RETIRING
             # What is wrong with an outdated pilot should not hold back its replacement.
             outdated = live.problem and not evidence.is_current(pilot)
-            if not (live.claimed or leaving or outdated or pilot.inherited or pilot.purpose is Purpose.SPARE):
+            if not (leaving or outdated or pilot.inherited or pilot.purpose is Purpose.SPARE):
                 for scope in (pilot.group.flavor_id, pilot.group, (pilot.group, pilot.job_class)):
                     self._unclaimed[scope].append(live)
         self._launching = Counter(pilot.group for pilot in snapshot.launching)
@@ -104,7 +102,8 @@ class Limits:
             )
             return self._once((flavor, "burst"), lambda: Limit(Why("first_burst"), left, spills))
         # An unread collector does not show that pilots still get jobs.
-        busy = sum(live.state is State.BUSY for live in self._members[group]) if self._snapshot.pool.ok else 0
+        members = self._evidence.groups.get(group, ()) if self._snapshot.pool.ok else ()
+        busy = sum(live.state is State.BUSY for live in members)
         left = burst + GROWTH * busy - len(self._unclaimed[group])
         return self._once((group, "ramp"), lambda: Limit(Why("ramp"), left, group in slow))
 
@@ -118,7 +117,7 @@ class Limits:
         needed_until = self._snapshot.now + max(fit.duration for fit in fits)
         under_way = self._supply.jobs_served[group] + sum(
             slot.running
-            for live in self._members[group]
+            for live in self._evidence.groups.get(group, ())
             if live.state is State.BUSY
             and (slot := live.slot)
             and slot.ad.id not in refused

@@ -17,7 +17,7 @@ def surplus(snapshot: Snapshot, evidence: Evidence, supply: Supply, in_the_way: 
         return {}
     alike: dict[object, list[Live]] = defaultdict(list)
     names = []
-    for live in filter(_is_unstarted, evidence.live.values()):
+    for live in filter(_is_unstarted, [live for live in evidence.live.values() if not live.slot]):
         outdated = supply.is_obsolete(live) or (live.problem and not evidence.is_current(live.pilot))
         if outdated or live.pilot.name in in_the_way:
             names.append(live.pilot.name)

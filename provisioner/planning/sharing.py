@@ -58,9 +58,7 @@ def _cost(group: Group) -> tuple[int, int, int, int]:
 class Quotas:
     def __init__(self, snapshot: Snapshot, settings: Settings, evidence: Evidence) -> None:
         self._snapshot, self._settings, self._launched = snapshot, settings, evidence.launched
-        self._pilots: dict[Group, int] = defaultdict(int)
-        for live in evidence.live.values():
-            self._pilots[live.pilot.group] += 1
+        self._pilots = defaultdict(int, {group: len(members) for group, members in evidence.groups.items()})
         self._shared: dict[object, list[_Account]] = {}
         self._accounts: dict[Group, list[_Account]] = {}
 

@@ -1,5 +1,6 @@
 """Joins what backends and the collector say of each pilot."""
 
+from collections import defaultdict
 from dataclasses import replace
 
 from provisioner.config.settings import Settings
@@ -32,7 +33,10 @@ def follow(snapshot: Snapshot, settings: Settings, before: Evidence) -> Evidence
         and name not in ended
         and last.pilot.group.backend in snapshot.backends
     ]
-    return replace(before, live=live, ended=ended, just_ended=tuple(just_ended))
+    groups = defaultdict(list)
+    for each in sorted(live.values(), key=lambda each: each.pilot.created):
+        groups[each.pilot.group].append(each)
+    return replace(before, live=live, groups=dict(groups), ended=ended, just_ended=tuple(just_ended))
 
 
 def collector_was_there(pilot: Pilot, snapshot: Snapshot) -> bool:

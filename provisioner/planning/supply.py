@@ -7,7 +7,7 @@ from itertools import product
 from typing import NamedTuple
 
 from provisioner.config.settings import Settings
-from provisioner.model import FlavorId, Group, Pilot, Purpose, Shape, Snapshot, State, Verdict
+from provisioner.model import FlavorId, Group, Pilot, Purpose, Shape, Slot, Snapshot, State, Verdict
 from provisioner.planning.demand import Demand, Option
 from provisioner.planning.evidence import Evidence, Live
 from provisioner.planning.results import Why
@@ -45,37 +45,48 @@ class Supply:
         self._oldest_read = min(
             (queue.read_at for queue in snapshot.queues if queue.ok), default=snapshot.now
         )
-        for live in sorted(evidence.live.values(), key=lambda live: live.pilot.created):
-            if live.pilot.group.flavor_id in self._flavors and not (live.pilot.terminating or live.problem):
-                self._add(live)
+        for group, members in evidence.groups.items():
+            if group.flavor_id in self._flavors:
+                self._add(group, [live for live in members if not (live.pilot.terminating or live.problem)])
+        self.long_queued.sort(key=lambda pilot: pilot.created)
 
-    def _add(self, live: Live) -> None:
-        pilot, slot, now = live.pilot, live.slot, self._snapshot.now
-        rooms = []
-        if slot:
-            stage = "ready"
-            if slot.free.cpus and slot.free.memory_mib and now < slot.retires:
-                rooms.append(_Room(live, slot.free))
-            recent = (
-                claim for claim in slot.claims if self._oldest_read - CLAIM_TO_START < claim[0] < now + 60
-            )
-            rooms += [_Room(live, size, at + CLAIM_TO_START) for at, size in recent]
-        elif live.state is State.RETIRING or self.is_obsolete(live):
-            return
-        else:
-            late = now - (pilot.placed or pilot.created) > self._settings.scaling.spill_after
-            queued = live.state is State.QUEUED
-            slow = late or (queued and pilot.group.backend in self._snapshot.unread)
-            stage = "slow" if slow else "queued" if queued else "placed"
-            rooms.append(_Room(live, pilot.group.shape))
-            if slow:
-                self.slow_groups.add(pilot.group)
-            if late and queued and not pilot.inherited:
-                self.long_queued.append(pilot)
-        if rooms:
-            ad, trial = slot.ad.id if slot else "", pilot.purpose is Purpose.TRIAL
-            kind = _Kind(pilot.group, stage, ad, pilot.gpu_models, self._is_reserved(live), trial)
-            self._rooms[pilot.group.flavor_id][kind].extend(rooms)
+    def _add(self, group: Group, members: Sequence[Live]) -> None:
+        flavor, snapshot = group.flavor_id, self._snapshot
+        reserved_for = self._settings.policy(flavor).idle_timeout(snapshot.pool.negotiation_period) / 2
+        sized = not self._flavors[flavor].shapes
+        for live in members:
+            pilot, slot = live.pilot, live.slot
+            if slot:
+                stage, rooms = "ready", self._rooms_in(live, slot)
+            elif live.state is State.RETIRING or self.is_obsolete(live):
+                continue
+            else:
+                stage, rooms = self._stage(live), [_Room(live, group.shape)]
+            if rooms:
+                reserved = sized and self._is_reserved(live, reserved_for)
+                ad, trial = slot.ad.id if slot else "", pilot.purpose is Purpose.TRIAL
+                self._rooms[flavor][_Kind(group, stage, ad, pilot.gpu_models, reserved, trial)].extend(rooms)
+
+    def _rooms_in(self, live: Live, slot: Slot) -> list[_Room]:
+        now = self._snapshot.now
+        rooms = (
+            [_Room(live, slot.free)] if slot.free.cpus and slot.free.memory_mib and now < slot.retires else []
+        )
+        for at, size in slot.claims:
+            if self._oldest_read - CLAIM_TO_START < at < now + 60:
+                rooms.append(_Room(live, size, at + CLAIM_TO_START))
+        return rooms
+
+    def _stage(self, live: Live) -> str:
+        """Of a pilot that has not registered. It notes those that are slow."""
+        pilot, queued = live.pilot, live.state is State.QUEUED
+        late = self._snapshot.now - (pilot.placed or pilot.created) > self._settings.scaling.spill_after
+        if late and queued and not pilot.inherited:
+            self.long_queued.append(pilot)
+        if late or (queued and pilot.group.backend in self._snapshot.unread):
+            self.slow_groups.add(pilot.group)
+            return "slow"
+        return "queued" if queued else "placed"
 
     def is_obsolete(self, live: Live) -> bool:
         """A queued pilot of a paused flavor, or from older settings, makes way for others."""
@@ -85,12 +96,11 @@ class Supply:
         policy = self._settings.policy(pilot.group.flavor_id)
         return policy.backend.withdraw and (policy.paused or pilot.revision not in ("", policy.revision))
 
-    def _is_reserved(self, live: Live) -> bool:
-        pilot, flavor = live.pilot, live.pilot.group.flavor_id
-        if live.claimed or pilot.inherited or pilot.purpose is Purpose.SPARE or self._flavors[flavor].shapes:
+    def _is_reserved(self, live: Live, seconds: float) -> bool:
+        pilot = live.pilot
+        if live.claimed or pilot.inherited or pilot.purpose is Purpose.SPARE:
             return False
-        idle_timeout = self._settings.policy(flavor).idle_timeout(self._snapshot.pool.negotiation_period)
-        return not (live.slot and pilot.started) or self._snapshot.now - pilot.started < idle_timeout / 2
+        return not (live.slot and pilot.started) or self._snapshot.now - pilot.started < seconds
 
     def subtract(self, demands: Sequence[Demand]) -> None:
         """Earlier demands choose first."""
@@ -124,18 +134,24 @@ class Supply:
     ) -> Iterator[tuple[_Room, int]]:
         need = option.fit.need
         assert need
+        cpus, memory, disk, gpus = need
         for kind, rooms in self._rooms[option.flavor.id].items() if jobs > 0 else ():
             if kind.stage != stage or not _serves(kind, option, own_group):
                 continue
             for room in list(rooms):
-                taken = min(jobs, room.free.copies_of(need)) if self._in_time(room, demand, option) else 0
-                room.free = room.free.minus(need, taken)
+                free = room.free
+                # Most rooms are scraps that every class looks at, so this is spelt out for speed.
+                if free[1] < memory or free[0] < cpus or free[3] < gpus or free[2] < disk:
+                    continue
+                if not self._in_time(room, demand, option):
+                    continue
+                taken = min(jobs, free.copies_of(need))
+                room.free = free.minus(need, taken)
                 jobs -= taken
                 if not room.free.cpus and rooms[0] is room:  # later classes need not look at it again
                     rooms.popleft()
-                if taken:
-                    self.used.add(room.live.pilot.name)
-                    yield room, taken
+                self.used.add(room.live.pilot.name)
+                yield room, taken
                 if not jobs:
                     return
 

@@ -44,7 +44,7 @@ class Ours:
         self._queues: dict[str, Queue] = {}
         self._seen: dict[str, Observation] = {}
         self._slots: dict[Worker, tuple[object, Slot]] = {}
-        self._steady_since = 0.0
+        self._began, self._steady_since = self.world.clock.now, 0.0
         self._sent: dict[str, Pilot] = {}  # and neither seen nor known to have failed
 
     def cycle(self) -> None:
@@ -82,7 +82,7 @@ class Ours:
             or not (name in world.backends[pilot.group.backend].listed or now - pilot.created > LATE_LAUNCH)
         }
         queues = tuple(self._read_queues())
-        complete = len(self._queues) == len(self._schedds)
+        complete = len(self._queues) == len(self._schedds) or now - self._began > DEMAND_EXPIRES
         launching = tuple(self._sent.values())
         return Snapshot(now, queues, self._read_pool(), dict(self._seen), unread, launching, {}, complete)
 

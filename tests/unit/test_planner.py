@@ -301,7 +301,7 @@ def test_a_learned_no_is_tried_again_once_the_flavor_has_long_had_no_new_pilot()
     scene = Scene()
     scene.ended(1, Cause.IDLE, jobs_run=0)
     scene.jobs(9, verdict=Verdict.NO, reason="no_match", learned=True)
-    assert scene.cycle(after=1799).reasons == {"no_match": 9}
+    assert scene.cycle(after=3599).reasons == {"no_match": 9}
     assert scene.cycle(after=1).reasons == {"trial": 1, "no_match": 8}
 
 
