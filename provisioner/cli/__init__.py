@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from provisioner.cli import checking, explaining, importing, running, starting, status
+from provisioner.cli import checking, explaining, importing, running, simulating, starting, status
 from provisioner.cli.common import Failure
 from provisioner.config.loading import SettingsError
 from provisioner.service.sources import describe
@@ -27,6 +27,7 @@ app.command()(status.status)
 app.command()(explaining.explain)
 app.command()(checking.render)
 app.command()(starting.init)
+app.command()(simulating.simulate)
 app.command()(starting.schema)
 app.command()(importing.import_config)
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import count
 
 from provisioner import sizes
+from provisioner.backend import Backend
 from provisioner.config.settings import Settings
 from provisioner.model import Flavor, JobClass, Observation, Pilot, PoolView, Queue, Slot, Snapshot
 from provisioner.planning import Evidence, Plan, learn, plan
@@ -22,7 +23,9 @@ LATE_LAUNCH = 40  # after which a launch that got no answer may still make a pil
 
 
 def flavors_of(settings: Settings) -> list[Flavor]:
-    return [flavor for name in settings.backends for flavor in make_backend(settings, name).flavors()]
+    """A backend that has to ask for its flavors is taken to have those of its settings."""
+    backends = [make_backend(settings, name) for name in settings.backends]
+    return [flavor for backend in backends for flavor in backend.flavors() or Backend.flavors(backend)]
 
 
 class Ours:

@@ -1,6 +1,6 @@
 """Runs policies on workloads, and averages the seeds."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import fmean
@@ -14,10 +14,9 @@ from provisioner.simulation.scenario import Scenario
 from provisioner.simulation.world import World
 
 OURS = "ours"
-CURVE = (0, 0.5, 1, 2, 4, 8, 16)  # values of `scaling.work_per_pilot`
+CURVE = (0, 1, 2, 4, 8, 16)  # values of `scaling.work_per_pilot`
 
 Row = dict[str, Any]
-Workloads = Mapping[str, Callable[[int], Scenario]]  # each makes the scenario for a seed
 
 
 def default_settings() -> Settings:

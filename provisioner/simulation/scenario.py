@@ -49,7 +49,6 @@ class Site:
     registration: float = 15  # and from then to a slot in the collector
     cpus: int | None = None  # capacity; None is ample
     preempted_after: float | None = None  # a pilot's mean life
-    nodes: int = 50
 
 
 class Trouble(StrEnum):

@@ -13,7 +13,8 @@ from provisioner.simulation.clock import Clock
 from provisioner.simulation.pool import Pool, Terms, Worker, gpu_serves
 from provisioner.simulation.scenario import Kind, Scenario, Site, Trouble
 
-BLACK_HOLE = "node-0"
+NODES = [f"node-{index}" for index in range(50)]
+BLACK_HOLE = NODES[0]
 CRASH_AFTER = 5
 
 
@@ -90,9 +91,11 @@ class World:
         site = backend.site
         if site.cpus is not None and backend.cpus + pilot.group.shape.cpus > site.cpus:
             return False
-        allowed = [node for index in range(site.nodes) if (node := f"node-{index}") not in avoid]
-        if not (nodes := [node for node in allowed if node not in suspect] or allowed):
-            return False
+        nodes = NODES
+        if avoid or suspect:
+            allowed = [node for node in NODES if node not in avoid]
+            if not (nodes := [node for node in allowed if node not in suspect] or allowed):
+                return False
         # A node on which pilots die at once is always the emptiest.
         swallowed = BLACK_HOLE in nodes and self.suffers(Trouble.BLACK_HOLE, pilot.group.backend)
         node = BLACK_HOLE if swallowed else self.random.choice(nodes)
