@@ -79,10 +79,10 @@ tests:
           - {labels: 'ALERTS{alertname="ProvisionerCollectorUnread", alertstate="firing", severity="critical", job="a", name="x"}', value: 1}
           - {labels: 'ALERTS{alertname="ProvisionerScheddUnread", alertstate="firing", severity="warning", job="a", name="x"}', value: 1}
           - {labels: 'ALERTS{alertname="ProvisionerBackendUnread", alertstate="firing", severity="critical", job="a", name="x"}', value: 1}
-  - name: refusals and errors; a full backend is neither
+  - name: refusals, in spite of retries, and errors; a full backend is neither
     interval: 1m
     input_series:
-      - {series: 'provisioner_idle_jobs{job="a", backend="k", reason="rejected"}', values: 5x70}
+      - {series: 'provisioner_idle_jobs{job="a", backend="k", reason="rejected"}', values: 1x9 stale 1x9 stale 1x50}
       - {series: 'provisioner_backend_failing{job="a", backend="k"}', values: 1x70}
       - {series: 'provisioner_idle_jobs{job="a", backend="m", reason="no_capacity"}', values: 5x70}
       - {series: 'provisioner_backend_failing{job="a", backend="m"}', values: 1x70}

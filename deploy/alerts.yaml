@@ -59,8 +59,9 @@ groups:
           summary: Backend {{ $labels.name }} has not been read for 10 minutes, so it gets no launches.
 
       - alert: ProvisionerLaunchesRefused
+        # At each retry the jobs have another reason for a moment, which must not reset the alert.
         expr: |
-          sum by (job, backend) (provisioner_idle_jobs{reason=~"rejected|refused|launch_failed|billing"}) > 0
+          max by (job, backend) (max_over_time(provisioner_idle_jobs{reason=~"rejected|refused|launch_failed|billing"}[5m])) > 0
         for: 15m
         labels: {severity: critical}
         annotations:
@@ -69,7 +70,7 @@ groups:
       - alert: ProvisionerBackendErrors
         expr: |
           max by (job, backend) (provisioner_backend_failing) == 1
-          unless sum by (job, backend) (provisioner_idle_jobs{reason=~"rejected|refused|launch_failed|billing"}) > 0
+          unless max by (job, backend) (max_over_time(provisioner_idle_jobs{reason=~"rejected|refused|launch_failed|billing"}[5m])) > 0
         for: 1h
         labels: {severity: warning}
         annotations:

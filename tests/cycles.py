@@ -119,7 +119,7 @@ class Served:
         self._server.server_close()
 
     def show(self, cycle):
-        self.daemon.latest = cycle
+        self.daemon.latest, self.daemon._progress = cycle, time.monotonic()
         for observer in self.daemon.observers:
             observer(cycle)
 

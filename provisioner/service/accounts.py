@@ -10,7 +10,7 @@ from logging import INFO, WARNING
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
-from provisioner.model import FAILURES, Cause, Pilot, State
+from provisioner.model import FAILURES, Cause, Pilot, Purpose, State
 from provisioner.service.cycle import Cycle
 from provisioner.service.logs import tell
 from provisioner.service.report import pilot_json
@@ -79,8 +79,8 @@ class Accounts:
             pilot, (backend, _, shape) = live.pilot, live.pilot.group
             if live.state is State.QUEUED or not self._is_ours(pilot):
                 continue
-            # Backends give whole seconds. Of older pilots, the first job may have been missed.
-            is_new = pilot.created > self._since[backend] - 1
+            # Backends give whole seconds. Older pilots may have had jobs unseen; spares are meant to wait.
+            is_new = pilot.created > self._since[backend] - 1 and pilot.purpose is not Purpose.SPARE
             if live.claimed and is_new and not (name in before and before[name].claimed):
                 self._first_job.labels(backend).observe(max(0, now - pilot.created))
             if backend not in cycle.snapshot.unread:

@@ -43,7 +43,6 @@ def test_it_follows_the_service_without_a_reload(page, monkeypatch):
         server.stop()
         expect(verdict).to_contain_text("The service cannot be reached")
         expect(stale).to_have_count(1)
-        monkeypatch.setattr(daemon, "STALL", 3600)
         server.show(script.next([jobs(1)], unread=True))
         server.start()
         expect(verdict).to_contain_text("backend k cannot be read: it is down")

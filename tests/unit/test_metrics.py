@@ -7,22 +7,11 @@ from pathlib import Path
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from cycles import HOSTILE, Script, ended, jobs, running, schedd, served, slot
+from cycles import HOSTILE, ended, jobs, running, schedd, slot
 from provisioner.model import Cause, Ceiling, State
 from provisioner.service import metrics
 
 ROOT = Path(__file__).parents[2]
-
-
-@pytest.fixture
-def script():
-    return Script(quota={"pilots": 3})
-
-
-@pytest.fixture
-def server(script):
-    with served(script) as server:
-        yield server
 
 
 def families(server):

@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import os
+import pty
 import re
 import signal
 import subprocess
@@ -13,22 +15,11 @@ import pytest
 import requests
 from typer.testing import CliRunner
 
-from cycles import HOSTILE, Script, ended, jobs, running, schedd, served, slot
+from cycles import HOSTILE, ended, jobs, running, schedd, slot
 from lab.host import wait_for
 from provisioner.cli import app
 from provisioner.model import Cause
 from provisioner.service import daemon, history, http
-
-
-@pytest.fixture
-def script():
-    return Script(quota={"pilots": 3})
-
-
-@pytest.fixture
-def server(script):
-    with served(script) as server:
-        yield server
 
 
 def get(server, route, method="GET"):
@@ -162,3 +153,18 @@ def test_watch_shows_each_cycle_and_outlasts_the_service(script, server):
         finally:
             watch.send_signal(signal.SIGINT)
     assert watch.returncode == 0
+
+
+def test_watch_redraws_a_terminal_and_keeps_within_it(script, server):
+    server.show(eventful(script))
+    screen, terminal = pty.openpty()
+    line = [sys.executable, "-m", "provisioner", "status", "--watch", "--pilots", "--url", server.url]
+    env = os.environ | {"LINES": "12", "COLUMNS": "200", "NO_COLOR": "1"}
+    with subprocess.Popen(line, stdout=terminal, env=env) as watch, os.fdopen(screen) as shown:
+        os.close(terminal)
+        try:
+            lines = [shown.readline() for _ in range(11)]
+        finally:
+            watch.kill()
+    assert lines[0].startswith("\x1b[H\x1b[JService default is acting.")
+    assert lines[-1].endswith("more lines)\n")

@@ -2,6 +2,7 @@
 import { drawChart } from "./chart.js";
 
 const TIMEOUT_MS = 10_000;
+const SELECTION_GRACE_S = 30;
 const MOST_PROBLEMS = 6;
 const MOST_GROUPS = 200;
 const FAILURES = ["failed", "stuck", "no_collector"];
@@ -173,7 +174,7 @@ function show(status) {
   $("role").hidden = status.acting;
   judge(status);
   // Redrawing would take away a name that the reader is about to copy.
-  if (status.time === drawn || !getSelection().isCollapsed) return;
+  if (status.time === drawn || (!getSelection().isCollapsed && status.time - drawn < SELECTION_GRACE_S)) return;
   drawn = status.time;
   for (const part of [showFigures, showSources, showDemand, showPilots, showChart]) part(status);
 }
