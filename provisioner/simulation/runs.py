@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -11,7 +12,7 @@ from provisioner.config.settings import Settings
 from provisioner.simulation.ours import Ours, flavors_of
 from provisioner.simulation.peers import DEFAULT_IDLE_TIMEOUT, PEERS
 from provisioner.simulation.scenario import Scenario
-from provisioner.simulation.world import World
+from provisioner.simulation.world import Outcome, Policy, World
 
 OURS = "ours"
 CURVE = (0, 1, 2, 4, 8, 16)  # values of `scaling.work_per_pilot`
@@ -26,6 +27,21 @@ def default_settings() -> Settings:
     return validate(document, Path("defaults"))
 
 
+def simulate(
+    settings: Settings,
+    scenarios: Sequence[Scenario],
+    peer: Callable[[World], Policy] | None = None,
+    on_progress: Callable[[float], None] = lambda done: None,
+) -> list[Outcome]:
+    """Each scenario with a seed of its own. `on_progress` is told how many are done, fractions included."""
+    outcomes: list[Outcome] = []
+    for seed, scenario in enumerate(scenarios, 1):
+        world = World(scenario, flavors_of(settings), seed)
+        policy = peer(world) if peer else Ours(world, settings)
+        outcomes.append(world.run(policy, lambda part: on_progress(len(outcomes) + part)))
+    return outcomes
+
+
 @dataclass(frozen=True)
 class Case:
     """One row of the results."""
@@ -36,14 +52,8 @@ class Case:
     idle_timeout: float
 
     def run(self, scenarios: Sequence[Scenario], on_progress: Callable[[float], None]) -> Row:
-        """`on_progress` is told how many of the scenarios are done, with the fraction of the present one."""
-        flavors = flavors_of(self.settings)
-        outcomes: list[Row] = []
-        for seed, scenario in enumerate(scenarios, 1):
-            world = World(scenario, flavors, seed)
-            peer = PEERS.get(self.policy)
-            policy = peer(world, self.idle_timeout) if peer else Ours(world, self.settings)
-            outcomes.append(asdict(world.run(policy, lambda part: on_progress(len(outcomes) + part))))
+        peer = partial(PEERS[self.policy], idle_timeout=self.idle_timeout) if self.policy != OURS else None
+        outcomes = list(map(asdict, simulate(self.settings, scenarios, peer, on_progress)))
         row: Row = {"workload": self.workload, "policy": self.policy, "idle_timeout_s": self.idle_timeout}
         if self.policy == OURS:
             row["work_per_pilot"] = self.settings.scaling.work_per_pilot

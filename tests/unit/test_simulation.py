@@ -1,0 +1,159 @@
+"""The simulator: its bookkeeping, its models of the peers, and the command."""
+
+import json
+import subprocess
+import sys
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+from provisioner.config.loading import validate
+from provisioner.model import Shape
+from provisioner.simulation import runs
+from provisioner.simulation.ours import Ours, flavors_of
+from provisioner.simulation.peers import PEERS
+from provisioner.simulation.scenario import Asks, Fault, Job, Kind, Scenario, Site, Trouble
+from provisioner.simulation.workloads import WORKLOADS
+from provisioner.simulation.world import World
+
+SETTINGS = runs.default_settings()
+SMALL = Kind("small", Shape(1, 1024, 1024))
+
+
+def outcome(scenario, peer=None, idle_timeout=1200):
+    [found] = runs.simulate(SETTINGS, [scenario], peer and partial(PEERS[peer], idle_timeout=idle_timeout))
+    return found
+
+
+def provisioner(*arguments):
+    command = [sys.executable, "-m", "provisioner", "simulate", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, check=False)
+
+
+def test_one_job_wastes_its_pilots_start_up_and_idle_limit():
+    found = outcome(Scenario([Job(0, 3600, Kind("gpu", Shape(4, 1024, 1024, 1)))], Site(100, 20)))
+    assert (found.pilots_started, found.useless_pilots, found.used_core_hours) == (1, 0, pytest.approx(4))
+    assert 50 + 20 <= found.mean_wait_s <= 15 + 150 + 20 + 60
+    # The pilot was launched within a poll interval of the submission.
+    assert 0 <= found.mean_wait_s + 300 - found.wasted_gpu_hours * 3600 <= 15
+    assert found.wasted_core_hours == pytest.approx(4 * found.wasted_gpu_hours)
+
+
+def test_a_claim_is_reused_without_the_negotiator_until_its_work_life_is_over():
+    def last_wait(seconds):
+        scenario = Scenario([Job(0, seconds, SMALL)] * 2, Site(10, 0, cpus=1), {}, 500, 500)
+        found = outcome(scenario, "original")
+        return 2 * (found.p95_wait_s - found.mean_wait_s)  # the second job's wait less the first's
+
+    assert (last_wait(1100), last_wait(1300)) == pytest.approx((1100, 1500))
+
+
+def test_preempted_jobs_start_again():
+    found = outcome(Scenario([Job(0, 600, SMALL)] * 30, Site(preempted_after=600)))
+    assert found.completed_jobs == 30
+    assert found.used_core_hours > 30 * 600 / 3600 * 1.2
+
+
+@pytest.mark.parametrize(
+    ("peer", "pilots"),
+    [
+        ("original", {1: 1, 3: 1, 4: 2, 10: 3, 40: 11, 75: 19, 76: 20, 1000: 20}),
+        ("successor", {1: 1, 1000: 2}),
+        ("glideinwms", {1: 1, 30: 10, 1000: 100}),
+        ("keda", {1: 1, 1000: 1000}),
+    ],
+)
+def test_what_the_peers_start_from_nothing(peer, pilots):
+    for idle, expected in pilots.items():
+        world = World(Scenario([Job(0, 60, SMALL)] * idle), flavors_of(SETTINGS), 1)
+        for number, job in enumerate(world.scenario.jobs):
+            world.pool.submit(number, job)
+        policy = PEERS[peer](world, 1200)
+        policy.cycle()
+        policy.cycle()
+        assert len(world.live) == expected
+
+
+def test_the_successor_pauses_for_one_two_and_four_hours():
+    jobs = [Job(0, 60, replace(SMALL, asks=Asks.EXHAUSTED_LIMIT))] * 100
+    # A third pilot may replace the first before the second has left.
+    assert 4 * 2 <= outcome(Scenario(jobs, lasts=12 * 3600), "successor").useless_pilots <= 4 * 3
+
+
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        Scenario([Job(0, 600, replace(SMALL, asks=Asks.EXHAUSTED_LIMIT))] * 100, lasts=6 * 3600),
+        Scenario([Job(0, 600, SMALL)] * 100, faults=[Fault(Trouble.CRASHING_IMAGE, 0, 7200)]),
+    ],
+    ids=["jobs that never start", "a broken image"],
+)
+def test_ten_times_fewer_useless_pilots_than_the_original(scenario):
+    ours, original = outcome(scenario), outcome(scenario, "original")
+    assert 0 < 10 * ours.useless_pilots <= original.useless_pilots
+    assert ours.completed_jobs == original.completed_jobs
+
+
+def test_a_shape_that_finds_no_node_does_not_keep_the_quota_from_others():
+    document = SETTINGS.model_dump(exclude_unset=True)
+    document["backends"] = {"cluster": {"type": "kubernetes", "quota": {"pilots": 3}}}
+    settings = validate(document, Path("test"))
+    jobs = [Job(0, 60, Kind("huge", Shape(16, 1024, 1024)))] * 3 + [Job(60, 60, SMALL)]
+    world = World(Scenario(jobs, Site(cpus=8)), flavors_of(settings), 1)
+    world.give_up_after = 1800
+    world.run(Ours(world, settings))
+    assert world.pool.completed == {SMALL: 1}
+
+
+def test_a_seed_decides_the_outcome_and_skipping_quiet_cycles_does_not():
+    def run(seed, skip):
+        world = World(WORKLOADS["class"].scenario(seed), flavors_of(SETTINGS), seed)
+        return world.run(Ours(world, SETTINGS, skip=skip))
+
+    assert run(1, skip=True) == run(1, skip=False) != run(2, skip=True)
+
+
+def test_the_command_compares_and_plots(tmp_path):
+    done = provisioner("-w", "class", "--seeds", 1, "--json", "--plot", tmp_path / "plot.svg")
+    document = json.loads(done.stdout)
+    rows = {(row["policy"], row["idle_timeout_s"]): row for row in document["results"]}
+    assert set(rows) == {("ours", 300)} | {(peer, limit) for peer in PEERS for limit in (300, 1200)}
+    assert {(row["workload"], row["completed_jobs"]) for row in rows.values()} == {("class", 100)}
+    assert rows["ours", 300]["mean_wait_s"] < rows["original", 1200]["mean_wait_s"] / 2
+    assert rows["ours", 300]["wasted_core_hours"] < rows["original", 1200]["wasted_core_hours"] / 2
+    assert rows["ours", 300] in document["curve"]
+    assert "simulating 1 of" in done.stderr
+    assert "keda (model)" in ElementTree.parse(tmp_path / "plot.svg").getroot().itertext()
+
+
+def test_the_command_uses_the_operators_settings_and_history(tmp_path):
+    (tmp_path / "history").write_text(
+        "QDate = 1700000000\nRemoteWallClockTime = 1000.0\n\n" * 9 + "QDate = 5"
+    )
+    (tmp_path / "settings.toml").write_text(
+        '[pool]\ncollectors = ["cm"]\njob_filter = "ProjectName isnt undefined"\n'
+        '[pilot]\nimage = "x"\nidle_timeout = "7m"\n[backends.a]\ntype = "kubernetes"\nquota = { pilots = 2 }'
+    )
+    done = provisioner("-c", tmp_path / "settings.toml", "--history", tmp_path / "history")
+    workload, policy, limit, wait, *_, pilots, useless, unserved = done.stdout.splitlines()[1].split()
+    assert (workload, policy, limit, pilots, useless, unserved) == ("history", "ours", "420", "2", "0", "0")
+    assert 16_000 / 9 < int(wait) < 16_000 / 9 + 300
+    assert "never ran: 1" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["-w", "brust"], "one of burst"),
+        (["--history", "/nowhere"], "cannot be read"),
+        (["--plot", "x.png"], "ends in .svg"),
+        (["--start-up", "5"], "with a unit"),
+    ],
+)
+def test_bad_usage(arguments, message):
+    done = provisioner(*arguments)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert message in done.stderr
