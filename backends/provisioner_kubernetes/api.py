@@ -2,6 +2,7 @@
 
 import json
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -12,6 +13,7 @@ import urllib3
 from urllib3.exceptions import ConnectTimeoutError, HTTPError, ReadTimeoutError, SSLError
 
 from provisioner.backend import BackendError
+from provisioner_kubernetes.clock import Skew
 from provisioner_kubernetes.credentials import Access, Credentials
 from provisioner_kubernetes.deadline import expired, time_left, within
 from provisioner_kubernetes.transport import LINE, connect
@@ -43,6 +45,7 @@ class ApiError(BackendError):
 class Api:
     def __init__(self, credentials: Credentials, namespace: str | None, timeout: float) -> None:
         self.credentials, self._namespace, self.timeout = credentials, namespace, timeout
+        self.skew = Skew()
         self._lock = threading.Lock()
         self._pools: tuple[object, urllib3.PoolManager] | None = None
 
@@ -161,7 +164,8 @@ class Api:
         headers = {"Accept": "application/json, */*", "User-Agent": "pilot-provisioner"}
         if access.authorization:
             headers["Authorization"] = access.authorization
-        return pools.request(
+        began = time.monotonic()
+        reply = pools.request(
             method,
             access.server + target,
             json=body,
@@ -170,6 +174,8 @@ class Api:
             preload_content=False,
             redirect=False,
         )
+        self.skew.note(reply.headers.get("Date", ""), time.monotonic() - began)
+        return reply
 
 
 def _pause(state: tenacity.RetryCallState) -> float:

@@ -112,14 +112,14 @@ class ClusterBackend(Backend[S]):
                 if error.status != 403:
                     raise
                 limits = []
-            pilots = self._hindrances.explain(self._inventory.read())
+            pilots = self._hindrances.explain(self.api.skew.corrected(self._inventory.read()))
             survey = self.survey(pilots)
             self._offers = {offer.flavor.name: offer for offer in survey.offers}
             flavors = tuple(offer.flavor for offer in survey.offers)
             if self._legacy:
-                pilots += inherited.adopted(self._legacy.read(), self.name, flavors)
+                pilots += inherited.adopted(self.api.skew.corrected(self._legacy.read()), self.name, flavors)
         ceilings = (*survey.ceilings, *quotas.ceilings(limits, self._offers, pilots))
-        return Observation(flavors, tuple(pilots), ceilings, tuple(survey.warnings))
+        return Observation(flavors, tuple(pilots), ceilings, (*survey.warnings, *self.api.skew.warnings()))
 
     def template(self, launch: Launch) -> Json:
         """The metadata and the spec of the launch's pod."""

@@ -9,6 +9,7 @@ import pickle
 import resource
 import signal
 import sys
+from pathlib import Path
 from typing import Any, BinaryIO
 
 import htcondor2
@@ -51,6 +52,10 @@ def main() -> None:
     with contextlib.suppress(EOFError, BrokenPipeError):
         while True:
             _serve(output, *pickle.load(sys.stdin.buffer))
+    # The service kills the workers that it is done with, so it has been killed itself, and left its token.
+    with contextlib.suppress(OSError):
+        Path(sys.argv[1], "token").unlink()
+        Path(sys.argv[1]).rmdir()
 
 
 if __name__ == "__main__":

@@ -109,7 +109,7 @@ class Workers:
                 return worker
             await worker.kill()
         process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", "-m", "provisioner.pool.worker"),
+            *(sys.executable, "-P", "-m", "provisioner.pool.worker", self._directory.name),
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.DEVNULL,

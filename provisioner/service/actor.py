@@ -48,6 +48,7 @@ class Actor:
         self._unsent: deque[Launch] = deque()
         self._removals: deque[Removal] = deque()
         self._streaks: dict[Group, int] = {}
+        self._faults = 0  # launches in a row that failed through no fault of their own
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._calls: dict[str, asyncio.Future[Any]] = {}
         self._token_due = 0.0
@@ -109,6 +110,9 @@ class Actor:
         now = time.time()
         self.refusals = {g: hold for g, hold in self.refusals.items() if now < hold.until + HOLD_FORGOTTEN}
         self._removals = deque(removals)  # what the last plan left undone is in this one, if it still holds
+        for kind, still_matters in (("launch", self.refusals), ("remove", self._removals)):
+            if not still_matters:
+                self.errors.pop(kind, None)
         self._start("launch", self._launch_all)
         self._start("remove", partial(self._in_parallel, self._removals_in_turn))
 
@@ -132,10 +136,15 @@ class Actor:
                 self.errors.pop("maintain", None)
             except Exception as error:
                 self._note("maintain", error)
+        if self._faults:  # one finds out for all, and the groups take turns at that
+            self._unsent = deque(
+                sorted(self._unsent, key=lambda each: self._streaks.get(each.pilot.group, 0))
+            )
+            await self._launches_in_turn(while_faulty=True)
         await self._in_parallel(self._launches_in_turn)
 
-    async def _launches_in_turn(self) -> None:
-        while self._unsent:
+    async def _launches_in_turn(self, while_faulty: bool = False) -> None:
+        while self._unsent and bool(self._faults) == while_faulty:
             if not self.is_read:
                 self.drop_unsent()
                 return
@@ -151,6 +160,7 @@ class Actor:
                 self._hold(pilot.group, error)
             else:
                 self.launches += 1
+                self._faults = 0
                 self.errors.pop("launch", None)
                 if time.time() >= self.refusals.get(pilot.group, Hold("", "", 0)).until:
                     self.refusals.pop(pilot.group, None)
@@ -169,11 +179,14 @@ class Actor:
         now = time.time()
         if group not in self.refusals or now >= self.refusals[group].until:
             self._streaks[group] = self._streaks.get(group, 0) + 1 if group in self.refusals else 1
-        pause = max(
-            min(2 ** min(self._streaks[group], 10), LONGEST_HOLD), min(refusal.retry_after or 0, 3600)
-        )
-        self.refusals[group] = Hold(refusal.reason, str(refusal), now + pause)
-        self.drop_unsent(group)
+        streak, groups = self._streaks.setdefault(group, 1), {group}
+        if refusal.retry_after or refusal is not error:  # the other groups would fare no better
+            self._faults += 1
+            streak = max(streak, self._faults // self.backend.concurrency)
+            groups |= {launch.pilot.group for launch in self._unsent}
+        pause = max(min(2 ** min(streak, 10), LONGEST_HOLD), min(refusal.retry_after or 0, 3600))
+        self.refusals |= dict.fromkeys(groups, Hold(refusal.reason, str(refusal), now + pause))
+        self.drop_unsent(group if len(groups) == 1 else None)
 
     def drop_unsent(self, group: Group | None = None) -> None:
         """The next plan grants them again if it may."""

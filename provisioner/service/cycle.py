@@ -1,6 +1,7 @@
 """One cycle: observe, learn, fit, plan, act."""
 
 import asyncio
+import logging
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -22,6 +23,10 @@ from provisioner.service.fits import Fits
 from provisioner.service.launches import make_launch
 from provisioner.service.pool_reader import PoolReader
 from provisioner.service.sources import SourceState, cancel, wait_for
+
+log = logging.getLogger(__name__)
+
+CLOCK_STEP = 30
 
 
 @dataclass(frozen=True)
@@ -67,6 +72,8 @@ class Provisioner:
         legacy = any(pilot.inherited for actor in actors for pilot in actor.observation().pilots)
         await self.pool.read(*self._questions(flavors), legacy, patience)
 
+        if time.time() < self._evidence.at - CLOCK_STEP:
+            self._forget()
         snapshot = self._snapshot()
         self._evidence = evidence = learn(snapshot, settings, self._evidence, self._plan)
         known = {flavor.id: flavor for each in snapshot.backends.values() for flavor in each.flavors}
@@ -89,6 +96,13 @@ class Provisioner:
             {name: actor.launches for name, actor in self.actors.items()},
             self.token_expiry(),
         )
+
+    def _forget(self) -> None:
+        """As after a restart. Otherwise every pause would last until the clock had caught up."""
+        log.warning("the clock went back by %.0f s", self._evidence.at - time.time())
+        self._evidence, self._plan = Evidence(), Plan()
+        for actor in self.actors.values():
+            actor.refusals = {}
 
     def _snapshot(self) -> Snapshot:
         actors = self.actors

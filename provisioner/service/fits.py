@@ -11,7 +11,8 @@ from provisioner.pool.fitting import Offer, fit_all
 from provisioner.pool.workers import Overdue, Workers
 
 EVALUATION_TIMEOUT = 5  # for one class on all flavors
-SET_ASIDE_FOR = 3600
+# At first the fault may be the worker's, or a freeze of the whole machine, so the class is soon tried again.
+SET_ASIDE_FOR = (1, 60, 3600)
 REFIT_AFTER = 300  # expressions may read the clock
 BATCH = 200
 
@@ -22,6 +23,10 @@ class _Entry:
     versions: Mapping[FlavorId, int] = field(default_factory=dict)  # of the offers that they were made for
     made: float = 0
     problem: str = ""
+    failures: int = 0  # in a row
+
+    def is_due_again(self, now: float) -> bool:
+        return now - self.made > SET_ASIDE_FOR[min(self.failures, len(SET_ASIDE_FOR)) - 1]
 
 
 class Fits:
@@ -43,7 +48,7 @@ class Fits:
         self._entries = {
             ad: entry
             for ad, entry in self._entries.items()
-            if now - entry.made < SET_ASIDE_FOR and (ad in self._classes or entry.problem)
+            if ad in self._classes or (entry.problem and not entry.is_due_again(now))
         }
         if (not self.task or self.task.done()) and self._due():
             self.task = asyncio.create_task(self._work())
@@ -86,13 +91,13 @@ class Fits:
         }
         for ad, job_class in self._classes.items():
             entry = self._entries.get(ad)
-            if not entry or now - entry.made > REFIT_AFTER:
+            if not entry or entry.problem or now - entry.made > REFIT_AFTER:
                 flavors = list(self._offers)
             else:
                 flavors = [
                     f for f, v in self._versions.items() if entry.versions.get(f) != v or f not in entry.fits
                 ]
-            if not entry or (flavors and not entry.problem):
+            if not entry or (entry.is_due_again(now) if entry.problem else flavors):
                 due.append(((job_class.submitter in suspects, bool(entry), -job_class.count), ad, flavors))
         return [(ad, flavors) for _, ad, flavors in sorted(due, key=lambda item: item[0])]
 
@@ -120,4 +125,5 @@ class Fits:
         except PoolError as error:
             problem = f"evaluating it {'was cut short' if isinstance(error, Overdue) else 'failed'}: {error}"
             ad, _ = next(waiting, batch[-1])
-            self._entries[ad] = _Entry(made=time.monotonic(), problem=problem)
+            failures = self._entries.get(ad, _Entry()).failures + 1
+            self._entries[ad] = _Entry(made=time.monotonic(), problem=problem, failures=failures)

@@ -75,7 +75,7 @@ class PoolReader:
         await wait_for(self._collectors, patience)
         for source in self._collectors:
             if source.error:
-                self._failed_at[source.name] = time.time()
+                self._failed_at[source.name] = time.monotonic()
         if (listings := self._listings()) and time.monotonic() >= self._negotiator_due:
             self._negotiator.refresh(partial(self._read_negotiator, listings[0].collector))
 
@@ -127,7 +127,9 @@ class PoolReader:
         period = self._negotiator.value[0] if self._negotiator.value else None
         if listings := self._listings():
             slots = {name: slot for listing in reversed(listings) for name, slot in listing.slots.items()}
-            steady = min(max(each.started, self._failed_at.get(each.collector, 0)) for each in listings)
+            boot = time.time() - time.monotonic()
+            failed = {name: boot + at for name, at in self._failed_at.items()}
+            steady = min(max(each.started, failed.get(each.collector, 0)) for each in listings)
             self._slots = PoolView(slots, True, steady, period)
             return self._slots
         return replace(self._slots, ok=False)
