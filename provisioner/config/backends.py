@@ -46,7 +46,7 @@ class Gpu(Table):
     """The device name that jobs see."""
     capability: Annotated[float, Field(gt=0)] | None = None
     memory: Size | None = None
-    runtime: Annotated[float, Field(gt=0)] | None = None
+    runtime: Annotated[float, Field(ge=1, lt=1000)] | None = None
     """The newest CUDA version that the driver supports, such as 12.4."""
 
     def gpu_model(self) -> GpuModel:

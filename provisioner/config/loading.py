@@ -38,7 +38,7 @@ def load(path: Path) -> Settings:
     text = read_text(path)
     try:
         document = tomli.loads(text)
-    except (tomli.TOMLDecodeError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         raise SettingsError(path, [f"is not valid TOML: {error}{_toml_hint(text, str(error))}"]) from None
     return validate(document, path)
 

@@ -60,7 +60,12 @@ def parse_size(value: object) -> int:
 
 def _path(path: Path, info: ValidationInfo) -> Path:
     base: Path = (info.context or {}).get("base", Path())
-    path = Path(str(path).strip()).expanduser()
+    if "\0" in str(path):
+        raise ValueError("a path cannot hold a NUL; remove it")
+    try:
+        path = Path(str(path).strip()).expanduser()
+    except RuntimeError:
+        raise ValueError(f"{str(path)!r} names no user's home; write the whole path") from None
     loaded = os.environ.get("CREDENTIALS_DIRECTORY")  # by systemd's LoadCredential
     if loaded and len(path.parts) == 1 and (loaded / path).is_file():
         return loaded / path
@@ -76,7 +81,7 @@ def _expression(text: str) -> str:
 def _pattern(text: str) -> str:
     try:
         re.compile(text)
-    except re.error as error:
+    except (re.error, OverflowError, RecursionError) as error:
         raise ValueError(f"{text!r} is not a regular expression: {error}") from None
     return text
 

@@ -59,8 +59,8 @@ def read_tokens(path: Path) -> tuple[str, ...]:
 def expiry(token: str) -> float | None:
     """When a token says that it expires, if it ever does."""
     try:
-        return float(json.loads(base64.urlsafe_b64decode(token.split(".")[1] + "=="))["exp"])
-    except (ValueError, KeyError, TypeError, IndexError):
+        return float(int(json.loads(base64.urlsafe_b64decode(token.split(".")[1] + "=="))["exp"]))
+    except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
         return None
 
 

@@ -7,8 +7,10 @@ from functools import lru_cache
 from typing import Any
 
 from provisioner import expressions
+from provisioner.pool.syntax import parses
 
 ClassAd = Any
+_KEYWORDS = frozenset({"true", "false", "undefined", "error", "is", "isnt"})
 references = lru_cache(maxsize=4096)(expressions.references)
 
 
@@ -26,6 +28,12 @@ def source(ad: ClassAd, name: str) -> str:
     return repr(ad.lookup(name))
 
 
+@lru_cache(maxsize=4096)
+def parsable(text: str) -> str:
+    """HTCondor prints some expressions, such as MY.'a b', in a form that it cannot read back."""
+    return text if parses(text) else "undefined"
+
+
 def number(text: str | None, default: float = 0) -> float:
     try:
         value = float(text or "")
@@ -35,13 +43,21 @@ def number(text: str | None, default: float = 0) -> float:
 
 
 def string(ad: ClassAd, name: str) -> str:
-    value = ad.get(name)
+    try:
+        value = ad.get(name)
+    except UnicodeDecodeError:  # Latin-1, say; its text has the bytes escaped
+        return source(ad, name).strip('"')
     return value if isinstance(value, str) else ""
 
 
 def ad_text(attributes: Mapping[str, str]) -> str:
-    names = {name: name if name.isidentifier() else repr(name) for name in attributes}
-    return "[" + "; ".join(f"{names[name]} = {text}" for name, text in sorted(attributes.items())) + "]"
+    return "[" + "; ".join(f"{_name(name)} = {text}" for name, text in sorted(attributes.items())) + "]"
+
+
+def _name(name: str) -> str:
+    if name.isidentifier() and name.isascii() and name.lower() not in _KEYWORDS:
+        return name
+    return "'" + name.replace("\\", "\\\\").replace("'", "\\'") + "'"
 
 
 def digest(text: str) -> str:

@@ -124,7 +124,7 @@ class _AdReader:
             names = self._names[layout] = sorted(own)
         content = (*names, *[lines[name] for name in names])
         if content not in self._ads:
-            attributes = {name: lines[name] for name in names}
+            attributes = {name: ads.parsable(lines[name]) for name in names}
             key = ads.digest(ads.ad_text(attributes) + " ".join(sorted(self._asked)))
             self._ads[content] = SlotAd(key, attributes, self._asked)
         return self._ads[content]
