@@ -24,6 +24,12 @@ lint: $(READY)
 lab-test: $(READY) programs
 	$(BIN)/python -m lab run $(BIN)/pytest -q -n $(LAB_JOBS) --dist worksteal --durations 10 tests/lab
 
+bench: $(READY)  ## speed and memory at scale; needs root, and the lab to itself
+	$(BIN)/python -m lab run $(BIN)/python -m benchmarks.scale $(OPTIONS)
+
+chaos: $(READY)  ## faults, with jobs flowing; needs root, and the lab to itself
+	$(BIN)/python -m lab run $(BIN)/python -m benchmarks.chaos $(OPTIONS)
+
 programs:  ## those that the tests need on the host; the lab fetches its own
 	@dpkg -s $(PROGRAMS) >/dev/null 2>&1 || { apt-get update -q && \
 		DEBIAN_FRONTEND=noninteractive apt-get install -qy --no-install-recommends $(PROGRAMS); }

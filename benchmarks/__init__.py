@@ -1,0 +1,1 @@
+"""Measurements on the lab; docs/performance.md has the figures."""

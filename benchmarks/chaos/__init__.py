@@ -1,0 +1,1 @@
+"""Faults on the lab, with jobs flowing: `make chaos`."""

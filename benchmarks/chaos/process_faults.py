@@ -1,0 +1,143 @@
+"""Faults of the service's own processes, of HTCondor's daemons, and of jobs."""
+
+import os
+import signal
+import time
+from contextlib import suppress
+
+from benchmarks import processes
+from benchmarks.chaos.stage import POLL_SECONDS, Stage, require
+from lab import host, proxy
+from lab.host import wait_for
+from lab.pool import PILOT_SCOPES
+
+WITHDRAWAL = 6  # cycles: more than `withdraw_after`, so a wrong withdrawal would show
+FREEZE_SECONDS = 6  # longer than every deadline, which all fall due at the thaw
+
+
+def kill_service(stage: Stage) -> None:
+    """In the middle of a burst of launches."""
+    workers = stage.workers()
+    with stage.proxy.inject(proxy.lose_reply, lambda request: request.method == "POST", 1) as fault:
+        stage.park(4)
+        wait_for(lambda: fault.hits, "a launch")
+        time.sleep(stage.random.uniform(0, 0.05))
+        stage.service.kill()
+    wait_for(lambda: not any(map(processes.is_alive, workers)), "its workers to end")
+    stage.start_service()
+
+
+def freeze_service(stage: Stage) -> None:
+    stage.park()
+    time.sleep(stage.random.uniform(0, POLL_SECONDS))
+    stage.service.send(signal.SIGSTOP)
+    time.sleep(FREEZE_SECONDS)
+    stage.service.send(signal.SIGCONT)
+
+
+def _signal_workers(stage: Stage, number: signal.Signals) -> list[int]:
+    workers = wait_for(stage.workers, "a worker")
+    for worker in workers:
+        with suppress(ProcessLookupError):
+            os.kill(worker, number)
+    return workers
+
+
+def kill_workers(stage: Stage) -> None:
+    stage.park(size="request_cpus = 2")
+    time.sleep(stage.random.uniform(0, POLL_SECONDS))
+    _signal_workers(stage, signal.SIGKILL)
+
+
+def freeze_workers(stage: Stage) -> None:
+    """They are never thawed. A new job class is waiting, and must not get the blame."""
+    workers = _signal_workers(stage, signal.SIGSTOP)
+    try:
+        stage.park(size="request_cpus = 3")
+        stage.expect_served()
+        require(not all(map(processes.is_alive, workers)), "no frozen worker was replaced")
+    finally:
+        for worker in set(workers) & set(stage.workers()):
+            os.kill(worker, signal.SIGCONT)  # those that no call has needed yet
+
+
+def _without_second_schedd(stage: Stage) -> None:
+    stage.expect_unread(stage.second.name)
+    stage.expect_reason("schedd_unread")
+    stage.park()
+    stage.expect_served()
+    stage.cycles(WITHDRAWAL)
+
+
+def kill_schedd(stage: Stage) -> None:
+    stage.second.stop("schedd")
+    _without_second_schedd(stage)
+    stage.second.start("schedd")
+
+
+def freeze_schedd(stage: Stage) -> None:
+    stage.second.freeze("schedd")
+    _without_second_schedd(stage)
+    stage.second.resume("schedd")
+
+
+def kill_collector(stage: Stage) -> None:
+    stage.pool.stop("collector")
+    stage.expect_unread("collector")
+    stage.park()
+    stage.expect_served()  # the schedds are still known
+    stage.pool.start("collector")
+    stage.cycles(WITHDRAWAL)  # of a collector that knows no schedd and no pilot
+
+
+def freeze_collector(stage: Stage) -> None:
+    """The schedds hang too, whenever they update it."""
+    stage.pool.freeze("collector")
+    stage.expect_unread("collector")
+    stage.cycles(WITHDRAWAL)
+    stage.pool.resume("collector")
+
+
+def rotate_pool_tokens(stage: Stage) -> None:
+    """The old one is revoked, and the schedd restarted so that no session of it is left."""
+    old = stage.random.randbytes(4).hex()
+    for identity in (old, "provisioner"):
+        stage.secrets.append(stage.pool.token(identity, "READ"))
+        host.write_secret(stage.pool.read_token_file, stage.secrets[-1])
+        if identity == old:
+            stage.second.reconfigure({"SEC_TOKEN_REVOCATION_EXPR": f'sub == "{old}@lab"'})
+            stage.second.restart("schedd")
+            stage.expect_status(
+                lambda status: any("did not accept" in (row["error"] or "") for row in status["sources"]),
+                "the refused token",
+            )
+    stage.secrets.append(stage.pool.token("pilot", *PILOT_SCOPES))
+    stage.namespace.set_token(stage.secrets[-1])
+
+
+def slow_job(stage: Stage) -> None:
+    """Its Requirements take 30 ** 7 steps, but not against a real slot, where they would hang HTCondor."""
+    slow = "true"
+    for _ in range(7):
+        slow = f"countMatches({slow}, {{{', '.join(['[a = 1]'] * 30)}}}) > 0"
+    on_paper = "TARGET.Memory isnt undefined && TARGET.MyType is undefined"
+    cluster = stage.pool.submit(f"executable = /bin/true\nrequirements = {on_paper} && {slow}\nqueue", "bob")
+    stage.cycles(2)
+    stage.park(size="request_cpus = 4")
+    stage.expect_served()
+    stage.expect_reason("set_aside")
+    stage.pool.condor("condor_rm", str(cluster))
+
+
+def step_clock(stage: Stage) -> None:
+    """An hour ahead, then an hour behind, each time with a refusal's pause running."""
+    for ahead in (3600, -3600, 0):
+        with stage.proxy.inject(proxy.refuse(400), lambda request: request.method == "POST"):
+            stage.park()
+            stage.expect_reason("rejected")
+            stage.set_clock(ahead)
+        stage.feed()
+        stage.expect_served()
+        stage.cycles(2)
+        blamed = [row for row in stage.service.status()["live"] if row["problem"]]
+        require(not blamed, f"with the clock {ahead} s ahead, sound pilots are blamed: {blamed}")

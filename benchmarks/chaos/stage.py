@@ -1,0 +1,183 @@
+"""A pool with two schedds, a service behind the proxy, and what must hold whatever happens to them.
+
+Real jobs flow through pilots of the flavor `real`, under a tight quota. *Parked* jobs get pods that no node
+takes, so the right number of those is always known: one for each job, made once and never withdrawn.
+"""
+
+import json
+import os
+import random
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from benchmarks import processes
+from benchmarks.chaos.ledger import Ledger
+from lab import host, node
+from lab.host import wait_for
+from lab.pool import Schedd
+from lab.proxy import Proxy
+from lab.sandbox import Sandbox
+from lab.service import BACKEND
+
+QUOTA = 2
+POLL_SECONDS = 0.5
+# Claims and leases are short, so that HTCondor itself gets over a crashed schedd in seconds.
+HTCONDOR = {"ALIVE_INTERVAL": 5, "MAX_CLAIM_ALIVES_MISSED": 4, "JOB_DEFAULT_LEASE_DURATION": 20}
+SETTINGS = {
+    "service": {"poll_interval": f"{POLL_SECONDS}s"},
+    "pool": {"timeout": "3s"},
+    "pilot": {"idle_timeout": "8s"},
+    "scaling": {"first_burst": 1000, "work_per_pilot": 0, "spill_after": "1d", "first_pause": "10s"},
+    "backends": {
+        BACKEND: {
+            "timeout": "3s",
+            "memory_headroom": "128Mi",
+            "flavors": {
+                "real": {"job_filter": "Parked is undefined", "quota": {"pilots": QUOTA}},
+                "parked": {"job_filter": "Parked isnt undefined", "node_selector": {"lab/nowhere": "true"}},
+            },
+        }
+    },
+}
+
+
+class Broken(Exception):
+    """The service did not keep a promise."""
+
+
+def require(condition: object, problem: str) -> None:
+    if not condition:
+        raise Broken(problem)
+
+
+class Stage:
+    def __init__(self, sandbox: Sandbox, seed: int) -> None:
+        self.random = random.Random(seed)
+        self.pool = sandbox.pool(HTCONDOR)
+        self.second = self.pool.add_schedd("ap2")  # the one that faults hit
+        self.schedds = (self.pool.schedd, self.second)
+        self.namespace = sandbox.namespace(self.pool)
+        self.service = sandbox.service(self.pool, self.namespace).configure(SETTINGS)
+        self.proxy, self.ledger = Proxy(), Ledger(self.namespace)
+        self.ledger.quotas["real"] = QUOTA
+        self.submitted = self.parked = 0
+        self.secrets = [self.pool.read_token_file.read_text(), self.pool.pilot_token_file.read_text()]
+        self.temporary = sandbox.folder / "tmp"
+        self.temporary.mkdir()
+        self._clock = sandbox.folder / "clock"
+        self.set_clock(0)
+        self.sign_in(self.namespace.account_token())
+
+    def open(self) -> None:
+        self.start_service()
+        self.park(3, self.second, "request_cpus = 16")  # a size of their own, or others would borrow the pods
+        self.settle()
+
+    def close(self) -> None:
+        self.ledger.close()
+        self.proxy.close()
+
+    def start_service(self) -> None:
+        hook = {"PYTHONPATH": str(Path(__file__).with_name("clock")), "CLOCK_OFFSET_FILE": str(self._clock)}
+        self.service.start(env={**os.environ, **hook, "TMPDIR": str(self.temporary)})
+
+    def set_clock(self, ahead: float) -> None:
+        host.write_secret(self._clock, str(ahead))
+
+    def sign_in(self, token: str) -> None:
+        self.secrets.append(token)
+        text = node.kubeconfig(token, self.namespace.name, self.proxy.url)
+        host.write_secret(self.namespace.kubeconfig, text)
+
+    @property
+    def pid(self) -> int:
+        assert self.service.process
+        return self.service.process.pid
+
+    def workers(self) -> list[int]:
+        return processes.children(self.pid)
+
+    def feed(self) -> None:
+        """A few real jobs, of sizes that differ enough for pilots to keep coming and going."""
+        count, seconds = self.random.randint(1, 2), self.random.randint(1, 3)
+        size = f"request_memory = {self.random.choice((256, 256, 1024, 1500))}"
+        schedd = self.random.choice(self.schedds)
+        schedd.submit(f"executable = /bin/sleep\narguments = {seconds}\n{size}\nqueue {count}")
+        self.submitted += count
+
+    def park(self, count: int = 1, schedd: Schedd | None = None, size: str = "") -> None:
+        self.ledger.quotas["parked"] = self.parked = self.parked + count
+        (schedd or self.pool.schedd).submit(
+            f"executable = /bin/true\n+Parked = true\n{size}\n"
+            f'requirements = TARGET.PilotFlavor == "parked"\nqueue {count}'
+        )
+
+    def sources(self) -> dict[str, bool]:
+        """Whether the service says that it can read each: schedds by name, the others by kind."""
+        rows = self.service.status()["sources"]
+        return {row["name" if row["kind"] == "schedd" else "kind"]: row["ok"] for row in rows}
+
+    def expect_unread(self, source: str) -> None:
+        """Health tells the truth: alive, and ready unless no collector or no backend answers."""
+        ready = 503 if source in ("collector", "backend") else 200
+        wait_for(lambda: self.sources().get(source) is False, f"{source} to be shown as unread")
+        wait_for(lambda: self.service.get("/readyz").status_code == ready, f"/readyz to give {ready}")
+        require(self.service.get("/healthz").ok, f"/healthz fails while {source} is unread")
+
+    def expect_status(self, shows: Callable[[Any], object], what: str) -> None:
+        wait_for(lambda: shows(self.service.status()), f"the status to show {what}")
+
+    def expect_reason(self, *reasons: str) -> None:
+        self.expect_status(
+            lambda status: {row["reason"] for row in status["reasons"]} & {*reasons}, reasons[0]
+        )
+
+    def expect_served(self) -> None:
+        wait_for(lambda: self.ledger.made("parked") >= self.parked, "each parked job to get its pod")
+
+    def cycles(self, count: int) -> None:
+        times: set[float] = set()
+
+        def passed() -> bool:
+            times.add(self.service.status()["time"])
+            return len(times) > count
+
+        wait_for(passed, f"{count} cycles")
+
+    def settle(self) -> None:
+        """After a fault, the service reads everything again and serves new jobs, with no help."""
+        everything = dict.fromkeys(("collector", "backend", *(schedd.name for schedd in self.schedds)), True)
+        wait_for(lambda: self.sources() == everything, "every source to be read")
+        self.park()
+        self.expect_served()
+        wait_for(lambda: self.service.get("/readyz").ok, "the service to be ready")
+        require(not self.ledger.broken, "; ".join(self.ledger.broken))
+        pods = (self.ledger.made("parked"), len(self.ledger.live("parked")))
+        require(
+            pods == (self.parked,) * 2,
+            f"{self.parked} parked jobs have had {pods[0]} pods, and keep {pods[1]}",
+        )
+
+    def completed(self) -> int:
+        return sum(len(schedd.history("JobStatus == 4 && ExitCode == 0")) for schedd in self.schedds)
+
+    def finish(self) -> None:
+        """Every job completes, every pilot ends, and nothing is left behind."""
+        wait_for(lambda: self.completed() == self.submitted, f"all {self.submitted} jobs to complete", 400)
+        for schedd in self.schedds:
+            schedd.condor("condor_rm", "-constraint", "Parked", check=False)
+        wait_for(lambda: not self.ledger.live("parked"), "the parked pods to be withdrawn")
+        wait_for(lambda: not self.ledger.live("real"), "the pilots to end themselves")
+        require(not self.ledger.broken, "; ".join(self.ledger.broken))
+        self.expect_status(
+            lambda status: not any("failed" in text for text in status["warnings"]), "no error"
+        )
+        workers = self.workers()
+        require(self.service.stop() == 0, "the service did not stop cleanly")
+        require(not any(map(processes.is_alive, workers)), "a worker outlived the service")
+        require(not list(self.temporary.glob("*/token")), "a copy of the pool's token was left behind")
+        log = self.service.log()
+        require("Traceback" not in log and "the cycle failed" not in log, "the log shows a crash")
+        shown = log + json.dumps(self.ledger.seen)
+        require(not any(secret.strip() in shown for secret in self.secrets), "a token is in the log or a pod")
