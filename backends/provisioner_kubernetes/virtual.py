@@ -1,6 +1,8 @@
 """Virtual kubelets, which turn a pod into a Slurm job and silently drop what they do not support."""
 
+import base64
 import math
+import re
 from collections.abc import Iterator
 from typing import ClassVar
 
@@ -9,7 +11,10 @@ from provisioner_kubernetes.api import Json
 from provisioner_kubernetes.pod_settings import PodSettings, SlurmFlag
 
 # Set from the pilot's shape and life.
-_OUR_FLAGS = ("--time", "--mem", "--mem-per-cpu", "--cpus-per-task", "--ntasks-per-node", "--gres", "--gpus")
+_OUR_FLAGS = (
+    "time mem mem-per-cpu mem-per-gpu cpus-per-task cpus-per-gpu ntasks ntasks-per-node nodes array"
+    " gres gpus gpus-per-node gpus-per-socket gpus-per-task"
+)
 
 
 class VirtualKubelet(Table):
@@ -37,12 +42,18 @@ class VirtualKubelet(Table):
         # The virtual node has no such resource, so the scheduler would never bind the pod.
         for amounts in spec["containers"][0]["resources"].values():
             del amounts["ephemeral-storage"]
+        # Apptainer may evaluate a variable as shell, and would run HTCondor's $(NAME) as a command.
+        for variable in spec["containers"][0]["env"]:
+            if variable["name"] == "PILOT_CONFIG":
+                encoded = base64.b64encode(launch.program.env["PILOT_CONFIG"].encode()).decode()
+                variable.update(name="PILOT_CONFIG_BASE64", value=encoded)
         flags = [*self.flags, *pod.slurm_flags, *self.own_flags(launch)]
         template["metadata"]["annotations"][self.flags_annotation] = " ".join(flags)
 
     def problems(self, pod: PodSettings, pilot: PilotSettings, *, gpu: bool) -> Iterator[str]:
         for flag in (*self.flags, *pod.slurm_flags):
-            if flag.partition("=")[0] in _OUR_FLAGS:
+            name = flag.partition("=")[0].removeprefix("--")
+            if any(ours.startswith(name) for ours in _OUR_FLAGS.split()):  # sbatch takes abbreviations
                 yield f"{flag} is set from the pilot's shape and lifetime; remove it"
         for key in (self.flags_annotation, "slurm-job.knoc.io/flags"):
             if key in pod.annotations:
@@ -112,6 +123,9 @@ class Hpk(VirtualKubelet):
         yield from super().problems(pod, pilot, gpu=gpu)
         if gpu:
             yield "HPK has no GPU support; remove `gpu`, or use the slurm backend"
+        for name, text in pod.env.items():
+            if re.search(r"['`$]", text):
+                yield f"HPK would evaluate {name} in `env` as shell; remove its quotes and dollar signs"
         if pod.node_affinity:
             yield "HPK ignores `node_affinity`; choose nodes with --constraint in `flags`"
         if "@sha256:" in (pilot.image or ""):
