@@ -48,20 +48,24 @@ def slot(settings: Settings, flavor: Flavor) -> Slot:
     policy = settings.policy(flavor.id)
     pilot = policy.pilot
     start, told = [*_START, _POOL_START.get(pilot.osg_pool or "", "true")], {}
+    assumed = dict(_ASSUMED)
     if pilot.osg_project:
         start.append(f"TARGET.ProjectName =?= {literal(pilot.osg_project)}")
     if pilot.profile == "prp":
+        namespace = getattr(policy.backend, "namespace", None)
         values = (
             "PRPHTCondorProvisioner",
             pilot.prp_app_name or settings.service.name,
-            getattr(policy.backend, "namespace", None) or flavor.backend,
+            namespace or flavor.backend,
             pilot.prp_domain,
             "yes" if pilot.prp_match_namespace else "no",
         )
         told = dict(zip(_PRP_ENV, map(literal, values), strict=True))
+        if not namespace:  # it is that of the credentials, which the pod knows and a real ad will show
+            assumed["K8SNamespace"] = told.pop("K8SNamespace")
         if pilot.prp_match_namespace:
             start.append("regexp(TARGET.RequestK8SNamespace, MY.K8SNamespace)")
-    described = describe(settings, flavor, assumed=_ASSUMED, told=told, start=start)
+    described = describe(settings, flavor, assumed=assumed, told=told, start=start)
     # These images test Apptainer in their own way, and we must not overrule a failure.
     hoped = {name: "true" for name in CONTAINER_ATTRIBUTES if described.told.get(name) == "true"}
     told = {name: text for name, text in described.told.items() if name not in hoped}
@@ -100,7 +104,9 @@ def program(slot: Slot, order: Order) -> Program:
     else:
         env["SINGULARITY_DISABLE_PID_NAMESPACES"] = "true"  # a container's /proc is masked
     if settings.profile == "prp":
-        env |= {variable: slot.told[name].strip('"') for name, variable in _PRP_ENV.items()}
+        env |= {
+            variable: slot.told[name].strip('"') for name, variable in _PRP_ENV.items() if name in slot.told
+        }
         env |= {
             "DISK": str(order.shape.disk_mib * 1024),
             "NUM_GPUS": str(order.shape.gpus),

@@ -194,6 +194,17 @@ def test_the_derived_image_gets_its_environment():
     assert (program.token_path, program.user) == ("/etc/condor/tokens.d/prp-wn.token", None)
 
 
+def test_a_namespace_that_only_the_credentials_name_is_left_to_the_pod():
+    pilot = {"image": "image", **PRP, "prp_match_namespace": True}
+    document = {"pool": {"collectors": ["cm"]}, "pilot": pilot, "backends": {"k": {"type": "kubernetes"}}}
+    settings = validate(document, Path("x.toml"))
+    one = Pilot("p1", Group("k", "default", SHAPE))
+    made = program(settings, CPU, one, idle_timeout=300, reserve_above=None)
+    assert "K8S_NAMESPACE" not in made.env
+    assert "SLOT1_K8SNamespace" not in config(made)
+    assert "K8SNamespace" in slot_template(settings, CPU).assumed
+
+
 @pytest.mark.parametrize(
     ("pilot", "message"),
     [
