@@ -3,16 +3,20 @@ BIN := .venv/bin
 READY := .venv/.ready
 # Lab tests mostly wait, so more of them than there are cores can run at once.
 LAB_JOBS ?= 4
+QUICK := fitting planner pilot_program kubernetes_pods kubernetes_reading docs
 PROGRAMS := chromium fonts-dejavu-core git systemd
 
-.PHONY: demo test quick lint lab-test bench chaos programs constraints
+.PHONY: demo test quick unit lint lab-test bench chaos programs constraints
 
 demo: $(READY)  ## real jobs in real pilots; needs root
 	$(BIN)/python -m lab demo
 
-test: quick lab-test  ## everything; needs root
+test: lint unit lab-test  ## everything; needs root
 
-quick: lint  ## the linters, and the tests that need no lab
+quick: $(READY)  ## sizing, matching, planning and what pilots are told, in seconds
+	$(BIN)/pytest -q $(patsubst %,tests/unit/test_%.py,$(QUICK))
+
+unit: $(READY)  ## all tests that need no lab
 	$(BIN)/pytest -q -n 2 tests/unit
 
 lint: $(READY)

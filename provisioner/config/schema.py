@@ -3,6 +3,7 @@
 import contextlib
 from typing import Any
 
+from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_json_schema
 
 from provisioner.backend import backend_class, backend_types
@@ -20,7 +21,7 @@ def json_schema() -> dict[str, Any]:
     for name in backend_types():
         with contextlib.suppress(ImportError):  # its extra is not installed
             models[name] = backend_class(name).settings_model
-    wanted = [Settings, *models.values()]
+    wanted: list[type[BaseModel]] = [Settings, *models.values()]
     references, schema = models_json_schema([(m, "validation") for m in wanted], schema_generator=_AsWritten)
     by_type = [
         {"if": {"properties": {"type": {"const": name}}}, "then": references[model, "validation"]}
