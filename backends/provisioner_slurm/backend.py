@@ -29,7 +29,7 @@ from provisioner.backend import (
     write_identity,
 )
 from provisioner_slurm import shell
-from provisioner_slurm.job import batch_script, sbatch_command
+from provisioner_slurm.job import batch_script, minutes, sbatch_command
 from provisioner_slurm.reading import NAME, SQUEUE, Record, ended, parse_listing, pilot_of
 from provisioner_slurm.settings import SlurmSettings
 
@@ -128,9 +128,7 @@ printf %s {quote(batch_script(launch, self.settings, folder))} >job.sh
         )
         for launch in launches:
             subject, image = f"flavor {launch.pilot.group.flavor}", launch.program.image
-            command = sbatch_command(launch, self.settings, self._folder(launch.pilot.name))
-            remedy = "check its partition, account, qos, gpu, largest shape and time limit against `sinfo`"
-            yield self._try(subject, f"{command} --test-only --wrap=true", remedy)
+            yield self._try_job(subject, launch)
             if image.startswith("/"):
                 yield self._try(f"{subject}: image", f"ls -dL {quote(image)}", "put the image at that path")
 
@@ -154,6 +152,29 @@ printf %s {quote(batch_script(launch, self.settings, folder))} >job.sh
             self._run(script)
         except BackendError as error:
             return Finding(subject, str(error), remedy)
+        return Finding(subject)
+
+    def _try_job(self, subject: str, launch: Launch) -> Finding:
+        command = sbatch_command(launch, self.settings, self._folder(launch.pilot.name))
+        # By default, even --test-only accepts a time limit that is over the partition's.
+        script = f"""\
+said=$({command} --test-only --wrap=true 2>&1) || {{ echo "$said" >&2; exit 1; }}
+partition=$(echo "$said" | sed -n 's/.* in partition //p')
+[ -z "$partition" ] || sinfo --noheader --partition="$partition" --format=%l || true"""
+        try:
+            most = self._run(script).strip()
+        except BackendError as error:
+            remedy = "check its partition, account, qos, gpu, largest shape and time limit against `sinfo`"
+            return Finding(subject, str(error), remedy)
+        if match := re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):\d+", most):
+            days, hours, rest = map(int, match.groups("0"))
+            if (asked := minutes(launch, self.settings)) > (days * 24 + hours) * 60 + rest:
+                return Finding(
+                    subject,
+                    f"its jobs ask for {asked} minutes, and the partition allows {most}",
+                    "shorten `lifetime`, `retirement` or `time_limit`",
+                    warning=bool(self.settings.options(launch.pilot.group.flavor).qos),  # it may allow more
+                )
         return Finding(subject)
 
     def _folder(self, name: str) -> str:

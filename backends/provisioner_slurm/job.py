@@ -8,13 +8,16 @@ from provisioner.backend import Launch, Rejected
 from provisioner_slurm.settings import EARLY_SIGNAL, SlurmSettings
 
 
+def minutes(launch: Launch, settings: SlurmSettings) -> int:
+    """The job's time limit."""
+    if limit := settings.options(launch.pilot.group.flavor).time_limit:
+        return math.floor(limit / 60)
+    return math.ceil((launch.program.deadline + launch.program.grace + EARLY_SIGNAL) / 60)
+
+
 def sbatch_command(launch: Launch, settings: SlurmSettings, folder: str) -> str:
     group, program = launch.pilot.group, launch.program
     options = settings.options(group.flavor)
-    if options.time_limit:
-        minutes = math.floor(options.time_limit / 60)
-    else:
-        minutes = math.ceil((program.deadline + program.grace + EARLY_SIGNAL) / 60)
     values = {
         "partition": options.partition,
         "account": options.account,
@@ -28,7 +31,7 @@ def sbatch_command(launch: Launch, settings: SlurmSettings, folder: str) -> str:
         "cpus-per-task": group.shape.cpus,
         "mem": "0" if options.exclusive else f"{group.shape.memory_mib + options.memory_overhead}M",
         "gres": group.shape.gpus and f"{settings.flavors[group.flavor].gres()}:{group.shape.gpus}",
-        "time": minutes,
+        "time": minutes(launch, settings),
         "signal": f"B:TERM@{program.grace}",
         "exclude": ",".join(node for node in launch.avoid_nodes if re.fullmatch(r"[\w.-]+", node)),
         "export": "NONE",  # the service's environment may hold other backends' credentials

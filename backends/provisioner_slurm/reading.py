@@ -13,6 +13,11 @@ SQUEUE = "squeue --me --all --noheader --states=all --format='job|%i|%T|%V|%S|%N
 NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]*"
 
 _WAITING = ("PENDING", "REQUEUED", "REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT")
+# Unless a site enforces its limits at submission, Slurm takes such jobs and keeps them pending for ever.
+_NEVER = re.compile(
+    r"Partition(Config|NodeLimit|TimeLimit)|BadConstraints|Invalid(Account|QOS)|(Account|QOS)NotAllowed"
+    r"|(Assoc|QOS)Max\w+PerJob(Limit)?"
+)
 _CAUSES = {
     "COMPLETED": None,
     "FAILED": None,
@@ -83,7 +88,8 @@ def pilot_of(name: str, record: Record, backend: str) -> Pilot:
     if job is None:
         return pilot
     if job.state in _WAITING and not started:
-        return replace(pilot, detail=f"Slurm job {job.id}: {job.reason}")
+        stuck = bool(_NEVER.fullmatch(job.reason))
+        return replace(pilot, stuck=stuck, detail=f"Slurm job {job.id}: {job.reason}")
     placed = _number(job.started) or started or time.time()
     return replace(
         pilot,

@@ -22,6 +22,8 @@ EARLY_SIGNAL = 60  # Slurm may send --signal this many seconds sooner than it wa
 _OUR_OPTIONS = (
     "array chdir clusters error job-name nodes ntasks output quiet requeue signal test-only time wait wrap"
 )
+# With these a pilot would offer more than Slurm has given it.
+_SIZE_OPTIONS = "cpus-per-task mem"
 
 
 def _cluster_path(text: str) -> str:
@@ -36,8 +38,13 @@ def _cluster_path(text: str) -> str:
 def _option(text: str) -> str:
     if not (match := re.fullmatch(r"--([a-z-]+)(=.*)?", text)):
         raise ValueError(f'{text!r} is not one long option; write it as in "--constraint=avx512"')
-    if match[1] in _OUR_OPTIONS.split():
+    # sbatch takes abbreviations.
+    if any(ours.startswith(match[1]) for ours in _OUR_OPTIONS.split()):
         raise ValueError(f"--{match[1]} would break the tracking of pilots; remove it")
+    if any(ours.startswith(match[1]) for ours in _SIZE_OPTIONS.split()):
+        raise ValueError(
+            f"--{match[1]} follows the pilot's shape; use `shapes`, `memory_overhead` or `exclusive`"
+        )
     return text
 
 

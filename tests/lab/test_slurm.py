@@ -218,3 +218,28 @@ def test_withdrawal_and_start_cannot_both_win(site):
     site.release("p2")
     assert ended(backend, "p2").ending.cause is Cause.WITHDRAWN
     assert "ran" not in (site.folders / "p2/output").read_text()
+
+
+class LenientSlurm(Slurm):
+    """As Slurm is by default: it takes a job that its partition will never run."""
+
+    def _configure(self):
+        super()._configure()
+        settings = self.folder / "slurm.conf"
+        settings.write_text(settings.read_text().replace("EnforcePartLimits=ALL\n", ""))
+
+
+def test_a_job_that_slurm_takes_but_will_never_run_is_stuck(sandbox):
+    site = SlurmSite(LenientSlurm(sandbox.folder / "slurm").start())
+    backend = site.backend(partition="short")
+    backend.launch(site.launch())
+    [pilot] = wait_for(
+        lambda: [p for p in backend.observe().pilots if "PartitionTimeLimit" in p.detail], "Slurm's reason"
+    )
+    assert (pilot.stuck, pilot.started) == (True, None)
+    assert [each.subject for each in backend.check([site.launch("c")]) if each.problem] == ["flavor default"]
+    longest = site.launch("c", deadline=3 * 86400 - 90)
+    for launch, fits in ((longest, True), (site.launch("c", deadline=3 * 86400), False)):
+        assert any(each.problem for each in site.backend(partition=None).check([launch])) is not fits
+    backend.remove(pilot)
+    assert site.pilots() == []

@@ -21,6 +21,8 @@ SIGTERM = '{"cause": "sigterm", "jobs_run": 1, "busy_seconds": 1}'
         ({"state_dir": "/home/%u"}, "absolute path"),
         ({"sbatch_options": ["-C avx512"]}, "one long option"),
         ({"sbatch_options": ["--array=1-9"]}, "tracking of pilots"),
+        ({"sbatch_options": ["--cluster=other"]}, "tracking of pilots"),
+        ({"sbatch_options": ["--mem=1G"]}, "follows the pilot's shape"),
         ({"time_limit": "48h"}, "90 s early"),
         ({"pilot": {"profile": "prp"}}, "read-only in Apptainer"),
         ({"exclusive": True}, "size in `shapes`"),
