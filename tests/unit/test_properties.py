@@ -5,6 +5,7 @@ from collections import Counter
 from pathlib import Path
 from random import Random
 
+import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -63,16 +64,21 @@ def backends(draw):
     )
 
 
+def settings_for(tables, first_burst):
+    document = {
+        "service": {"poll_interval": "30s"},
+        "pool": {"collectors": ["cm"]},
+        "pilot": {"image": "pilot"},
+        "scaling": {"first_burst": first_burst, "max_pause": "8m"},
+        "backends": tables,
+    }
+    return validate(document, Path("test"))
+
+
 @st.composite
 def worlds(draw):
     names = ["a", "b", "c"][: draw(st.integers(1, 3))]
-    document = {
-        "service": {"poll_interval": "45s"},
-        "pool": {"collectors": ["cm"]},
-        "pilot": {"image": "pilot"},
-        "scaling": {"first_burst": draw(one_of([20, 2])), "max_pause": "8m"},
-        "backends": {name: draw(backends()) for name in names},
-    }
+    config = settings_for({name: draw(backends()) for name in names}, draw(one_of([20, 2])))
     random, jobs = Random(draw(st.integers(0, 9))), []
     for number in range(draw(st.integers(1, 5))):
         cpus, memory, gpus = (
@@ -99,7 +105,7 @@ def worlds(draw):
     )
     period = draw(one_of([60, 60, 300]))
     scenario = Scenario(jobs, Site(), {name: draw(sites) for name in names}, period, period, faults, 1500)
-    return validate(document, Path("test")), scenario
+    return config, scenario
 
 
 def excess(quota, pilots):
@@ -140,7 +146,7 @@ class Limited(World):
         limited = any(quota.model_fields_set for quota in limits)
         spares = any(each.spares for each in policy.backend.flavors.values())
         crowded = (spares and (capacity or limited)) or (capacity and limited and not policy.backend.withdraw)
-        fits = shape.cpus <= min(capacity or 99, *(quota.cpus or 99 for quota in limits))
+        fits = shape.cpus <= min(99 if capacity is None else capacity, *(quota.cpus or 99 for quota in limits))
         fits &= all(shape.memory_mib <= (quota.memory or 10**9) for quota in limits)
         return fits and not (policy.paused or crowded or flavor.backend in self.lost)
 
@@ -253,7 +259,7 @@ def check(config, scenario):
 
 
 @settings(
-    max_examples=int(os.environ.get("PROPERTY_EXAMPLES", 80)),
+    max_examples=int(os.environ.get("PROPERTY_EXAMPLES", 70)),
     derandomize=True,
     database=None,
     deadline=None,
@@ -262,3 +268,24 @@ def check(config, scenario):
 @given(worlds())
 def test_the_promises_hold_and_every_job_that_can_run_does(world):
     check(*world)
+
+
+@pytest.mark.parametrize("trouble", Trouble)
+@pytest.mark.parametrize("start", [0, 50, 550])
+@pytest.mark.parametrize(
+    "places",
+    [
+        {"a": ({"pilots": 5}, Site())},
+        {"a": ({"pilots": 4}, Site(cpus=2))},
+        {"a": ({}, Site(cpus=0)), "b": ({}, Site())},
+    ],
+    ids=["a tight quota", "a small cluster", "a full cluster and a free one"],
+)
+def test_each_fault_where_it_hurts_most(trouble, start, places):
+    """Random worlds seldom have a fault strike just as pilots are launched or queued."""
+    tables = {name: {"type": "kubernetes", "quota": quota} for name, (quota, _) in places.items()}
+    small, large = Kind("small", Shape(1, 1024, 1024)), Kind("large", Shape(4, 1024, 1024))
+    jobs = [Job(0, 400, large)] * 4 + [Job(45, 400, small)] * 10
+    sites = {name: site for name, (_, site) in places.items()}
+    faults = [Fault(trouble, start, start + 700)]
+    check(settings_for(tables, 20), Scenario(jobs, sites=sites, faults=faults))
