@@ -43,7 +43,7 @@ class VirtualKubelet(Table):
         for amounts in spec["containers"][0]["resources"].values():
             del amounts["ephemeral-storage"]
         # Apptainer may evaluate a variable as shell, and would run HTCondor's $(NAME) as a command.
-        for variable in spec["containers"][0]["env"]:
+        for variable in spec["containers"][0].get("env", ()):
             if variable["name"] == "PILOT_CONFIG":
                 encoded = base64.b64encode(launch.program.env["PILOT_CONFIG"].encode()).decode()
                 variable.update(name="PILOT_CONFIG_BASE64", value=encoded)
