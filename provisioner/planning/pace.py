@@ -8,12 +8,18 @@ from provisioner.planning.evidence import Evidence, Work
 
 FEWEST_JOBS = 5  # before the run time counts as known
 MOST_JOBS = 50  # remembered, so that the estimate soon follows a change of workload
+HALF_LIFE = 180  # of what is remembered, or short jobs that are long gone would hold back long ones
 
 
 def learn(now: float, before: Evidence, evidence: Evidence) -> dict[Group, Work]:
     """Jobs that are still running add time and no count, so long jobs cannot hide behind short ones."""
     added: dict[Group, list[float]] = defaultdict(lambda: [0, 0])
-    work = {group: each for group, each in before.work.items() if group in before.launched}
+    left = _fade(now - before.at)
+    work = {
+        group: Work(each.busy_seconds * left, each.jobs * left, each.start_up)
+        for group, each in before.work.items()
+        if group in before.launched
+    }
     for name, live in evidence.live.items():
         last, slot, group = before.live.get(name), live.slot, live.pilot.group
         if not (last and slot):
@@ -28,14 +34,19 @@ def learn(now: float, before: Evidence, evidence: Evidence) -> dict[Group, Work]
             work[group] = known._replace(start_up=0.8 * known.start_up + 0.2 * (now - live.pilot.placed))
     for pilot in evidence.just_ended:
         if pilot.name not in before.live and pilot.ending and pilot.ending.jobs_run:
-            added[pilot.group][0] += pilot.ending.busy_seconds
-            added[pilot.group][1] += pilot.ending.jobs_run
+            left = _fade(now - pilot.ending.at)
+            added[pilot.group][0] += pilot.ending.busy_seconds * left
+            added[pilot.group][1] += pilot.ending.jobs_run * left
     for group, (busy_seconds, jobs) in added.items():
         known = work.get(group, Work())
         busy_seconds, jobs = known.busy_seconds + busy_seconds, max(0, known.jobs + jobs)
         kept = MOST_JOBS / max(jobs, MOST_JOBS)
         work[group] = Work(busy_seconds * kept, jobs * kept, known.start_up)
     return work
+
+
+def _fade(seconds: float) -> float:
+    return math.pow(0.5, max(0, seconds) / HALF_LIFE)
 
 
 def run_time(work: Work) -> float | None:

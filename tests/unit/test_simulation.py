@@ -157,3 +157,9 @@ def test_bad_usage(arguments, message):
     done = provisioner(*arguments)
     assert (done.returncode, done.stdout) == (2, "")
     assert message in done.stderr
+
+
+def test_short_jobs_of_an_hour_ago_do_not_hold_back_long_ones():
+    short = [Job(0, 5, SMALL)] * 200
+    long = [Job(3600, 4 * 3600, replace(SMALL, name="another submitter's"))] * 20
+    assert outcome(Scenario(short + long)).p95_wait_s < 300
