@@ -91,16 +91,25 @@ def _schedds(collector: str, here: set[str]) -> tuple[Schedd, ...]:
     )
 
 
-def _slots(collector: str, service: str, asked: frozenset[str], legacy: bool) -> dict[str, Slot]:
+def slot_query(service: str, asked: frozenset[str], legacy: bool = False) -> tuple[str, list[str]]:
+    """The constraint and the projection."""
     ours = f"{slot_names.SERVICE} =?= {literal(service)}"
     if legacy:
         ours += f" || {slot_names.LEGACY_NAME} isnt undefined"
+    projection = [*_STATE, "Requirements", "START", "WithinResourceLimits", *_with_gpus(asked)]
+    return f"DynamicSlot =!= true && ({ours})", projection
+
+
+def _with_gpus(asked: frozenset[str]) -> frozenset[str]:
     asked -= SIZE_AND_CLOCK
-    wanted = asked | {f"gpus_{name}" for name in (*asked, "devicename")}
-    projection = [*_STATE, "Requirements", "START", "WithinResourceLimits", *wanted]
-    reader = _AdReader(asked, wanted)
+    return asked | {f"gpus_{name}" for name in (*asked, "devicename")}
+
+
+def _slots(collector: str, service: str, asked: frozenset[str], legacy: bool) -> dict[str, Slot]:
+    constraint, projection = slot_query(service, asked, legacy)
+    reader = _AdReader(asked - SIZE_AND_CLOCK, _with_gpus(asked))
     slots = {}
-    for ad in _query(collector, "Startd", projection, f"DynamicSlot =!= true && ({ours})"):
+    for ad in _query(collector, "Startd", projection, constraint):
         lines = ads.lines(ad)
         name = lines.get(slot_names.NAME.lower()) or lines.get(slot_names.LEGACY_NAME.lower(), "")
         slots[name.strip('"')] = _slot(lines, reader.shared_ad(lines))

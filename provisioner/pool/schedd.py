@@ -18,7 +18,7 @@ MOST_CLASSES = 10_000  # of one schedd; its other jobs are served once these hav
 LARGEST_CLASS = 256 * 1024  # characters
 SLOTLESS_UNIVERSES = {7: "scheduler", 9: "grid", 12: "local"}
 
-_IDLE = "JobStatus == 1 && " + " && ".join(f"JobUniverse =!= {number}" for number in SLOTLESS_UNIVERSES)
+IDLE = "JobStatus == 1 && " + " && ".join(f"JobUniverse =!= {number}" for number in SLOTLESS_UNIVERSES)
 _MATCHING = (
     *("JobStatus", "JobUniverse", "Requirements", "RequestCpus", "RequestMemory", "RequestDisk"),
     *("RequestGPUs", "RequireGPUs", "ConcurrencyLimits", "ConcurrencyLimitsExpr", "Owner", "AccountingGroup"),
@@ -55,7 +55,7 @@ def _query(schedd: Schedd, constraint: str, projection: list[str], option: str, 
 
 def read_queue(schedd: Schedd, question: Question) -> Queue:
     read_at, began = time.time(), time.monotonic()
-    constraint = all_of(_IDLE, question.job_filter)
+    constraint = all_of(IDLE, question.job_filter)
     groups = _groups(schedd, constraint, question, MOST_CLASSES)
     if question.waits and groups:
         groups = _with_waits(groups, schedd, constraint, question)
@@ -170,6 +170,6 @@ def find_job(schedd: Schedd, question: Question, cluster: int, proc: int) -> Job
         return None
     status, universe = (int(ads.number(ads.lines(found[0]).get(name.lower()))) for name in names[:2])
     only = f"ClusterId is undefined || ProcId is undefined || ({this})"
-    groups = _groups(schedd, all_of(_IDLE, question.job_filter, only), question, 1)
+    groups = _groups(schedd, all_of(IDLE, question.job_filter, only), question, 1)
     note = ads.string(found[0], names[2] if status == 5 else names[3]).strip()
     return Job(status, universe, note, groups[0][0] if groups else None)

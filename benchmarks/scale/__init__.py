@@ -1,0 +1,1 @@
+"""Speed and memory at scale, on the lab: `make bench`."""

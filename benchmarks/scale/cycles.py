@@ -1,0 +1,81 @@
+"""The time and the memory of a cycle: against the baseline, and as the input grows."""
+
+import shutil
+import statistics
+
+from benchmarks.scale import load
+from benchmarks.scale.results import Figures, Results, measure
+from lab.host import LabError
+from lab.sandbox import Sandbox
+
+JOBS, CLASSES, PILOTS = 100_000, 200, 10_000
+BASELINE_RUNS = 3
+DISTINCT_BOUND = {"wall": 10, "memory": 600}  # seconds and MiB, when all jobs differ
+# HTCondor's own intervals in place of the lab's short ones; the made-up slots are never advertised again.
+HTCONDOR = {"SCHEDD_INTERVAL": 300, "SCHEDD_MIN_INTERVAL": 5, "CLASSAD_LIFETIME": 86400}
+
+
+class Cycles:
+    def __init__(self, sandbox: Sandbox, results: Results, size: float) -> None:
+        self.results, self.jobs, self.pilots = results, round(JOBS * size), round(PILOTS * size)
+        self.pool = sandbox.pool(HTCONDOR)
+        self.namespace = sandbox.namespace(self.pool)
+        self.service = sandbox.service(self.pool, self.namespace)
+        self.tokens = sandbox.folder / "tokens"
+
+    def run(self) -> None:
+        pilot = load.real_pilot(self.pool, self.namespace, self.service)
+        self.pool.stop("negotiator", "TERM")  # it would match jobs to slots that are not there
+        # With its quota full, the service plans for every job and launches nothing.
+        self.service.configure({"backends": {"lab": {"quota": {"pilots": self.pilots}}}})
+        load.submit(self.pool.schedd, self.jobs, CLASSES)
+        try:
+            load.add_pilots(self.pool, self.namespace, pilot, self.pilots)
+            self._growth(self._against_baseline())
+        finally:
+            load.remove_pods(self.namespace)
+
+    def _checked(self, title: str, figures: Figures, jobs: int) -> Figures:
+        self.results.show(title, figures)
+        if (figures["jobs"], figures["pilots"]) != (jobs, self.pilots):
+            raise LabError(f"it should have seen {jobs} jobs and {self.pilots} pilots")
+        return figures
+
+    def _ours(self, title: str, schedd: str, jobs: int, what: str = "steady") -> Figures:
+        self.service.configure({"pool": {"schedds": schedd}})
+        return self._checked(title, measure("ours", what, self.service.settings_file), jobs)
+
+    def _against_baseline(self) -> Figures:
+        self.tokens.mkdir()
+        shutil.copy(self.pool.read_token_file, self.tokens)
+        arguments = (self.pool.address, self.tokens, self.namespace.kubeconfig, self.namespace.name)
+        runs = [measure("baseline", *arguments) for _ in range(BASELINE_RUNS)]
+        medians = {key: statistics.median(run[key] for run in runs) for key in runs[0]}
+        baseline = self._checked("baseline", medians, self.jobs)
+        ours = self._ours("ours", self.pool.schedd.name, self.jobs, "compared")
+        target = self.results.target
+        target("times faster than the baseline, wall", baseline["wall"] / ours["wall"], least=20)
+        target("times faster than the baseline, CPU", baseline["cpu"] / ours["cpu"], least=20)
+        target("times the bare queries", ours["over_bare"], most=2)
+        target("times less memory than the baseline", baseline["memory"] / ours["memory"], least=3)
+        target("per cent of the schedd's time", 100 * ours["share"], most=5)
+        return ours
+
+    def _on_new_schedd(self, title: str, classes: int) -> Figures:
+        schedd = self.pool.add_schedd(f"classes{classes}")
+        load.submit(schedd, self.jobs, classes)
+        figures = self._ours(title, schedd.name, self.jobs)
+        schedd.stop("schedd")
+        return figures
+
+    def _growth(self, before: Figures) -> None:
+        def grown(after: Figures) -> None:
+            for key in ("wall", "memory"):
+                self.results.target(f"times the {key}", after[key] / before[key], most=10)
+
+        grown(self._on_new_schedd("ten times the classes", 10 * CLASSES))
+        distinct = self._on_new_schedd("all jobs differ", self.jobs)
+        for key, bound in DISTINCT_BOUND.items():
+            self.results.target(key, distinct[key], most=bound)
+        load.submit(self.pool.schedd, 9 * self.jobs, CLASSES)
+        grown(self._ours("ten times the jobs", self.pool.schedd.name, 10 * self.jobs))

@@ -1,0 +1,78 @@
+"""Fills the lab: real idle jobs, real pod objects and real slot ads, all copies of one real pilot."""
+
+import json
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from lab import cluster
+from lab.cluster import Namespace, Object
+from lab.host import wait_for
+from lab.pool import Pool, Schedd
+from lab.service import Service
+
+T = TypeVar("T")
+
+THREADS = 8
+SUBMISSION = 100_000  # jobs in one transaction
+
+
+def in_threads(function: Callable[[T], object], items: Iterable[T]) -> None:
+    with ThreadPoolExecutor(THREADS) as threads:
+        list(threads.map(function, items))
+
+
+def submit(schedd: Schedd, jobs: int, classes: int) -> None:
+    for done in range(0, jobs, SUBMISSION):
+        schedd.submit(f"""
+executable = /bin/true
+cpus = 1 + $(Process) % {classes} % 4
+memory = 1000 + $(Process) % {classes} * 37 % 16000
+disk = 1000000 + $(Process) % {classes}
+request_cpus = $INT(cpus)
+request_memory = $INT(memory)
+request_disk = $INT(disk)
+queue {min(SUBMISSION, jobs - done)}""")
+
+
+def real_pilot(pool: Pool, namespace: Namespace, service: Service) -> tuple[Object, str]:
+    """The pod and the slot ad of a pilot that is running a job. It is then removed."""
+    cluster_id = pool.submit("executable = /bin/sleep\narguments = 600\nqueue")
+    service.start()
+    busy = ("condor_status", "-long", "-constraint", "PartitionableSlot && NumDynamicSlots > 0")
+    ad = wait_for(lambda: pool.condor(*busy).strip(), "a busy pilot")
+    [pod] = wait_for(lambda: namespace.pods(phase="Running"), "its pod to be reported")
+    service.stop()
+    pool.condor("condor_rm", str(cluster_id))
+    namespace.delete("Pod")
+    wait_for(lambda: not (namespace.pods() or pool.slots() or pool.jobs()), "the pilot to leave")
+    return pod, ad
+
+
+def copy_of(pod: Object, name: str) -> Object:
+    metadata = {key: pod["metadata"][key] for key in ("name", "labels", "annotations")}
+    text = json.dumps({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": pod["spec"]})
+    return dict(json.loads(text.replace(metadata["name"], name)))
+
+
+def add_pilots(pool: Pool, namespace: Namespace, pilot: tuple[Object, str], count: int) -> None:
+    """The pods are bound to a node that has no kubelet, and are given the real one's status."""
+    pod, ad = pilot
+    pod["spec"]["nodeName"] = namespace.add_node("made-up")
+    names = [f"copy-{number}" for number in range(count)]
+
+    def make(name: str) -> None:
+        cluster.request("POST", namespace.path("Pod"), json=copy_of(pod, name))
+        namespace.patch("Pod", f"{name}/status", {"status": pod["status"]})
+
+    in_threads(make, names)
+    for start in range(0, count, 500):
+        ads = (ad.replace(pod["metadata"]["name"], name) for name in names[start : start + 500])
+        pool.condor("condor_advertise", "-multiple", "UPDATE_STARTD_AD", input="\n\n".join(ads) + "\n")
+    wait_for(lambda: len(pool.condor("condor_status", "-af", "PilotName").split()) == count, "the slot ads")
+
+
+def remove_pods(namespace: Namespace) -> None:
+    """Deleting the whole collection in one call would time out."""
+    while pods := cluster.request("GET", namespace.path("Pod"), params={"limit": 500}).json()["items"]:
+        in_threads(lambda pod: namespace.delete("Pod", pod["metadata"]["name"], grace=0), pods)
