@@ -5,19 +5,20 @@ import time
 import classad2
 import htcondor2
 
-from provisioner.pool import collector, schedd
+from provisioner.pool import collector, schedd, slots
 
 
 def queries(
     address: str, location: collector.Schedd, question: schedd.Question, asked: frozenset[str]
 ) -> float:
+    request = slots.Request("default", asked)
     began = time.monotonic()
-    slots = htcondor2.Collector(address).query(
-        htcondor2.AdType.Startd, *collector.slot_query("default", asked)
+    pilots = htcondor2.Collector(address).query(
+        htcondor2.AdType.Startd, request.constraint, request.projection
     )
     classes = htcondor2.Schedd(classad2.ClassAd(location.ad)).query(
         schedd.IDLE, question.projection, opts=htcondor2.QueryOpt.GroupBy
     )
     took = time.monotonic() - began
-    assert slots and classes
+    assert pilots and classes
     return took

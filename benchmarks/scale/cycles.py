@@ -22,6 +22,7 @@ class Cycles:
         self.namespace = sandbox.namespace(self.pool)
         self.service = sandbox.service(self.pool, self.namespace)
         self.tokens = sandbox.folder / "tokens"
+        self.advertise: list[str] = []
 
     def run(self) -> None:
         pilot = load.real_pilot(self.pool, self.namespace, self.service)
@@ -30,7 +31,7 @@ class Cycles:
         self.service.configure({"backends": {"lab": {"quota": {"pilots": self.pilots}}}})
         load.submit(self.pool.schedd, self.jobs, CLASSES)
         try:
-            load.add_pilots(self.pool, self.namespace, pilot, self.pilots)
+            self.advertise = load.add_pilots(self.pool, self.namespace, pilot, self.pilots)
             self._growth(self._against_baseline())
         finally:
             load.remove_pods(self.namespace)
@@ -43,7 +44,7 @@ class Cycles:
 
     def _ours(self, title: str, schedd: str, jobs: int, what: str = "steady") -> Figures:
         self.service.configure({"pool": {"schedds": schedd}})
-        return self._checked(title, measure("ours", what, self.service.settings_file), jobs)
+        return self._checked(title, measure("ours", what, self.service.settings_file, *self.advertise), jobs)
 
     def _against_baseline(self) -> Figures:
         self.tokens.mkdir()
@@ -55,6 +56,7 @@ class Cycles:
         ours = self._ours("ours", self.pool.schedd.name, self.jobs, "compared")
         target = self.results.target
         target("times faster than the baseline, wall", baseline["wall"] / ours["wall"], least=20)
+        target("the same, while the schedd rests", baseline["wall"] / ours["resting"], least=20)
         target("times faster than the baseline, CPU", baseline["cpu"] / ours["cpu"], least=20)
         target("times the bare queries", ours["over_bare"], most=2)
         target("times less memory than the baseline", baseline["memory"] / ours["memory"], least=3)

@@ -1,11 +1,12 @@
 """Fills the lab: real idle jobs, real pod objects and real slot ads, all copies of one real pilot."""
 
 import json
+import re
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from lab import cluster
+from lab import cluster, host, node
 from lab.cluster import Namespace, Object
 from lab.host import wait_for
 from lab.pool import Pool, Schedd
@@ -14,6 +15,7 @@ from lab.service import Service
 T = TypeVar("T")
 
 THREADS = 8
+UPDATED = 0.05  # of the slots in a cycle: a startd reports every 5 minutes, and we poll every 15 s
 SUBMISSION = 100_000  # jobs in one transaction
 
 
@@ -55,8 +57,11 @@ def copy_of(pod: Object, name: str) -> Object:
     return dict(json.loads(text.replace(metadata["name"], name)))
 
 
-def add_pilots(pool: Pool, namespace: Namespace, pilot: tuple[Object, str], count: int) -> None:
-    """The pods are bound to a node that has no kubelet, and are given the real one's status."""
+def add_pilots(pool: Pool, namespace: Namespace, pilot: tuple[Object, str], count: int) -> list[str]:
+    """The pods are bound to a node that has no kubelet, and are given the real one's status.
+
+    Returns a command that advertises a cycle's share of the slots again.
+    """
     pod, ad = pilot
     pod["spec"]["nodeName"] = namespace.add_node("made-up")
     names = [f"copy-{number}" for number in range(count)]
@@ -66,10 +71,16 @@ def add_pilots(pool: Pool, namespace: Namespace, pilot: tuple[Object, str], coun
         namespace.patch("Pod", f"{name}/status", {"status": pod["status"]})
 
     in_threads(make, names)
-    for start in range(0, count, 500):
-        ads = (ad.replace(pod["metadata"]["name"], name) for name in names[start : start + 500])
-        pool.condor("condor_advertise", "-multiple", "UPDATE_STARTD_AD", input="\n\n".join(ads) + "\n")
+    file, batch = pool.folder / "slots", round(count * UPDATED)
+    advertise = [*node.enter(), "env", f"CONDOR_CONFIG={pool.config_file}", "condor_advertise", "-multiple"]
+    advertise += ["UPDATE_STARTD_AD", str(file)]
+    ad = re.sub(r"(?m)^LastHeardFrom = .*\n", "", ad)  # or the collector would keep it
+    for start in range(0, count, batch):
+        ads = (ad.replace(pod["metadata"]["name"], name) for name in names[start : start + batch])
+        file.write_text("\n\n".join(ads) + "\n")
+        host.run(*advertise)
     wait_for(lambda: len(pool.condor("condor_status", "-af", "PilotName").split()) == count, "the slot ads")
+    return advertise
 
 
 def remove_pods(namespace: Namespace) -> None:

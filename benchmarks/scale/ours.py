@@ -12,6 +12,7 @@ from unittest.mock import patch
 
 from benchmarks import processes
 from benchmarks.scale import bare
+from lab import host
 from provisioner.config.loading import load
 from provisioner.pool.workers import Workers
 from provisioner.service import http, journal, pool_reader
@@ -35,10 +36,11 @@ async def _cycle(daemon: Daemon) -> Cycle:
     return cycle
 
 
-async def _timed(daemon: Daemon) -> tuple[float, float]:
-    """Wall and CPU time. The schedd is read even if it is due a rest."""
+async def _timed(daemon: Daemon, share: float = math.inf) -> tuple[float, float]:
+    """Wall and CPU time. Unless it is given a share, the schedd is read even if it is due a rest."""
+    host.run(*sys.argv[3:])  # the slot updates that would have come since the last cycle
     cpu, began = sum(map(processes.cpu_seconds, _family())), time.monotonic()
-    with patch.object(pool_reader, "SCHEDD_SHARE", math.inf):
+    with patch.object(pool_reader, "SCHEDD_SHARE", share):
         await _cycle(daemon)
     return time.monotonic() - began, sum(map(processes.cpu_seconds, _family())) - cpu
 
@@ -70,11 +72,14 @@ async def compared(daemon: Daemon) -> Figures:
     pairs = [(await workers.call(60, bare.queries, *arguments), (await _timed(daemon))[0]) for _ in range(7)]
     await workers.close()
     [last] = pool.queues()
-    while (queue := (await _cycle(daemon)).snapshot.queues[0]).read_at == last.read_at:
+    walls = []
+    while (queue := pool.queues()[0]).read_at == last.read_at:
         await asyncio.sleep(1)
+        walls.append((await _timed(daemon, pool_reader.SCHEDD_SHARE))[0])
     return figures | {
         "bare": statistics.median(floor for floor, _ in pairs),
         "over_bare": statistics.median(ours / floor for floor, ours in pairs),
+        "resting": statistics.median(walls),  # a cycle that leaves the schedd alone
         "share": last.took / (queue.read_at - last.read_at),
     }
 

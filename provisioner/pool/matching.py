@@ -14,7 +14,7 @@ from provisioner import slot_names
 from provisioner.expressions import clauses
 from provisioner.model import Shape
 from provisioner.pool import ads
-from provisioner.pool.collector import SIZE_AND_CLOCK
+from provisioner.pool.slots import SIZE_AND_CLOCK
 
 REQUESTS = ("RequestCpus", "RequestMemory", "RequestDisk", "RequestGPUs")
 _RESOURCES = ("Cpus", "Memory", "Disk", "GPUs")

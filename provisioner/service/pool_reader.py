@@ -11,7 +11,7 @@ from functools import partial
 from provisioner.config.settings import PoolSettings
 from provisioner.model import PoolView, Queue
 from provisioner.planning.states import COLLECTOR_REFILL
-from provisioner.pool import collector, schedd
+from provisioner.pool import collector, schedd, slots
 from provisioner.pool.access import Access
 from provisioner.pool.collector import Listing, Schedd
 from provisioner.pool.schedd import Job, Question
@@ -71,7 +71,7 @@ class PoolReader:
 
     async def _read_collectors(self, legacy: bool, patience: float | None) -> None:
         for source in self._collectors:
-            source.refresh(partial(self._read_collector, source.name, legacy))
+            source.refresh(partial(self._read_collector, source, legacy))
         await wait_for(self._collectors, patience)
         for source in self._collectors:
             if source.error:
@@ -79,10 +79,13 @@ class PoolReader:
         if (listings := self._listings()) and time.monotonic() >= self._negotiator_due:
             self._negotiator.refresh(partial(self._read_negotiator, listings[0].collector))
 
-    async def _read_collector(self, name: str, legacy: bool) -> Listing:
+    async def _read_collector(self, source: Source[Listing], legacy: bool) -> Listing:
         self.workers.refresh_token()
-        arguments = (name, self.settings.collectors, self._service, self._asked, legacy)
-        return await self.workers.call(self.settings.timeout, collector.read_pool, *arguments)
+        request, last = slots.Request(self._service, self._asked, legacy), source.value
+        before = last.changes if last and last.request == request else slots.Changes()
+        arguments = (source.name, self.settings.collectors, request, before.heard)
+        listing = await self.workers.call(self.settings.timeout, collector.read_pool, *arguments)
+        return replace(listing, changes=listing.changes.after(before))
 
     async def _read_negotiator(self, name: str) -> tuple[float | None]:
         self._negotiator_due = time.monotonic() + NEGOTIATOR_INTERVAL
@@ -126,11 +129,11 @@ class PoolReader:
     def view(self) -> PoolView:
         period = self._negotiator.value[0] if self._negotiator.value else None
         if listings := self._listings():
-            slots = {name: slot for listing in reversed(listings) for name, slot in listing.slots.items()}
+            found = {name: slot for each in reversed(listings) for name, slot in each.changes.slots.items()}
             boot = time.time() - time.monotonic()
             failed = {name: boot + at for name, at in self._failed_at.items()}
             steady = min(max(each.started, failed.get(each.collector, 0)) for each in listings)
-            self._slots = PoolView(slots, True, steady, period)
+            self._slots = PoolView(found, True, steady, period)
             return self._slots
         return replace(self._slots, ok=False)
 

@@ -1,0 +1,141 @@
+"""Our pilots' slots. Only the ads that have changed are fetched whole. Runs in a worker."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+from provisioner import slot_names
+from provisioner.expressions import literal
+from provisioner.model import Shape, Slot, SlotAd
+from provisioner.pool import ads
+
+PAGE = 1000  # ads in one reply, each of which takes some 20 KiB until it has been read
+_HEARD = "ifThenElse(isInteger(LastHeardFrom) || isReal(LastHeardFrom), LastHeardFrom, 0)"
+_RESOURCES = ("cpus", "memory", "disk", "gpus")
+
+# The matcher sets these itself, which lets pilots of every size and age share one ad.
+SIZE_AND_CLOCK = frozenset(
+    {prefix + name for name in _RESOURCES for prefix in ("", "total", "totalslot")}
+    | {name.lower() for name in (slot_names.RETIRES, slot_names.DIES, slot_names.RESERVED)}
+    | {"availablegpus"}
+)
+_NAMES = (slot_names.NAME, slot_names.LEGACY_NAME)
+_STATE = [
+    *(*_NAMES, slot_names.RETIRES, slot_names.DIES),
+    *("State", "PartitionableSlot", "NumDynamicSlots", "JobStarts", "DaemonStartTime"),
+    *("ChildEnteredCurrentState", *_RESOURCES, *(f"child{name}" for name in _RESOURCES)),
+]
+
+
+@dataclass(frozen=True)
+class Request:
+    service: str
+    asked: frozenset[str] = frozenset()  # the attributes that matching needs
+    legacy: bool = False  # the legacy provisioner's pilots too
+
+    @property
+    def constraint(self) -> str:
+        ours = f"{slot_names.SERVICE} =?= {literal(self.service)}"
+        if self.legacy:
+            ours += f" || {slot_names.LEGACY_NAME} isnt undefined"
+        return f"DynamicSlot =!= true && ({ours})"
+
+    @property
+    def wanted(self) -> frozenset[str]:
+        asked = self.asked - SIZE_AND_CLOCK
+        return asked | {f"gpus_{name}" for name in (*asked, "devicename")}
+
+    @property
+    def projection(self) -> list[str]:
+        return [*_STATE, "Requirements", "START", "WithinResourceLimits", *self.wanted]
+
+
+@dataclass(frozen=True)
+class Changes:
+    heard: Mapping[str, float] = field(default_factory=dict)  # every pilot, and when its ad came
+    slots: Mapping[str, Slot] = field(default_factory=dict)
+
+    def after(self, before: "Changes") -> "Changes":
+        """The changes since there was no slot, if `before` is that of an earlier reading."""
+        slots = {name: before.slots[name] for name in self.heard if name in before.slots} | dict(self.slots)
+        return Changes({name: at for name, at in self.heard.items() if name in slots}, slots)
+
+
+def read(
+    query: Callable[[list[str], str], list[ads.ClassAd]], request: Request, known: Mapping[str, float]
+) -> Changes:
+    """`known` is `heard` of the last reading for the same request."""
+    heard: dict[str, float] = {}
+    for lines in map(ads.lines, query([*_NAMES, "LastHeardFrom"], request.constraint)):
+        heard[_name(lines)] = ads.number(lines.get("lastheardfrom"))
+    # An ad that came in the very second of the last reading may have been replaced within it.
+    latest = max(known.values(), default=0)
+    due = sorted(at for name, at in heard.items() if at != known.get(name) or at == latest)
+    reader, slots = _AdReader(request.asked - SIZE_AND_CLOCK, request.wanted), {}
+    for page in _pages(sorted(at for at in heard.values() if at >= due[0]) if due else []):
+        for lines in map(ads.lines, query(request.projection, f"{request.constraint} && {page}")):
+            slots[_name(lines)] = _slot(lines, reader.shared_ad(lines))
+    return Changes(heard, slots)
+
+
+def _pages(times: list[float]) -> Iterator[str]:
+    """The oldest first, so that an ad which is replaced meanwhile moves to a page that is yet to come."""
+    starts = sorted(set(times[::PAGE]))
+    yield from (f"{_HEARD} >= {start} && {_HEARD} < {end}" for start, end in pairwise(starts))
+    yield from (f"{_HEARD} >= {start}" for start in starts[-1:])
+
+
+def _name(lines: dict[str, str]) -> str:
+    return (lines.get(slot_names.NAME.lower()) or lines.get(slot_names.LEGACY_NAME.lower(), "")).strip('"')
+
+
+class _AdReader:
+    """Finds the part of each slot ad that matters to matching. Most slots repeat an earlier one."""
+
+    def __init__(self, asked: frozenset[str], wanted: frozenset[str]) -> None:
+        self._asked = asked
+        self._wanted = wanted
+        self._names: dict[object, list[str]] = {}
+        self._ads: dict[object, SlotAd] = {}
+
+    def shared_ad(self, lines: dict[str, str]) -> SlotAd:
+        layout = (lines.get("start"), lines.get("requirements"), *lines)
+        if (names := self._names.get(layout)) is None:
+            roots = ["Requirements", "START", *(name for name in self._wanted if name in lines)]
+            own, _ = ads.reach(roots, lambda name: None if name in SIZE_AND_CLOCK else lines.get(name))
+            names = self._names[layout] = sorted(own)
+        content = (*names, *[lines[name] for name in names])
+        if content not in self._ads:
+            attributes = {name: ads.parsable(lines[name]) for name in names}
+            key = ads.digest(ads.ad_text(attributes) + " ".join(sorted(self._asked)))
+            self._ads[content] = SlotAd(key, attributes, self._asked)
+        return self._ads[content]
+
+
+def _shape(cpus: float, memory: float, disk_kib: float, gpus: float) -> Shape:
+    return Shape(max(0, int(cpus)), max(0, int(memory)), max(0, int(disk_kib // 1024)), max(0, int(gpus)))
+
+
+def _slot(lines: dict[str, str], ad: SlotAd) -> Slot:
+    free = _shape(*[ads.number(lines.get(name)) for name in _RESOURCES])
+    running = max(0, int(ads.number(lines.get("numdynamicslots"))))
+    if lines.get("partitionableslot") != "true" and lines.get("state", '"Unclaimed"') != '"Unclaimed"':
+        free, running = Shape(), 1
+    return Slot(
+        ad,
+        free,
+        running,
+        max(0, int(ads.number(lines.get("jobstarts")))),
+        ads.number(lines.get(slot_names.RETIRES.lower()), float("inf")),
+        ads.number(lines.get(slot_names.DIES.lower()), float("inf")),
+        _claims(lines) if running else (),
+    )
+
+
+def _claims(lines: dict[str, str]) -> tuple[tuple[float, Shape], ...]:
+    def column(name: str) -> list[float]:
+        return [ads.number(item) for item in lines.get(f"child{name}", "").strip("{ }").split(",")]
+
+    times = column("enteredcurrentstate")
+    columns = [column(name) + [0] * len(times) for name in _RESOURCES]
+    return tuple((at, _shape(*sizes)) for at, *sizes in zip(times, *columns, strict=False) if at)
