@@ -36,6 +36,7 @@ class Fits:
         self._classes: dict[str, JobClass] = {}
         self._offers: dict[FlavorId, Offer] = {}
         self._versions: dict[FlavorId, int] = {}
+        self._attached = 0.0  # a class is tried once a cycle at most, so that `plan` ends
         self.task: asyncio.Task[None] | None = None
 
     async def attach(
@@ -44,7 +45,7 @@ class Fits:
         """The queues with their fits. Until it is made again, a fit to an older offer stands."""
         self._take_offers({offer.flavor.id: offer for offer in offers})
         self._classes = {each.ad: each for queue in queues for each in queue.classes if not each.blocked}
-        now = time.monotonic()
+        now = self._attached = time.monotonic()
         self._entries = {
             ad: entry
             for ad, entry in self._entries.items()
@@ -97,7 +98,7 @@ class Fits:
                 flavors = [
                     f for f, v in self._versions.items() if entry.versions.get(f) != v or f not in entry.fits
                 ]
-            if not entry or (entry.is_due_again(now) if entry.problem else flavors):
+            if not entry or (entry.is_due_again(self._attached) if entry.problem else flavors):
                 due.append(((job_class.submitter in suspects, bool(entry), -job_class.count), ad, flavors))
         return [(ad, flavors) for _, ad, flavors in sorted(due, key=lambda item: item[0])]
 
