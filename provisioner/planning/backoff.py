@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from provisioner.config.settings import ScalingSettings
-from provisioner.model import FAILURES, Cause, FlavorId, Group, Hold, Pilot, Purpose, Snapshot
+from provisioner.model import FAILURES, Cause, Fit, FlavorId, Group, Hold, Pilot, Purpose, Snapshot, Verdict
 from provisioner.planning.evidence import Evidence, Scope, Strike
 from provisioner.planning.states import collector_was_there
 
@@ -50,6 +50,11 @@ def _succeed(
         wait = evidence.waits.get(pilot.job_class)
         if claimed and (wait is None or wait.moved >= pilot.created):
             latest[group, pilot.job_class] = pilot.created
+    # A group's paused classes share one probe, which clears whichever of them has moved since.
+    if probes := [pilot.created for pilot, claimed in good if claimed and pilot.purpose is Purpose.PROBE]:
+        for key in {strike.pilot.job_class for strike in evidence.strikes.values()} & evidence.waits.keys():
+            if evidence.waits[key].moved >= probes[-1]:
+                latest[group, key] = max(probes[-1], latest.get((group, key), 0))
     for scope, created in latest.items():
         if created > successes.get(scope, -1):
             successes[scope] = created
@@ -85,7 +90,8 @@ class Pauses:
 
     def __init__(self, now: float, scaling: ScalingSettings, evidence: Evidence) -> None:
         self._scaling = scaling
-        self._successes = evidence.successes
+        self._successes, self._waits = evidence.successes, evidence.waits
+        self._unclaimed: dict[Group, list[Strike]] = defaultdict(list)  # each group's latest
         self.avoided: dict[FlavorId, list[str]] = defaultdict(list)  # while other nodes are known to work
         self.suspect: dict[FlavorId, list[str]] = defaultdict(list)  # the fault may be the flavor's
         strikes = sorted(evidence.strikes.values(), key=lambda strike: strike.at)
@@ -95,16 +101,14 @@ class Pauses:
         for strike in strikes:
             group = strike.pilot.group
             if not strike.failed:
-                # Its siblings may have had jobs, so only a pilot created after it had left answers it.
-                if strike.at > self._successes.get((group, strike.pilot.job_class), -1):
-                    streaks[group, strike.pilot.job_class].append(strike)
+                self._unclaimed[group] = [*self._unclaimed[group][-MOST_STRIKES:], strike]
+                streaks[group, strike.pilot.job_class].append(strike)
             elif strike.pilot.name not in excused:
                 for scope in (group, group.flavor_id):
                     if self._stands(strike, scope):
                         streaks[scope].append(strike)
-        self.holds = {
-            scope: self._hold(streak) for scope, streak in streaks.items() if _pauses(scope, streak)
-        }
+        self._streaks = streaks
+        self._holds = {scope: self._hold(each) for scope, each in streaks.items() if _pauses(scope, each)}
 
     def _stands(self, strike: Strike, scope: Scope) -> bool:
         return strike.pilot.created > self._successes.get(scope, -1)
@@ -138,15 +142,28 @@ class Pauses:
         reason = "pilots_failing" if last.failed else "pilots_unclaimed"
         return Hold(reason, f"pilot {last.pilot.name}: {last.detail}", last.at + pause)
 
-    def on(self, group: Group, job_class: str) -> tuple[Scope, Hold] | None:
+    def on(self, group: Group, job_class: str, fit: Fit | None) -> tuple[Scope, Hold] | None:
         """The widest pause that applies."""
-        scopes: tuple[Scope, ...] = (group.flavor_id, group, (group, job_class))
-        return next(((scope, self.holds[scope]) for scope in scopes if scope in self.holds), None)
+        for scope in (group.flavor_id, group):
+            if scope in self._holds:
+                return scope, self._holds[scope]
+        if not fit or group not in self._unclaimed:
+            return None
+        strikes = {strike.pilot.name: strike for strike in self._streaks.get((group, job_class), ())}
+        # A pilot that was started for another class counts too, if this one sat beside it and did not move.
+        if (wait := self._waits.get(job_class)) and fit.verdict is Verdict.YES and not fit.refused_by:
+            strikes |= {
+                each.pilot.name: each
+                for each in self._unclaimed[group]
+                if wait.moved <= (each.pilot.started or 0) and each.pilot.gpu_models == fit.gpu_models
+            }
+        # Its siblings may have had jobs, so only a pilot created after it had left answers a strike.
+        answered = self._successes.get((group, job_class), -1)
+        streak = sorted((each for each in strikes.values() if each.at > answered), key=lambda each: each.at)
+        return ((group, job_class), self._hold(streak)) if streak else None
 
 
 def _pauses(scope: Scope, streak: Sequence[Strike]) -> bool:
-    if not streak[0].failed:
-        return True
     # One group's failures may be down to its shape.
     widespread = not isinstance(scope, FlavorId) or len({strike.pilot.group for strike in streak}) > 1
-    return len(streak) >= FAILURES_TO_PAUSE and widespread
+    return streak[0].failed and len(streak) >= FAILURES_TO_PAUSE and widespread

@@ -28,7 +28,7 @@ class Limits:
             # What is wrong with an outdated pilot should not hold back its replacement.
             outdated = live.problem and not evidence.is_current(pilot)
             if not (leaving or outdated or pilot.inherited or pilot.purpose is Purpose.SPARE):
-                for scope in (pilot.group.flavor_id, pilot.group, (pilot.group, pilot.job_class)):
+                for scope in (pilot.group.flavor_id, pilot.group):
                     self._unclaimed[scope].append(live)
         self._launching = Counter(pilot.group for pilot in snapshot.launching)
 
@@ -45,8 +45,8 @@ class Limits:
                 *limits,
                 self._once((group.flavor_id, "retry"), lambda: self._retry(group)),
             ]
-        if pause := self.pauses.on(group, job_class):
-            return Purpose.PROBE, [*limits, self._once(pause[0], lambda: self._probe(*pause))]
+        if pause := self.pauses.on(group, job_class, fit):
+            return Purpose.PROBE, [*limits, *self._probe(group, *pause)]
         if not fit:
             return Purpose.SPARE, limits
         if fit.verdict is Verdict.UNKNOWN:
@@ -68,13 +68,27 @@ class Limits:
     def _held(self, hold: Hold, testing: bool) -> Limit:
         return Limit(Why(hold.reason, hold.detail), int(self._snapshot.now >= hold.until and not testing))
 
-    def _probe(self, scope: Scope, hold: Hold) -> Limit:
-        waiting = self._unclaimed[scope]
-        if isinstance(scope, FlavorId):  # a shape that finds no room must not block the others' turn
-            waiting = [live for live in waiting if live.pilot.group not in self._supply.slow_groups]
+    def _probe(self, group: Group, scope: Scope, hold: Hold) -> list[Limit]:
+        """One at a time, once the pause is over."""
+
+        def turn(pilots: Scope, probes_only: bool) -> Limit:
+            waiting = [live.pilot for live in self._unclaimed[pilots]]
+            if isinstance(pilots, FlavorId):  # a shape that finds no room must not block the others' turn
+                waiting = [pilot for pilot in waiting if pilot.group not in self._supply.slow_groups]
+            testing = any(pilot.purpose is Purpose.PROBE or not probes_only for pilot in waiting)
+            return Limit(Why(hold.reason, hold.detail), int(not testing))
+
+        if self._snapshot.now < hold.until:
+            return [self._once((scope, "paused"), lambda: self._held(hold, testing=False))]
         if isinstance(scope, FlavorId | Group):
-            waiting = [live for live in waiting if live.pilot.purpose is Purpose.PROBE]
-        return self._held(hold, bool(waiting))
+            return [self._once(scope, lambda: turn(scope, True))]
+        # Any unclaimed pilot of the group is a test for all of its paused classes.
+        return [self._once((group, "unclaimed"), lambda: turn(group, False))]
+
+    def has_run(self, job_class: str) -> bool:
+        """Whether the group's run times may be this class's: some of its jobs have left the queue."""
+        wait = self._evidence.waits.get(job_class)
+        return bool(wait and wait.moved > wait.since)
 
     def retry_is_due(self, flavor: FlavorId) -> bool:
         """Every new pilot of a flavor tests its learned noes, so one is started only if none has been."""

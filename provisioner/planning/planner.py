@@ -58,7 +58,9 @@ class _Planner:
     def _place_in_line(self, demand: Demand) -> tuple[object, ...]:
         """Classes that are sure to start come first; then those with the fewest choices, and the largest."""
         first, key = demand.options[0], demand.job_class.key
-        doubtful = first.fit.verdict is not Verdict.YES or (first.group, key) in self._limits.pauses.holds
+        doubtful = first.fit.verdict is not Verdict.YES or bool(
+            self._limits.pauses.on(first.group, key, first.fit)
+        )
         models = len(first.fit.gpu_models or first.flavor.gpus)
         return doubtful, len(demand.options), models, [-size for size in first.fit.need or ()], key
 
@@ -116,7 +118,9 @@ class _Planner:
             jobs = sum(bid.count * sum(bid.jobs.values()) for bid in some)
             pace = self._limits.pace(group, fits, jobs, sum(bid.count for bid in some))
             for bid in some:
-                bid.limits += [pace, ramp] if bid.grant.pilot.purpose is Purpose.DEMAND else [ramp]
+                pilot = bid.grant.pilot
+                paced = pilot.purpose is Purpose.DEMAND and self._limits.has_run(pilot.job_class)
+                bid.limits += [pace, ramp] if paced else [ramp]
             if self._limits.needs_a_first(group) and group not in self._had_a_first:
                 self._had_a_first.add(group)
                 some[0].exempt_from = ramp

@@ -79,7 +79,7 @@ REASONS = {
     "no_match": Reason(
         "The job's Requirements, or the pilot's, are not met.",
         "Change or drop the clause that is named.",
-        "Add a flavor that meets it, or declare the attribute in `pilot.attributes`.",
+        "Add a flavor that meets it. If pilots do meet it, say so in `pilot.attributes`.",
     ),
     "too_large": Reason(
         "The job is larger than the largest shape.", "Request less.", "Raise the flavor's `max`."

@@ -28,6 +28,7 @@ _FACTORY = "JobMaterializeDigestFile"
 _BOOKKEEPING = frozenset({"jobcount", "jobids", "autoclusterid", "servertime", "mytype", "targettype", "id"})
 # These differ from job to job, and matter only through the size, which back-off looks at anyway.
 _USAGE = frozenset({"diskusage", "imagesize", "memoryusage", "residentsetsize", "transferinputsizemb"})
+_SIZES = _USAGE | {"requestmemory", "requestdisk"}
 
 
 @dataclass(frozen=True)
@@ -95,7 +96,7 @@ def _groups(schedd: Schedd, constraint: str, question: Question, limit: int) -> 
 
 
 def _job_class(ad: ads.ClassAd, attributes: dict[str, str]) -> JobClass:
-    key = ads.digest(ads.ad_text({name: text for name, text in attributes.items() if name not in _USAGE}))
+    key = ads.digest(ads.ad_text({name: text for name, text in attributes.items() if name not in _SIZES}))
     submitter = (ads.string(ad, "AccountingGroup") or ads.string(ad, "Owner")).rsplit("@", 1)[0]
     if len(text := ads.ad_text(attributes)) > LARGEST_CLASS:
         blocked = ("set_aside", f"its expressions are longer than {LARGEST_CLASS} characters")

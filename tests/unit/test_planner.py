@@ -144,12 +144,16 @@ def test_a_job_that_started_after_its_schedd_was_read_gets_no_second_pilot():
 
 def test_short_jobs_get_fewer_pilots_until_they_turn_out_long():
     scene = Scene(scaling={"work_per_pilot": 2, "first_burst": 1000})
-    scene.ended(1, Cause.IDLE, jobs_run=50, busy=50 * 36)
+    scene.ended(1, Cause.IDLE, jobs_run=50, busy=50 * 35)
+    scene.jobs(201)
+    assert scene.cycle().granted == {SMALL: 201}  # those run times may be another workload's
     scene.jobs(200)
-    assert scene.cycle().granted == {SMALL: 10}  # 200 jobs of 36 s, for twice an overhead of 360 s
-    scene.running(10)
-    assert set(scene.cycle().reasons) <= {"short_jobs", "pilot_on_its_way"}
-    assert scene.cycle(after=3600).granted == {SMALL: 200}
+    assert scene.cycle(after=1).granted == {SMALL: 10}  # 200 jobs of 35 s, for twice an overhead of 360 s
+    scene.running(11)
+    assert scene.cycle().reasons == {"short_jobs": 200}
+    scene.jobs(1, key="somebody else's")
+    assert scene.cycle().reasons == {"short_jobs": 200, "pilot_on_its_way": 1}
+    assert scene.cycle(after=3600).granted == {SMALL: 201}
 
 
 def test_quotas_count_terminating_unanswered_and_orphaned_pilots():
@@ -335,3 +339,31 @@ def test_a_pilot_that_left_unclaimed_is_not_replaced_before_its_record_is_due():
     scene.cycle().slots.clear()
     assert scene.cycle(after=15).granted == {}
     assert scene.cycle(after=30).granted == {SMALL: 1}
+
+
+def test_many_classes_that_never_start_cost_no_more_than_one_and_recover_each_by_itself():
+    scene = Scene()
+    for index in range(200):
+        scene.jobs(5, key=f"class {index}")
+    launches = 0
+    for _ in range(180):
+        for name, pilot in list(scene.pilots.items()):
+            if not pilot.ending and scene.now - pilot.started >= 300:
+                ending = Ending(Cause.IDLE, scene.now, "", 0)
+                scene.pilots[name] = replace(pilot, state=State.ENDED, ending=ending)
+        for grant in scene.cycle(after=60).plan.grants:
+            scene.running(
+                1, age=0, slot=Slot(AD, SMALL), job_class=grant.pilot.job_class, purpose=grant.pilot.purpose
+            )
+            launches += 1
+    assert 20 < launches <= 30
+
+    scene.pilots = {name: pilot for name, pilot in scene.pilots.items() if pilot.ending}
+    struck = {strike.pilot.job_class for strike in scene.evidence.strikes.values()}
+    probed, mended = sorted(struck)[:2]
+    scene.running(1, age=-1, job_class=probed, purpose=Purpose.PROBE)
+    scene.jobs(4, key=mended)
+    granted = Counter(
+        grant.pilot.job_class for grant in scene.cycle(after=2).plan.grants if grant.pilot.purpose == "demand"
+    )
+    assert granted == {mended: 4}
