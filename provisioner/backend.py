@@ -206,7 +206,7 @@ def write_identity(pilot: Pilot) -> dict[str, str]:
 def read_identity(name: str, stored: Mapping[str, str]) -> Pilot:
     """The reverse of `write_identity`. It never fails: a damaged pilot still counts against a quota."""
     try:
-        shape = Shape(*(max(0, int(part)) for part in stored["shape"].split("-")))
+        shape = Shape(*(min(int(part), 2**40) for part in stored["shape"].split("-")))
     except (KeyError, ValueError, TypeError):
         shape = Shape()
     try:

@@ -39,6 +39,17 @@ def _tokens(text: str) -> list[re.Match[str]]:
     return [token for token in _TOKEN.finditer(text) if token.lastgroup not in ("comment", "space")]
 
 
+def quoted(name: str) -> str:
+    """An attribute's name as ClassAd text."""
+    if name.isidentifier() and name.isascii() and name.lower() not in _KEYWORDS:
+        return name
+    return "'" + re.sub(r"['\\]", r"\\\g<0>", name) + "'"
+
+
+def _unquoted(word: str) -> str:
+    return re.sub(r"\\(['\\])", r"\1", word[1:-1]) if word.startswith("'") else word
+
+
 def _references(text: str) -> Iterator[tuple[str, str, int, int]]:
     """Scope ("my", "target" or ""), name, start and end of each attribute reference."""
     tokens = _tokens(text)
@@ -48,9 +59,9 @@ def _references(text: str) -> Iterator[tuple[str, str, int, int]]:
         if token.lastgroup != "name" or word.lower() in _KEYWORDS or before == "." or after in ("(", "="):
             continue
         if word.lower() not in _SCOPES:
-            yield "", word.strip("'"), token.start(), token.end()
+            yield "", _unquoted(word), token.start(), token.end()
         elif after == "." and member:
-            yield word.lower(), member.strip("'"), token.start(), tokens[index + 2].end()
+            yield word.lower(), _unquoted(member), token.start(), tokens[index + 2].end()
 
 
 def references(text: str) -> list[tuple[str, str]]:
@@ -63,29 +74,46 @@ def references(text: str) -> list[tuple[str, str]]:
     return found
 
 
+def _rescoped(text: str, prefix: str) -> str:
+    parts, done = [], 0
+    for scope, name, start, end in _references(text):
+        if (scope == "target") != bool(prefix) and name.lower() != "currenttime":
+            parts.append(f"{text[done:start]}{prefix}{quoted(name)}")
+            done = end
+    return "".join(parts) + text[done:]
+
+
 def about_target(text: str) -> str:
     """An expression about a job, rewritten to mean the same in a slot's ad."""
-    for scope, name, start, end in reversed(list(_references(text))):
-        if scope != "target" and name.lower() != "currenttime":
-            text = f"{text[:start]}TARGET.{name if name.isidentifier() else repr(name)}{text[end:]}"
-    return text
+    return _rescoped(text, "TARGET.")
+
+
+def about_self(text: str) -> str:
+    """The reverse: TARGET, as people write it in START, becomes the job itself."""
+    return _rescoped(text, "")
 
 
 def clauses(text: str) -> list[str]:
     """The parts of an expression that must all be true."""
-    text = text.strip()
-    depth, cuts, closed_at = 0, [], None
-    for token in _tokens(text):
-        if token.lastgroup != "symbol":
-            continue
-        depth += (token[0] in "([{") - (token[0] in ")]}")
-        if depth == 0 and closed_at is None:
-            closed_at = token.end()
-        if depth == 0 and token[0] in ("||", "?"):
-            return [text]
-        if depth == 0 and token[0] == "&&":
-            cuts.append(token.start())
-    if cuts:
-        starts = [0, *(cut + 2 for cut in cuts)]
-        return [part for a, b in zip(starts, [*cuts, len(text)], strict=True) for part in clauses(text[a:b])]
-    return clauses(text[1:-1]) if text.startswith("(") and closed_at == len(text) else [text]
+    tokens = _tokens(text)
+    words, closers, opened = [token[0] for token in tokens], {}, []
+    for index, word in enumerate(words):
+        if word in ("(", "[", "{"):
+            opened.append(index)
+        elif word in (")", "]", "}") and opened:
+            closers[opened.pop()] = index
+    found, waiting = [], [(0, len(tokens))]
+    while waiting:
+        start, end = waiting.pop()
+        outer, index = [], start  # the tokens that no bracket holds
+        while index < end:
+            outer.append(index)
+            index = closers.get(index, index) + 1
+        cuts = [index for index in outer if words[index] == "&&"]
+        if cuts and not any(words[index] in ("||", "?") for index in outer):
+            waiting += reversed(list(zip([start, *(cut + 1 for cut in cuts)], [*cuts, end], strict=True)))
+        elif len(outer) == 1 and words[start] == "(" and start in closers:
+            waiting.append((start + 1, end - 1))
+        else:
+            found.append(text[tokens[start].start() : tokens[end - 1].end()] if outer else "")
+    return found

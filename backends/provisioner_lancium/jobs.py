@@ -112,7 +112,8 @@ def ending_of(job: Job, output: str) -> Ending:
     at = moment(job, "completed_at") or time.time()
     if record := read_exit_record(output, at):
         return record
-    if at - (moment(job, "submitted_at") or at) >= (job.get("max_run_time") or math.inf):
+    limit = job.get("max_run_time")
+    if isinstance(limit, int | float) and 0 < limit <= at - (moment(job, "submitted_at") or at):
         return Ending(Cause.DEADLINE, at, "it reached its run-time limit")
     detail = job.get("error_string") or f"exit code {job.get('exit_code')}, and no exit record"
     return Ending(Cause.FAILED, at, str(detail)[:500])

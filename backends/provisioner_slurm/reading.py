@@ -74,7 +74,7 @@ def parse_listing(text: str, root: str) -> dict[str, Record]:
 
 
 def _number(text: str) -> float | None:
-    return float(text) if text.isascii() and text.isdigit() else None
+    return float(text) if re.fullmatch(r"[0-9]{1,12}", text) else None
 
 
 def pilot_of(name: str, record: Record, backend: str) -> Pilot:

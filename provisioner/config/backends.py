@@ -7,7 +7,7 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from provisioner.config.pilot import PilotSettings
-from provisioner.config.values import AnyCase, Count, Duration, Expression, Name, Size, Table, Text
+from provisioner.config.values import AnyCase, Count, Duration, JobFilter, Name, Size, Table, Text
 from provisioner.model import GpuModel, Shape
 
 DAYS = ("mon", "tue", "wed", "thu", "fri", "sat", "sun")
@@ -99,7 +99,7 @@ class Policy(Table):
     paused: bool = False
     """Start nothing, and let running pilots drain."""
     quota: Quota = Quota()
-    job_filter: Expression | None = None
+    job_filter: JobFilter | None = None
     """Serve only the jobs for which this is true."""
     min_job_wait: Duration = 0
     """Serve only the jobs that have been idle this long."""

@@ -11,7 +11,16 @@ from pydantic import AfterValidator, Field
 
 from provisioner.config.backends import BackendSettings, FlavorSettings
 from provisioner.config.pilot import Address, HTCondorConfig, PilotSettings
-from provisioner.config.values import AnyCase, Count, Duration, Expression, FilePath, Name, Pattern, Table
+from provisioner.config.values import (
+    AnyCase,
+    Count,
+    Duration,
+    FilePath,
+    JobFilter,
+    Name,
+    Pattern,
+    Table,
+)
 from provisioner.expressions import all_of
 from provisioner.model import FlavorId
 
@@ -43,7 +52,7 @@ class PoolSettings(Table):
     """An IDTOKEN with the READ scope. The host's HTCondor configuration applies too."""
     authentication: Annotated[Literal["required", "optional"], AnyCase] = "required"
     """With "optional", a daemon that does not accept our credentials is read anonymously."""
-    job_filter: Expression | None = None
+    job_filter: JobFilter | None = None
     """Serve only the jobs for which this is true."""
     schedds: Pattern = ".*"
     """Read the schedds whose whole name matches."""

@@ -15,6 +15,7 @@ from pydantic import (
     WithJsonSchema,
 )
 
+from provisioner.expressions import about_self
 from provisioner.pool.syntax import syntax_error
 
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
@@ -117,6 +118,7 @@ Name = Annotated[Text, AfterValidator(_name)]
 FilePath = Annotated[Path, AfterValidator(_path)]
 """Relative to the settings file, or the name of a systemd credential."""
 Expression = Annotated[str, AfterValidator(_expression)]
+JobFilter = Annotated[Expression, AfterValidator(about_self)]
 Pattern = Annotated[Text, AfterValidator(_pattern)]
 AnyCase = BeforeValidator(_word)
 """For a choice of lower-case words: `Annotated[Literal["a", "b"], AnyCase]`."""

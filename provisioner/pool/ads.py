@@ -10,7 +10,6 @@ from provisioner import expressions
 from provisioner.pool.syntax import parses
 
 ClassAd = Any
-_KEYWORDS = frozenset({"true", "false", "undefined", "error", "is", "isnt"})
 references = lru_cache(maxsize=4096)(expressions.references)
 
 
@@ -51,13 +50,8 @@ def string(ad: ClassAd, name: str) -> str:
 
 
 def ad_text(attributes: Mapping[str, str]) -> str:
-    return "[" + "; ".join(f"{_name(name)} = {text}" for name, text in sorted(attributes.items())) + "]"
-
-
-def _name(name: str) -> str:
-    if name.isidentifier() and name.isascii() and name.lower() not in _KEYWORDS:
-        return name
-    return "'" + name.replace("\\", "\\\\").replace("'", "\\'") + "'"
+    parts = (f"{expressions.quoted(name)} = {text}" for name, text in sorted(attributes.items()))
+    return f"[{'; '.join(parts)}]"
 
 
 def digest(text: str) -> str:

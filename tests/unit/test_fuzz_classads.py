@@ -1,11 +1,13 @@
 """Our handling of ClassAd text, against HTCondor's own parser and evaluator."""
 
 import classad2
+import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from provisioner import expressions
-from provisioner.pool import ads
+from provisioner.pool import ads, matching
+from provisioner.pool.schedd import LARGEST_CLASS
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)
 
@@ -53,6 +55,18 @@ def test_a_string_stays_a_string(text):
 
 @seeded
 @given(texts, jobs)
+@example(r"'it\'s' && 'x\\y'", {"it's": True, "x\\y": True})
+def test_rewritten_expressions_mean_the_same(text, job):
+    meant = value(text, job)
+    assert "\n" not in expressions.one_line(text)
+    assert value(expressions.one_line(text), job) == meant
+    assert value(expressions.about_target(text), dict.fromkeys(NAMES, "the slot's"), job) == meant
+    read = {name.lower() for _, name in expressions.references(text)}
+    assert value(text, {name: each for name, each in job.items() if name.lower() in read}) == meant
+
+
+@seeded
+@given(texts, jobs)
 @example("a /* x */ && (Bb) // y\n", {})
 @example("!(a && Bb)", {"a": False})
 def test_an_expression_is_true_just_when_all_its_clauses_are(text, job):
@@ -81,5 +95,18 @@ def test_text_that_is_no_expression_raises_nothing(text):
     assert len(expressions.references(expressions.about_target(text))) <= len(text)
 
 
+def test_the_largest_expressions_are_read():
+    """A method that took the square of their length, or recursed, would not get through these."""
+    many = LARGEST_CLASS // 5
+    assert expressions.clauses("(" * many + "a" + ")" * many) == ["a"]
+    assert len(expressions.clauses("(" * (many // 2) + "a" + " && b)" * (many // 2))) == many // 2 + 1
+    assert len(expressions.references(expressions.about_target("a && " * many + "a"))) == many + 1
+
+
 def test_a_string_that_is_not_utf_8_is_read():
     assert ads.string(classad2.ClassAd(r'[Owner = "caf\351"]'), "Owner") == r"caf\351"
+    job = matching.Job(r'[Note = "caf\351"; RequestMemory = Note]')
+    assert job.passes("Note") == "Note"
+    assert job.slot_references("Note == Other") == {"other": "Other"}
+    with pytest.raises(matching.Unsizable):
+        job.request(1, None)

@@ -4,7 +4,7 @@ import json
 import math
 from urllib.parse import urlencode
 
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from provisioner.backend import EXIT_RECORD_PREFIX, read_exit_record, read_identity, write_identity
@@ -76,6 +76,41 @@ def test_an_identity_comes_back_as_it_was_stored(pilot):
     assert jobs.pilot_named(jobs.job_name("s", pilot), "s", "b") == pilot
     listing = f"p/identity:{urlencode(write_identity(pilot) | {'created': 1})}"
     assert reading.pilot_of("p", reading.parse_listing(listing, "/r")["p"], "b") == pilot
+
+
+@seeded
+@given(identities)
+@example({"shape": "9" * 400})
+def test_a_damaged_identity_still_gives_a_pilot(stored):
+    assert is_sound(read_identity("p", stored))
+    name = " ".join(["pilot-provisioner service:s backend:b", *map(":".join, stored.items())])
+    assert is_sound(jobs.pilot_named(name, "s", "b"))
+
+
+@seeded
+@given(st.sampled_from(["PENDING", "RUNNING", "FAILED", "CANCELLED", "NEW"]), *[words] * 6)
+@example("RUNNING", "9" * 400, "", "", "", "", "")
+def test_slurms_listing(state, submitted, started, identity, claim, exit_line, noise):
+    job = f"job|7|{state}|{submitted}|{started}|n1|/r/p|{noise}"
+    records = reading.parse_listing(f"p/\np/identity:{identity}\np/claim:{claim}\n{job}\n{noise}", "/r")
+    assert "p" in records
+    for name, record in records.items():
+        assert is_sound(pilot := reading.pilot_of(name, record, "b"))
+        assert is_sound(reading.ended(pilot, record, exit_line, noise))
+
+
+@seeded
+@given(
+    st.dictionaries(
+        st.sampled_from(["completed_at", "submitted_at", "max_run_time", "error_string", "exit_code"]),
+        values | st.sampled_from(["2026-01-01T00:00:00Z", "0001-01-01T00:00:00"]),
+    ),
+    words,
+)
+@example({"max_run_time": "600"}, "")
+def test_lanciums_ended_job(job, output):
+    ending = jobs.ending_of(job, output)
+    assert math.isfinite(ending.at) and len(ending.detail) <= 500
 
 
 @seeded
