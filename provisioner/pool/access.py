@@ -71,4 +71,6 @@ def diagnosed(error: Exception, address: str) -> PoolError:
         socket.create_connection((found.hostname, found.port or 9618), timeout=2).close()
     except (OSError, ValueError) as cause:
         return PoolError(f"{UNREACHABLE}: {getattr(cause, 'strerror', None) or cause}")
-    return PoolError(f"it is up, but did not accept our credentials or our query ({str(error).strip()})")
+    return PoolError(
+        f"it is up, but did not accept our credentials or our query, or is restarting ({str(error).strip()})"
+    )

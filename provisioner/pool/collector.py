@@ -27,7 +27,7 @@ class Schedd:
 @dataclass(frozen=True)
 class Listing:
     collector: str
-    started: float
+    started: float  # 0 while it has no ad of its own, as in its first moments
     schedds: tuple[Schedd, ...]
     request: slots.Request
     changes: slots.Changes
@@ -50,8 +50,13 @@ def read_pool(
     collector: str, replicas: list[str], request: slots.Request, known: Mapping[str, float]
 ) -> Listing:
     """The pool's schedds, and what has become of our pilots' slots."""
-    own = _query(collector, "Collector", ["DaemonStartTime", "MyAddress", "Machine"])
-    started = max((ads.number(ads.lines(ad).get("daemonstarttime")) for ad in own), default=0)
+    own = _query(collector, "Collector", ["StatsLastUpdateTime", "StatsLifetime", "MyAddress", "Machine"])
+    # Unlike other daemons, it has no DaemonStartTime.
+    ages = [
+        (ads.number(each.get("statslastupdatetime")), ads.number(each.get("statslifetime")))
+        for each in map(ads.lines, own)
+    ]
+    started = max((at - age for at, age in ages), default=0)
     names = [ads.string(ad, name) for ad in own for name in ("MyAddress", "Machine")]
     here = _hosts(",".join([*replicas, *names]))
     changes = slots.read(partial(_query, collector, "Startd"), request, known)

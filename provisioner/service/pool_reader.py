@@ -22,6 +22,7 @@ DEMAND_EXPIRES = 600  # an unread schedd's last demand stands for this long
 NEGOTIATOR_INTERVAL = 60
 SCHEDD_SHARE = 0.05  # of a schedd's time, which our queries may take
 QUICK_QUERY = 0.25  # below this, the time is the network's more than the schedd's
+LONGEST_REST = 300
 MOST_ASKED = 300  # slot attributes
 
 
@@ -37,6 +38,8 @@ class PoolReader:
         self.workers = Workers(access_of(settings))
         self._collectors = [Source[Listing]("collector", name) for name in dict.fromkeys(settings.collectors)]
         self._failed_at: dict[str, float] = {}
+        self._adless_since: dict[str, float] = {}
+        self._took: dict[str, list[float]] = {}  # the latest readings of each schedd
         self._negotiator = Source[tuple[float | None]]("negotiator", "")
         self._negotiator_due = 0.0
         self._schedds: dict[str, Schedd] = {}
@@ -57,8 +60,7 @@ class PoolReader:
         await self._read_collectors(legacy, patience)
         self._choose_schedds()
         for name, source in self._queues.items():
-            rest = source.value.took / SCHEDD_SHARE if source.ok and source.value else 0
-            if name in self._schedds and (rest < QUICK_QUERY / SCHEDD_SHARE or source.age >= rest):
+            if name in self._schedds and (not source.ok or source.age >= self._rest(name)):
                 source.refresh(partial(self._read_queue, self._schedds[name], source.error is not None))
         await wait_for([*self._queues.values(), self._negotiator], patience)
         popular = Counter(name for q in self.queues() for each in q.classes for name in each.slot_attributes)
@@ -68,6 +70,11 @@ class PoolReader:
             self._asked = wanted | (self._asked if len(self._asked) < MOST_ASKED else frozenset())
             if self.view().slots:
                 await self._read_collectors(legacy, patience)
+
+    def _rest(self, name: str) -> float:
+        """How long a slow schedd is left alone. One stall does not make it slow."""
+        took = self._took.get(name, [])
+        return min(min(took) / SCHEDD_SHARE, LONGEST_REST) if len(took) > 1 and min(took) > QUICK_QUERY else 0
 
     async def _read_collectors(self, legacy: bool, patience: float | None) -> None:
         for source in self._collectors:
@@ -85,7 +92,12 @@ class PoolReader:
         before = last.changes if last and last.request == request else slots.Changes()
         arguments = (source.name, self.settings.collectors, request, before.heard)
         listing = await self.workers.call(self.settings.timeout, collector.read_pool, *arguments)
-        return replace(listing, changes=listing.changes.after(before))
+        started = listing.started
+        if not started:  # it has only just started, unless it never has an ad
+            started = self._adless_since.setdefault(source.name, time.time())
+        else:
+            self._adless_since.pop(source.name, None)
+        return replace(listing, started=started, changes=listing.changes.after(before))
 
     async def _read_negotiator(self, name: str) -> tuple[float | None]:
         self._negotiator_due = time.monotonic() + NEGOTIATOR_INTERVAL
@@ -96,7 +108,9 @@ class PoolReader:
 
     async def _read_queue(self, location: Schedd, failing: bool) -> Queue:
         async with self._failing_lanes if failing else contextlib.nullcontext(), self._lanes:
-            return await self.workers.call(self.settings.timeout, schedd.read_queue, location, self.question)
+            queue = await self.workers.call(self.settings.timeout, schedd.read_queue, location, self.question)
+        self._took[location.name] = [*self._took.get(location.name, [])[-2:], queue.took]
+        return queue
 
     def _listings(self) -> list[Listing]:
         return [source.value for source in self._collectors if source.ok and source.value]
@@ -117,6 +131,7 @@ class PoolReader:
                 source.error = "the collector no longer lists it"
                 if source.age > DEMAND_EXPIRES or not (source.value and source.value.classes):
                     del self._queues[name]
+                    self._took.pop(name, None)
 
     def _is_chosen(self, each: Schedd) -> bool:
         pool = self.settings

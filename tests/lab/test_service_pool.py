@@ -127,3 +127,22 @@ def test_a_paid_backend_serves_only_jobs_that_have_waited(pool, service):
     pool.condor("condor_qedit", "-constraint", "ProcId < 2", "EnteredCurrentStatus=1700000000")
     report = service.configure(backend(min_job_wait="1h")).json("plan")
     assert reasons(report) == {"pilot_on_its_way": 2, "min_job_wait": 3}
+
+
+@pytest.mark.htcondor(SCHEDD_INTERVAL=300)
+def test_a_restarted_collector_loses_no_schedd_and_one_stall_makes_none_slow(pool, service):
+    service.configure(backend(**NOWHERE)).start()
+    pool.submit(jobs(2))
+    wait_for_reasons(service, pilot_on_its_way=2)
+    pool.restart("collector")
+    let_cycles_pass(service, 5)
+    assert "no longer lists" not in service.log()
+    assert sources(wait_for_reasons(service, pilot_on_its_way=2), "schedd") == {"ap1@lab": True}
+
+    pool.schedd.freeze("schedd")
+    let_cycles_pass(service, 4)
+    pool.schedd.resume("schedd")
+    let_cycles_pass(service, 2)
+    pool.condor("condor_rm", "-all")
+    let_cycles_pass(service, 8)
+    assert reasons(service.status()) == {}
