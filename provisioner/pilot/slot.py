@@ -109,7 +109,7 @@ def describe(
         about_target(policy.job_filter) if pilot.start_includes_job_filter else None,
         pilot.start,
         *start,
-        "TARGET.SingularityImage is undefined || MY.HAS_SINGULARITY =?= true",
+        '(TARGET.SingularityImage ?: "") =?= "" || MY.HAS_SINGULARITY =?= true',
         f"MY.{slot_names.JOB_DURATION} <= MY.{slot_names.DIES} - time()",
         f"!MY.{slot_names.RESERVED} || MY.{slot_names.OWN_SHAPE}",
     )

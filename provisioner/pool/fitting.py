@@ -8,10 +8,14 @@ from dataclasses import dataclass, replace
 from provisioner import sizes
 from provisioner.expressions import literal
 from provisioner.model import Fit, Flavor, FlavorId, GpuModel, Shape, SlotAd, SlotTemplate, Verdict
+from provisioner.pool.ads import number
 from provisioner.pool.matching import REQUESTS, Failure, Job, Slot, Unsizable
 
 _DIMENSIONS = ("cpus", "memory", "disk", "gpus")
 _MEMORY_STEP = 128  # the startd may round a request up to this
+# Each card has its own, so no ad speaks for another; a job that shuns one card gets any other.
+_SOME_DEVICE = dict.fromkeys(("id", "deviceuuid", "devicepcibusid"), '"unknown"')
+_PARALLEL_UNIVERSE = "11"
 _BEST_FIRST = (Verdict.YES, Verdict.UNKNOWN, Verdict.NO)
 
 
@@ -50,7 +54,7 @@ def _gpu_properties(model: GpuModel) -> dict[str, str]:
 
 def _device(name: str | None) -> str:
     """Node labels have dashes where the driver has spaces."""
-    return re.sub(r"[^a-z0-9]", "", (name or "").lower())
+    return re.sub(r"[^a-z0-9]", "", (name or "").lower().removesuffix("-shared"))
 
 
 class _Fitter:
@@ -67,21 +71,36 @@ class _Fitter:
         self._real = {ad.id: self._real_slot(ad) for ad in (*offer.ads, *offer.outdated_ads)}
 
     def _slot(self, attributes: Mapping[str, str], gpu: Mapping[str, str], known: frozenset[str]) -> Slot:
-        return Slot(attributes, gpu, known | set(gpu) | {f"gpus_{name}" for name in gpu}, self._life)
+        known |= {*gpu, *(f"gpus_{name}" for name in gpu)}
+        return Slot(attributes, {**_SOME_DEVICE, **gpu} if self._flavor.gpus else {}, known, self._life)
 
     def _real_slot(self, ad: SlotAd) -> Slot:
         unasked = {name: text for name, text in self._template.items() if name not in ad.asked}
         shown = {name[5:]: text for name, text in ad.attributes.items() if name.startswith("gpus_")}
-        gpu = _gpu_properties(self._models_of(ad)[0]) | shown
+        gpu = _gpu_properties(next(iter(self._models_of(ad)), GpuModel())) | shown
         return self._slot(unasked | dict(ad.attributes), gpu, self._certain | ad.asked | set(ad.attributes))
 
     def _models_of(self, ad: SlotAd) -> Sequence[GpuModel]:
+        """The models that a real ad speaks for: by name, or else by properties. It may be none."""
+        if len(self._models) == 1:
+            return self._models
         device = _device(ad.attributes.get("gpus_devicename"))
-        return [model for model in self._models if _device(model.name) == device] or self._models
+        capability, memory = (
+            number(ad.attributes.get(f"gpus_{name}")) for name in ("capability", "globalmemorymb")
+        )
+        return [model for model in self._models if _device(model.name or model.id) == device] or [
+            model
+            for model in self._models
+            if model.capability == capability and abs((model.memory_mib or memory) - memory) <= memory / 5
+        ]
 
     def fit(self, job: Job) -> Fit:
         if clause := job.passes(self._offer.job_filter):
             return Fit(Verdict.NO, "filtered", f"the job filter {clause} is not true")
+        if job.source("JobUniverse") == _PARALLEL_UNIVERSE and "dedicatedscheduler" not in self._template:
+            return Fit(
+                Verdict.NO, "no_match", "a parallel-universe job needs a dedicated slot, and there is none"
+            )
         real = {key: self._attempt(job, slot) for key, slot in self._real.items()}
         fits = [
             _combined(
@@ -106,7 +125,11 @@ class _Fitter:
         slot.set_clock()
         shapes = sorted(self._flavor.shapes, key=lambda shape: (shape.gpus, shape))
         if not shapes:
-            return self._at(job, slot, self._own_shape(job, slot), grow=True)
+            fit = self._at(job, slot, self._own_shape(job, slot), grow=True)
+            if fit.reason == "no_match" and fit.need and fit.shape and fit.need.cpus < fit.shape.cpus:
+                exact = self._at(job, slot, fit.shape._replace(cpus=fit.need.cpus), grow=False)  # Cpus == 7
+                return exact if exact.verdict is not Verdict.NO else fit
+            return fit
         fits = [self._at(job, slot, shape, grow=False) for shape in shapes]
         return min(fits, key=lambda fit: (_BEST_FIRST.index(fit.verdict), fit.reason == "too_large"))
 
@@ -152,7 +175,7 @@ class _Fitter:
         if not failures:
             return Fit(Verdict.YES, need=need, shape=shape, duration=duration, reserve=reserve)
         if certain := next((failure for failure in failures if not failure.unknown), None):
-            return Fit(Verdict.NO, "no_match", certain.detail, need, shape, duration)
+            return Fit(Verdict.NO, "no_match", certain.detail + _hint(certain), need, shape, duration)
         return replace(_unknown(failures[0], need, shape), duration=duration)
 
     def _beyond(self, need: Shape, shape: Shape, duration: int) -> tuple[str, str] | None:
@@ -192,6 +215,15 @@ class _Fitter:
         if about_size(failures, _DIMENSIONS) and not slot.sized(self._flavor.max).failures(job):
             return self._flavor.max, []
         return shape, failures
+
+
+def _hint(failure: Failure) -> str:
+    """The remedy, for clauses that condor_submit writes and that mean little to the job's owner."""
+    if failure.reads & {"hascontainer", "hassingularity", "has_singularity", "hassif", "hasdockerurl"}:
+        return ' (container jobs need the setting containers = "auto")'
+    if "hasdocker" in failure.reads:
+        return " (use the container universe)"
+    return " (set should_transfer_files = yes)" if "filesystemdomain" in failure.reads else ""
 
 
 def _unknown(failure: Failure, need: Shape, shape: Shape) -> Fit:

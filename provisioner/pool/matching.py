@@ -45,6 +45,13 @@ class Failure:
     reads: frozenset[str]  # all slot attributes that it reads
 
 
+def _value(text: str, my: ads.ClassAd, target: ads.ClassAd) -> Any:
+    try:
+        return _parse(text).eval(my, target)
+    except UnicodeDecodeError:  # a string in Latin-1, say: it is neither true nor a number
+        return classad2.Value.Error
+
+
 def _number(value: Any) -> float | None:
     # Undefined and Error are integers too.
     if isinstance(value, classad2.Value) or not isinstance(value, int | float) or not math.isfinite(value):
@@ -66,26 +73,28 @@ def _short(text: str) -> str:
 class Job:
     def __init__(self, text: str) -> None:
         self.ad = classad2.ClassAd(text)
+        self._names = {name.lower() for name in self.ad}
+
+    def __contains__(self, name: str) -> bool:
+        return name.lower() in self._names  # the ad's own test decodes the value, which may fail
 
     def source(self, name: str) -> str | None:
-        return ads.source(self.ad, name) if name in self.ad else None
+        return ads.source(self.ad, name) if name in self else None
 
     def slot_references(self, text: str) -> dict[str, str]:
         return {k: v for k, v in ads.reach([text], self.source)[1].items() if k not in _SET_LATER}
 
     def passes(self, job_filter: str) -> str | None:
         """The clause of a filter that leaves this job out."""
-        failed = (
-            clause for clause in _clauses(job_filter) if not _number(_parse(clause).eval(self.ad, _NO_SLOT))
-        )
+        failed = (clause for clause in _clauses(job_filter) if not _number(_value(clause, self.ad, _NO_SLOT)))
         return next(map(_short, failed), None)
 
     def request(self, dimension: int, slot: "Slot | None") -> int:
         """What the job would take of a slot. Raises Unsizable."""
         name = REQUESTS[dimension]
-        if name not in self.ad:
+        if name not in self:
             return 0
-        value = _parse(name).eval(self.ad, slot.ad if slot else _NO_SLOT)
+        value = _value(name, self.ad, slot.ad if slot else _NO_SLOT)
         number = _number(value)
         if number is not None and number >= 0:
             return math.ceil(min(number, _LARGEST_REQUEST) / _UNITS[dimension])
@@ -135,7 +144,7 @@ class Slot:
         return tuple(sorted(spelling for name, spelling in names.items() if name not in self._known))
 
     def duration(self, job: Job) -> int:
-        declared = _number(_parse(slot_names.JOB_DURATION).eval(self.ad, job.ad))
+        declared = _number(_value(slot_names.JOB_DURATION, self.ad, job.ad))
         return max(0, math.ceil(declared or 0))
 
     def failures(self, job: Job) -> list[Failure]:
@@ -144,12 +153,12 @@ class Slot:
         if not found and job.ad.symmetricMatch(self.ad):
             return []
         for clause in _expanded("Requirements", job.source):
-            if not _number(value := _parse(clause).eval(job.ad, self.ad)):
+            if not _number(value := _value(clause, job.ad, self.ad)):
                 found.append(
                     self._failure(f"{_short(clause)} is {_shown(value)}", job.slot_references(clause))
                 )
         for clause in _expanded("Requirements", self._attributes.get):
-            if not _number(value := _parse(clause).eval(self.ad, job.ad)):
+            if not _number(value := _value(clause, self.ad, job.ad)):
                 detail = f"the pilot's requirement {_short(clause)} is {_shown(value)}"
                 found.append(self._failure(detail, self._own_references(clause, job)))
         return found or [Failure("the job and the pilot do not match", (), frozenset())]
@@ -163,10 +172,10 @@ class Slot:
             if not _number(
                 _parse("countMatches(MY.ProvisionerClause, TARGET.AvailableGPUs)").eval(job.ad, self.ad)
             ):
-                own = (name for _, name in ads.references(clause) if name in job.ad)
+                own = (name for _, name in ads.references(clause) if name in job)
                 values = "".join(f", with {name} = {_short(job.source(name) or '')}," for name in own)
                 yield self._failure(
-                    f"{_short(clause)}{values} is false for the GPU", job.slot_references(clause)
+                    f"{_short(clause)}{values} is not true of the GPU", job.slot_references(clause)
                 )
 
     def _own_references(self, clause: str, job: Job) -> dict[str, str]:
@@ -176,7 +185,7 @@ class Slot:
             name.lower(): name
             for text in texts
             for scope, name in ads.references(text)
-            if scope == "my" or (not scope and name.lower() not in _SET_LATER and name not in job.ad)
+            if scope == "my" or (not scope and name.lower() not in _SET_LATER and name not in job)
         }
 
     def _failure(self, detail: str, reads: Mapping[str, str]) -> Failure:

@@ -43,7 +43,7 @@ class Request:
     @property
     def wanted(self) -> frozenset[str]:
         asked = self.asked - SIZE_AND_CLOCK
-        return asked | {f"gpus_{name}" for name in (*asked, "devicename")}
+        return asked | {f"gpus_{name}" for name in (*asked, "devicename", "capability", "globalmemorymb")}
 
     @property
     def projection(self) -> list[str]:

@@ -111,7 +111,7 @@ def test_sizes(job, shape):
         ('JobDurationCategory = "XLong"; OriginalTime = 1209600', "too_long", "declares 1209600 s"),
         ("MaxWallTimeMins = Hours * 60; Hours = 49", "too_long", "declares 176400 s"),
         ("AllowedExecuteDuration = 48 * 3600", "too_long", "declares 172800 s"),
-        ('SingularityImage = "/cvmfs/x"', "no_match", "the pilot's requirement TARGET.SingularityImage"),
+        ('SingularityImage = "/cvmfs/x"', "no_match", "the pilot's requirement (TARGET.SingularityImage"),
     ],
 )
 def test_jobs_that_no_pilot_could_run(job, reason, detail):
@@ -264,3 +264,33 @@ def test_a_string_cannot_pose_as_another_attribute():
     ad = classad2.ClassAd({"JobCount": 1, "Note": 'x"; JobCount = 9\nJobCount = 8', "odd = name": 2})
     assert ads.lines(ad)["jobcount"] == "1"
     assert classad2.ClassAd(ads.ad_text(ads.lines(ad)))["note"] == ad["Note"]
+
+
+def test_a_real_gpu_speaks_only_for_its_own_model():
+    job = "RequestGPUs = 1; RequireGPUs = Capability >= 8"
+    for name, capability, memory in (
+        ("Tesla T4", 7.5, 14900),
+        ("T4", 7.5, 14900),
+        ("A100-PCIE", 8, 40000),
+        ("H100", 9, 80000),
+    ):
+        shown = {
+            "gpus_devicename": f'"{name}"',
+            "gpus_capability": str(capability),
+            "gpus_globalmemorymb": str(memory),
+        }
+        found = fit(job, ON_GPU, [real_ad("capability", **shown)], gpu=[T4, A100])
+        assert (found.verdict, found.gpu_models) == ("yes", ("NVIDIA A100",))
+
+
+def test_a_job_that_shuns_one_card_gets_any_other():
+    job = 'RequestGPUs = 1; RequireGPUs = Id != "GPU-bad"'
+    assert fit(job, ON_GPU, [real_ad("id")], gpu=T4).verdict == "yes"
+
+
+def test_odd_jobs():
+    assert fit("RequestCpus = 7", "TARGET.Cpus == 7").shape.cpus == 7
+    assert fit('SingularityImage = ""').verdict == "yes"
+    assert "dedicated slot" in fit("JobUniverse = 11").detail
+    assert 'containers = "auto"' in fit(needs="TARGET.HasContainer").detail
+    assert fit('Project = "p"', job_filter='TARGET.Project == "p"').verdict == "yes"
