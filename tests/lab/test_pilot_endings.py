@@ -44,8 +44,8 @@ def test_retirement(pilots, pool):
     outlast = "until [ `date +%s` -gt `expr $$(GLIDEIN_ToRetire) + 5` ]; do sleep 1; done"
     finishes = pool.submit(job(outlast, queue=2, **only("patient")))
     too_long = pool.submit(job("sleep 1000", **only("strict")))
-    pilots.launch("patient", pilot={"lifetime": "25s", "retirement": "10m"})
-    pilots.launch("strict", pilot={"lifetime": "25s", "retirement": "3s"})
+    pilots.launch("patient", pilot={"lifetime": "45s", "retirement": "10m"})
+    pilots.launch("strict", pilot={"lifetime": "45s", "retirement": "3s"})
 
     assert pilots.completed(finishes)["NumJobStarts"] == 1
     record, code = pilots.ending("patient")

@@ -86,10 +86,12 @@ def test_a_gpu_pilot_has_only_its_share_and_runs_only_gpu_jobs(pilots, pool, nam
 
 
 def test_jobs_over_their_memory_or_disk_are_held(pilots, pool):
-    pilots.launch("strict", Shape(3, 1536, 768))
+    pilots.launch("strict", Shape(4, 2048, 1024))
     memory = pool.submit(job('python3 -c "import time; a = b\\"x\\" * 300_000_000; time.sleep(1000)"'))
     disk = pool.submit(job("head -c 50M /dev/urandom >big; sleep 1000"))
     modest = pool.submit(job("head -c 50M /dev/urandom >big; sleep 8; rm big", request_disk="DiskUsage"))
+    grows = 'python3 -c "import time; a = b\\"x\\" * 200_000_000; time.sleep(15)"'
+    default = pool.submit(job(grows, request_memory="ifThenElse(MemoryUsage =!= undefined, MemoryUsage, 1)"))
 
     for cluster, subcode, remedy in (
         (memory, 102, "raise request_memory"),
@@ -99,6 +101,7 @@ def test_jobs_over_their_memory_or_disk_are_held(pilots, pool):
         assert ad["HoldReasonSubCode"] == subcode
         assert remedy in ad["HoldReason"]
     pilots.completed(modest)
+    pilots.completed(default)
 
 
 def test_reservation_and_duration(pilots, pool):

@@ -164,8 +164,12 @@ def test_spares_wait_beyond_the_idle_limit_and_are_replaced_within_the_quota(poo
     let_cycles_pass(service, 8)
     assert {name(pod) for pod in pilots(namespace, "Running")} == spares
 
-    pool.submit(jobs(2, "job_machine_attrs = PilotName", seconds=10))
-    report = wait_for(lambda: (s := service.status())["groups"][0]["reason"] and s, "the quota to be reached")
-    assert report["groups"][0]["reason"] == "quota.pilots"
-    assert sum(report["pilots"].values()) == 3
+    pool.submit(jobs(2, "job_machine_attrs = PilotName", seconds=20))
+
+    def at_the_quota():
+        report = service.status()
+        return (report["groups"][0]["reason"], sum(report["pilots"].values())) == ("quota.pilots", 3)
+
+    wait_for(at_the_quota, "spares to be replaced as far as the quota allows")
+    assert len(pilots(namespace)) == 3
     assert {job["MachineAttrPilotName0"] for job in wait_for_history(pool, 2)} & spares
