@@ -21,7 +21,9 @@ SAMPLES = Path(__file__).parents[1] / "samples/legacy"
 SITE = (SAMPLES / "site.conf").read_text()
 OPTIONS = Options("cm.example.org", "osg")
 BASE = "[DEFAULT]\nforce_k8s_namespace_matching=no\n[k8s]\n"
-OSG = BASE + "envs_dict=GLIDEIN_Site:A,GLIDEIN_ResourceName:B"
+NAMES = "envs_dict=GLIDEIN_Site:A,GLIDEIN_ResourceName:B"
+OSG = BASE + "k8s_image=example/osgvo-wn\n" + NAMES
+STOCK = BASE + "k8s_image=example/ospool-ep:25\n" + NAMES
 
 
 @pytest.fixture
@@ -140,6 +142,13 @@ def test_a_value_that_does_not_load_is_named_and_the_rest_is_kept(tmp_path):
         (OSG + ",ITB:True", "pilot.osg_pool", "itb-ospool"),
         (OSG + ",ENABLE_REMOTE_SYSLOG:0", "pilot.osg_remote_syslog", False),
         (OSG + ",POOL:cm.other.org", "pilot.osg_pool", None),
+        (OSG, "pilot.osg_pool", "ospool"),
+        (BASE + NAMES, "pilot.profile", "native"),
+        (BASE + "k8s_image=example/wn\n" + NAMES, "pilot.osg_pool", None),
+        (STOCK, "pilot.profile", "osg"),
+        (STOCK + ",CONDOR_HOST:cm.other.org", "pilot.osg_pool", None),
+        (STOCK + ",CONDOR_HOST:cm.other.org", "pilot.collectors", ["cm.other.org"]),
+        (BASE + "labels_dict=team:x,\n  namespace:foo", "k8s.labels.namespace", "foo"),
         (OSG + ",POOL:cm.other.org", "pilot.collectors", ["cm.other.org"]),
         (OSG + ",POOL:a.b,CCB_RANGE_LOW:9700,CCB_RANGE_HIGH:9710", "pilot.ccb_port_range", [9700, 9710]),
         (OSG + ",CVMFSEXEC_REPOS:a.org&comma;b.org", "pilot.cvmfs_repositories", ["a.org", "b.org"]),

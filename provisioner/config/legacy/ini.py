@@ -54,7 +54,7 @@ class Ini:
         # Inheritance is ours to do, so that each key is known by the section that it stands in.
         parser = configparser.ConfigParser(interpolation=None, default_section="\n")
         try:
-            parser.read_file(map(self._tidy, self._joined(text.split("\n"))))
+            parser.read_file(self._tidied(self._joined(text.split("\n"))))
         except configparser.Error as error:
             raise SettingsError(path, [_syntax_problem(error, text)]) from None
         return {name: dict(parser[name]) for name in parser.sections()}
@@ -73,6 +73,13 @@ class Ini:
             else:
                 yield from ("".join(parts), *[""] * (len(parts) - 1))
                 parts = []
+
+    def _tidied(self, lines: Iterator[str]) -> Iterator[str]:
+        goes_on = False  # after a comma or an operator, an indented line is surely part of the value
+        for line in lines:
+            yield line if goes_on and line[:1].isspace() else self._tidy(line)
+            if line.strip():
+                goes_on = line.endswith((",", "&&", "||"))
 
     def _tidy(self, line: str) -> str:
         if header := re.fullmatch(r"\s*\[\s*(\w+)\s*\]\s*(?:[#;].*)?", line):

@@ -14,6 +14,9 @@ _OURS = re.compile(
     "NUM_CPUS|NUM_GPUS|MEMORY|DISK|K8S_(PROVISIONER_(TYPE|NAME)|NAMESPACE|DOMAIN)|FORCE_K8SNAMESPACE_MATCHING"
     "|PROVISIONER_APPTAINER|PHYSICAL_HOSTNAME"
 )
+_NOT_OSG = "sfiligoi/prp-portal-wn"
+_OSG = re.compile("ospool|osgvo")
+_STOCK = re.compile(r"(^|/)(osgvo-docker-pilot|ospool-ep)([:@]|$)")
 _JWT = re.compile(r"eyJ[\w-]+\.[\w-]+\.[\w-]+")
 
 
@@ -29,7 +32,10 @@ def convert(work: Conversion) -> Env:
             work.notes.append(f"envs_dict: {name} is left out, since the provisioner sets it for each pilot")
     profile = _image(work, env)
     _attributes(work, env, profile)
-    (_own_pool if profile == "native" else _osg_pool)(work, env)
+    if profile != "native" and _joined_osg(work, env, profile):
+        _osg_pool(work, env)
+    else:
+        _own_pool(work, env)
     _limits(work, env, profile)
     _start(work, env, profile)
     _software(work, env, profile)
@@ -42,10 +48,11 @@ def convert(work: Conversion) -> Env:
 
 def _image(work: Conversion, env: Env) -> str:
     key = f"{work.ini.backend}_image"
-    image = work.ini.text(key) or (FILL_IN if work.lancium else "sfiligoi/prp-portal-wn")
+    image = work.ini.text(key) or (FILL_IN if work.lancium else _NOT_OSG)
     # An image that is derived from OSG's does not start without both names.
-    derived = all(name in env for name in _NAMES) or re.search("ospool|osgvo", image)
-    profile = work.options.profile or ("prp" if derived and not work.lancium else "native")
+    derived = (all(name in env for name in _NAMES) and _NOT_OSG not in image) or _OSG.search(image)
+    guess = "osg" if _STOCK.search(image) else "prp" if derived else "native"
+    profile = work.options.profile or ("native" if work.lancium else guess)
     if profile == "native" and not work.options.profile:
         why = (
             "on Lancium only the native pilot image runs"
@@ -76,12 +83,26 @@ def _attributes(work: Conversion, env: Env, profile: str) -> None:
             env.pop(name, None)
 
 
+def _joined_osg(work: Conversion, env: Env, profile: str) -> bool:
+    """Whether the file shows that pilots joined the pool in POOL. A guess would send OSG the token."""
+    if profile == "osg":  # the stock image obeys CONDOR_HOST, which the original always sets
+        host = env.get("CONDOR_HOST") or work.ini.text("condor_host")
+        return "POOL" in env and not host
+    if "POOL" in env or _OSG.search(work.ini.text("k8s_image") or ""):
+        return True
+    work.notes.append(
+        "pilots will join the collectors that these settings name; if this image joined OSG's"
+        ' production pool, as those derived from OSG\'s do, add [pilot] osg_pool = "ospool"'
+    )
+    return False
+
+
 def _own_pool(work: Conversion, env: Env) -> None:
     host = env.pop("CONDOR_HOST", "") or work.ini.text("condor_host") or ""
     if "." in env.get("POOL", ""):
         host = env.pop("POOL")
     elif env.pop("POOL", None):
-        work.notes.append("envs_dict: POOL is left out; native pilots join [pool] collectors")
+        work.notes.append("envs_dict: POOL is left out; these pilots join [pool] collectors")
     _join(work, env, host)
 
 
