@@ -135,10 +135,11 @@ def _admission(api: Api, flavor: str, pod: Json) -> Iterator[Finding]:
         return
     yield Finding(subject)
     # Admission has copied these from the class, which we may not read. Pods with no class have priority 0.
-    if spec.get("priority", 0) > 0 and spec.get("preemptionPolicy") != "Never":
+    # Even a negative class can preempt a lower one.
+    if spec.get("priorityClassName") and spec.get("preemptionPolicy") != "Never":
         yield Finding(
             f"priority class {spec.get('priorityClassName')} of flavor {flavor}",
-            f"its value is {spec['priority']}, so pilots can preempt other people's pods",
+            f"pilots can preempt other people's pods of a priority below {spec.get('priority', 0)}",
             "for backfill, use a class with a negative value and preemptionPolicy: Never",
             warning=True,
         )

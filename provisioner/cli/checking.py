@@ -73,13 +73,14 @@ def render(
     if backend not in (None, *settings.backends):
         raise Failure(f"there is no backend {backend}; choose from {', '.join(settings.backends)}", 2)
     problems: list[str] = []
+    others: list[str] = []
     for each in (make_backend(settings, name) for name in settings.backends if backend in (None, name)):
         flavors = each.flavors()
         if not flavors or flavor not in (None, *(known.name for known in flavors)):
             flavors = _discovered(each, problems) or flavors
         for candidate in sorted(flavors, key=lambda known: bool(known.gpus)):
             if flavor not in (None, candidate.name):
-                problems.append(f"{candidate.id} is not named {flavor}")
+                others.append(str(candidate.id))
                 continue
             try:
                 launch = example_launch(candidate, settings, need)
@@ -92,7 +93,9 @@ def render(
             else:
                 print(text.rstrip("\n"))
             return
-    raise Failure("; ".join(problems) or "no backend has any flavor", 2)
+    raise Failure(
+        "; ".join(problems) or f"there is no such flavor; the flavors are: {', '.join(others) or 'none'}", 2
+    )
 
 
 def _discovered(backend: Backend[Any], problems: list[str]) -> tuple[Flavor, ...]:

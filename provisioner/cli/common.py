@@ -86,9 +86,7 @@ def ask_service(url: str, route: str, **query: str) -> Any:
     except requests.JSONDecodeError:
         raise NoService(f"{address} is not a provisioner; check the address") from None
     except requests.RequestException:
-        raise NoService(
-            f"no service answers at {address}; start it, or give its address with --url"
-        ) from None
+        raise NoService(f"no service answers at {address}; start it, or check its address") from None
     if not reply.ok:
         error = document.get("error") if isinstance(document, dict) else None
         raise Failure(str(error or reply.reason), 2 if reply.status_code == 400 else 1)

@@ -36,6 +36,8 @@ def example_launch(flavor: Flavor, settings: Settings, need: Shape | None = None
     need = need or Shape()
     need = need._replace(gpus=need.gpus or min(1, flavor.max.gpus))
     shapes = [shape for shape in flavor.shapes or [flavor.max] if shape.holds(need)]
+    if need.gpus and not flavor.gpus:
+        raise ValueError(f"{flavor.id} has no GPU")
     if not shapes:
         raise ValueError(f"{flavor.id} has no shape that large; its largest is {flavor.max}")
     shape = min(shapes) if flavor.shapes else sizes.round_up(need, flavor.max)

@@ -171,7 +171,7 @@ def test_init_gives_settings_that_check_and_render(file):
     limits = pod["spec"]["containers"][0]["resources"]["limits"]
     assert (pod["metadata"]["namespace"], limits["memory"]) == ("mine", "5632Mi")
     refused = command("render", "-c", file, "--gpus", 1)
-    assert (refused.returncode, "no shape that large" in refused.stderr) == (2, True)
+    assert (refused.returncode, "has no GPU" in refused.stderr) == (2, True)
 
 
 def test_bad_usage_and_bad_settings_exit_with_2_and_no_traceback(file):
