@@ -1,0 +1,76 @@
+"""Whom the service blames for a fault, where the lab cannot be made to show it every time."""
+
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+
+from provisioner.backend import Backend, BackendError, NoCapacity, Rejected
+from provisioner.model import Group, JobClass, Launch, Observation, Pilot, Queue, Shape
+from provisioner.pool.workers import Overdue
+from provisioner.service import fits
+from provisioner.service.actor import Actor
+
+
+@pytest.mark.parametrize(("failures", "tried_at"), [(1, [0, 15]), (99, [0, 15, 90, 3705])])
+def test_a_class_that_overran_is_tried_again_soon_and_then_rarely(monkeypatch, failures, tried_at):
+    now, tries = [0], []
+    monkeypatch.setattr(fits, "time", SimpleNamespace(monotonic=lambda: now[0]))
+
+    async def stream(timeout, store, function, batch, offers):
+        tries.append(now[0])
+        if len(tries) <= failures:
+            raise Overdue("the worker process died")
+        store({})
+
+    async def blocked_at_last():
+        cache = fits.Fits(SimpleNamespace(stream=stream))
+        for now[0] in range(0, 4000, 15):
+            [queue] = await cache.attach([Queue("ap", 0, (JobClass("key", 1, ad="[]"),))], [], None)
+        return queue.classes[0].blocked
+
+    blocked = asyncio.run(blocked_at_last())
+    assert (tries, blocked and blocked[0]) == (tried_at, "set_aside" if failures > 1 else None)
+
+
+class Failing:
+    """A backend that fails the launches of some sizes."""
+
+    name, concurrency, settings, maintain = "b", 2, SimpleNamespace(timeout=60), Backend.maintain
+    observe, pilot_token = Observation, str
+
+    def __init__(self, error, sizes):
+        self.error, self.sizes, self.tried = error, sizes, []
+
+    def launch(self, launch):
+        self.tried.append(cpus := launch.pilot.group.shape.cpus)
+        if cpus in self.sizes:
+            raise self.error
+
+
+def cycles(backend, count):
+    """What is tried in each, if ten groups always want a pilot."""
+
+    async def run():
+        actor, tried = Actor(backend, lambda: 1), []
+        actor.refresh()
+        await actor.source.task
+        for number in range(count):
+            pilots = [Pilot(f"{number}-{cpus}", Group("b", "f", Shape(cpus))) for cpus in range(10)]
+            backend.tried = []
+            actor.act([Launch(pilot, None) for pilot in pilots], [])
+            await actor.finish()
+            tried.append(sorted(backend.tried))
+        return tried, len(actor.refusals)
+
+    return asyncio.run(run())
+
+
+@pytest.mark.parametrize("error", [BackendError("500"), NoCapacity("429", retry_after=1)])
+def test_a_failing_backend_gets_one_launch_for_all_groups_which_take_turns(error):
+    assert cycles(Failing(error, range(10)), 3) == ([[0, 1], [2], [3]], 10)
+    assert cycles(Failing(error, [0, 1]), 2)[0][1][-8:] == list(range(2, 10))
+
+
+def test_a_refusal_holds_only_its_own_group():
+    assert cycles(Failing(Rejected("too large"), [0, 1]), 1) == ([list(range(10))], 2)
