@@ -1,5 +1,6 @@
 """What a pilot advertises, and which jobs it runs."""
 
+import re
 import shutil
 
 import pytest
@@ -91,7 +92,7 @@ def test_jobs_over_their_memory_or_disk_are_held(pilots, pool):
     disk = pool.submit(job("head -c 50M /dev/urandom >big; sleep 1000"))
     modest = pool.submit(job("head -c 50M /dev/urandom >big; sleep 8; rm big", request_disk="DiskUsage"))
     grows = 'python3 -c "import time; a = b\\"x\\" * 200_000_000; time.sleep(15)"'
-    default = pool.submit(job(grows, request_memory="ifThenElse(MemoryUsage =!= undefined, MemoryUsage, 1)"))
+    default = pool.submit(re.sub(r"request_memory.*", "", job(grows)))
 
     for cluster, subcode, remedy in (
         (memory, 102, "raise request_memory"),
