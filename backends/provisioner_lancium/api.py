@@ -1,6 +1,7 @@
 """The HTTP side: signing in, deadlines and retries."""
 
 import base64
+import contextlib
 import json
 import threading
 import time
@@ -32,6 +33,24 @@ def _expiry(token: str) -> float:
         return float(json.loads(base64.urlsafe_b64decode(token.split(".")[1] + "=="))["exp"])
     except (IndexError, KeyError, TypeError, ValueError):
         return time.time() + 3600
+
+
+def _read_body(reply: requests.Response, deadline: float) -> None:
+    """The timeout of `requests` is for each read, so a reply that trickles would outlast it."""
+
+    def cut() -> None:
+        with contextlib.suppress(OSError, ValueError, RuntimeError):  # it has just been read
+            reply.raw.shutdown()
+
+    timer = threading.Timer(deadline - time.monotonic(), cut)
+    timer.daemon = True
+    timer.start()
+    try:
+        reply.content  # noqa: B018
+    finally:
+        timer.cancel()
+        if time.monotonic() >= deadline:
+            raise requests.Timeout
 
 
 class Api:
@@ -112,8 +131,9 @@ class Api:
                 raise requests.Timeout
             # A redirect could take the pool token to another host.
             reply = self._session.request(
-                method, url, auth=sign, timeout=left, allow_redirects=False, **options
+                method, url, auth=sign, timeout=left, allow_redirects=False, stream=True, **options
             )
+            _read_body(reply, deadline)
         except requests.Timeout:
             raise ApiError(f"{method} {url}: no answer in time") from None
         except requests.RequestException as error:
