@@ -20,7 +20,7 @@ from lab.proxy import Proxy
 from lab.sandbox import Sandbox
 from lab.service import BACKEND
 
-QUOTA = 2
+QUOTA = 3
 POLL_SECONDS = 0.5
 # Claims and leases are short, so that HTCondor itself gets over a crashed schedd in seconds.
 HTCONDOR = {"ALIVE_INTERVAL": 5, "MAX_CLAIM_ALIVES_MISSED": 4, "JOB_DEFAULT_LEASE_DURATION": 20}
@@ -100,7 +100,7 @@ class Stage:
 
     def feed(self) -> None:
         """A few real jobs, of sizes that differ enough for pilots to keep coming and going."""
-        count, seconds = self.random.randint(1, 2), self.random.randint(1, 3)
+        count, seconds = self.random.randint(1, 2), self.random.randint(1, 2)
         size = f"request_memory = {self.random.choice((256, 256, 1024, 1500))}"
         schedd = self.random.choice(self.schedds)
         schedd.submit(f"executable = /bin/sleep\narguments = {seconds}\n{size}\nqueue {count}")

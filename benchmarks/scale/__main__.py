@@ -5,6 +5,7 @@ from contextlib import closing
 
 from benchmarks.scale import launches
 from benchmarks.scale.cycles import Cycles
+from benchmarks.scale.million import million
 from benchmarks.scale.results import Results
 from lab.host import LabError
 from lab.sandbox import Sandbox
@@ -13,6 +14,7 @@ PARTS: dict[str, Callable[[Sandbox, Results, float], None]] = {
     "latency": launches.latency,
     "rate": launches.rate,
     "cycles": lambda sandbox, results, size: Cycles(sandbox, results, size).run(),
+    "million": million,
 }
 
 

@@ -71,13 +71,7 @@ class Cycles:
         return figures
 
     def _growth(self, before: Figures) -> None:
-        def grown(after: Figures) -> None:
-            for key in ("wall", "memory"):
-                self.results.target(f"times the {key}", after[key] / before[key], most=10)
-
-        grown(self._on_new_schedd("ten times the classes", 10 * CLASSES))
+        self.results.tenfold(before, self._on_new_schedd("ten times the classes", 10 * CLASSES))
         distinct = self._on_new_schedd("all jobs differ", self.jobs)
         for key, bound in DISTINCT_BOUND.items():
             self.results.target(key, distinct[key], most=bound)
-        load.submit(self.pool.schedd, 9 * self.jobs, CLASSES)
-        grown(self._ours("ten times the jobs", self.pool.schedd.name, 10 * self.jobs))

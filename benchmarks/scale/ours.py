@@ -20,6 +20,7 @@ from provisioner.service.cycle import Cycle
 from provisioner.service.daemon import Daemon
 
 Figures = dict[str, float]
+SLOW = 15  # seconds; such cycles are repeated less often
 
 
 def _family() -> list[int]:
@@ -45,10 +46,11 @@ async def _timed(daemon: Daemon, share: float = math.inf) -> tuple[float, float]
     return time.monotonic() - began, sum(map(processes.cpu_seconds, _family())) - cpu
 
 
-async def steady(daemon: Daemon, rounds: int = 5) -> Figures:
+async def steady(daemon: Daemon) -> Figures:
     first, _ = await _timed(daemon)
-    await _timed(daemon)
-    walls, cpus = zip(*[await _timed(daemon) for _ in range(rounds)], strict=True)
+    if first < SLOW:
+        await _timed(daemon)
+    walls, cpus = zip(*[await _timed(daemon) for _ in range(5 if first < SLOW else 3)], strict=True)
     assert daemon.latest
     waiting, live = daemon.latest.plan.waiting, daemon.latest.evidence.live.values()
     return {

@@ -29,3 +29,7 @@ class Results:
         self.missed += not met
         bound = f"at least {least:g}" if least else f"at most {most:g}"
         print(f"  {'met   ' if met else 'MISSED'} {title}: {value:.2f} ({bound})", flush=True)
+
+    def tenfold(self, before: Figures, after: Figures) -> None:
+        for key in ("wall", "cpu", "memory"):
+            self.target(f"times the {key}", after[key] / before[key], most=10)

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import math
 import re
 import socket
 from dataclasses import dataclass, field
@@ -29,6 +30,8 @@ class Access:
     def htcondor_config(self, token_directory: Path) -> dict[str, str]:
         seconds = str(max(1, round(self.timeout)))
         config = {"Q_QUERY_TIMEOUT": seconds, "QUERY_TIMEOUT": seconds}
+        # The bindings give a schedd 20 s whatever the first says, and a million jobs take longer.
+        config["TIMEOUT_MULTIPLIER"] = str(math.ceil(self.timeout / 20))
         if self.anonymous:
             config |= {
                 "SEC_CLIENT_AUTHENTICATION": "PREFERRED",

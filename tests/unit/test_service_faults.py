@@ -7,6 +7,7 @@ import pytest
 
 from provisioner.backend import Backend, BackendError, NoCapacity, Rejected
 from provisioner.model import Group, JobClass, Launch, Observation, Pilot, Queue, Shape
+from provisioner.pool.access import Access
 from provisioner.pool.workers import Overdue
 from provisioner.service import fits
 from provisioner.service.actor import Actor
@@ -31,6 +32,11 @@ def test_a_class_that_overran_is_tried_again_soon_and_then_rarely(monkeypatch, f
 
     blocked = asyncio.run(blocked_at_last())
     assert (tries, blocked and blocked[0]) == (tried_at, "set_aside" if failures > 1 else None)
+
+
+@pytest.mark.parametrize("timeout", [3, 20, 21, 120])
+def test_htcondor_waits_for_a_schedd_as_long_as_the_settings_say(timeout, tmp_path):
+    assert 20 * int(Access(timeout=timeout).htcondor_config(tmp_path)["TIMEOUT_MULTIPLIER"]) >= timeout
 
 
 class Failing:
