@@ -89,7 +89,7 @@ def _read(path: Path) -> str:
     # Users' arguments and paths come in any encoding, and are not needed.
     utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     text = data.decode("utf-16" if utf16 else "utf-8-sig", errors="replace")
-    return re.sub(r"\r+\n?", "\n", text).replace("\xa0", " ").rstrip("\x1a\0")
+    return re.sub(r"\r+\n|\r", "\n", text).replace("\xa0", " ").rstrip("\x1a\0")
 
 
 def _json_ads(text: str) -> Iterator[tuple[str, _Ad]]:
@@ -131,6 +131,8 @@ def _text(value: object) -> str:
     """As ClassAd text."""
     if isinstance(value, str) and value.startswith("/Expr(") and value.endswith(")/"):
         return value[6:-2]
+    if isinstance(value, str) and re.fullmatch(r"\s*\d+(\.\d+)?\s*", value):
+        return value  # a tool that wrote every number as a string
     return "undefined" if value is None else json.dumps(value)
 
 
@@ -138,9 +140,9 @@ def _number(ad: _Ad, name: str) -> float | None:
     text = _text(ad.get(name))
     if text.lower() == "undefined":
         return None
-    number = ads.number(text.strip('"'), math.nan)
+    number = ads.number(text, math.nan)
     if not 0 <= number < 1e11:
-        raise BadHistory(f"{name} is {text[:40]}, where HTCondor writes a number of zero or more; {REMEDY}")
+        raise BadHistory(f"{name} is {text[:40]}, which is no time in seconds or size; {REMEDY}")
     return number
 
 
@@ -162,8 +164,6 @@ def _need(ad: _Ad) -> Shape:
     asked = []
     for dimension, request in enumerate(map(str.lower, matching.REQUESTS)):
         text = _text(ad.get(request)) if request in ad else "0"
-        if re.fullmatch(r'"\s*[\d.]+\s*"', text):
-            text = text.strip('"')
         # The default requests are expressions over what the job used.
         names, _ = ads.reach([text], lambda name: _text(ad[name]) if name in ad else None)
         try:

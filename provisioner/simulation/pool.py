@@ -5,6 +5,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from provisioner.model import GpuModel, Pilot, Shape
 from provisioner.simulation.clock import Clock
@@ -53,6 +54,9 @@ class Worker:
     jobs_run: int = 0
     busy_seconds: float = 0
     running: dict[Entry, float] = field(default_factory=dict)  # with the time of the claim
+
+    def report(self, **changes: Any) -> None:
+        self.pilot = Pilot(**vars(self.pilot) | changes)  # `replace` would take a third of a run's time
 
 
 def gpu_serves(model: GpuModel, kind: Kind) -> bool:

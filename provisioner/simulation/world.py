@@ -4,7 +4,7 @@ import math
 import random
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Protocol
 
@@ -61,10 +61,12 @@ class World:
         self._faults = defaultdict(list)
         for fault in scenario.faults:
             self._faults[fault.trouble].append(fault)
-        self._totals: Counter[str] = Counter()
+        self._started = self._useless = 0
         self._held_core_seconds = self._held_gpu_seconds = 0.0
 
     def suffers(self, trouble: Trouble, where: str = "") -> bool:
+        if trouble not in self._faults:
+            return False
         elapsed = self.clock.now - self.scenario.start
         return any(f.start <= elapsed < f.end and f.where in ("", where) for f in self._faults[trouble])
 
@@ -100,7 +102,7 @@ class World:
         swallowed = BLACK_HOLE in nodes and self.suffers(Trouble.BLACK_HOLE, pilot.group.backend)
         node = BLACK_HOLE if swallowed else self.random.choice(nodes)
         backend.cpus += pilot.group.shape.cpus
-        worker.pilot = replace(pilot, state=State.STARTING, placed=self.clock.now, node=node)
+        worker.report(state=State.STARTING, placed=self.clock.now, node=node)
         models = self.flavors[pilot.group.flavor_id].gpus
         if models := tuple(m for m in models if not pilot.gpu_models or m.id in pilot.gpu_models):
             worker.gpu = self.random.choice(models)
@@ -116,10 +118,10 @@ class World:
         if pilot.ending:
             return
         if self.suffers(Trouble.MISSING_IMAGE, backend):
-            worker.pilot = replace(pilot, stuck=True, detail="the image cannot be pulled")
+            worker.report(stuck=True, detail="the image cannot be pulled")
             self.clock.after(300, self._start, worker)  # the kubelet's longest back-off
             return
-        worker.pilot = replace(pilot, started=now, stuck=False, detail="")
+        worker.report(started=now, stuck=False, detail="")
         swallowed = pilot.node == BLACK_HOLE and self.suffers(Trouble.BLACK_HOLE, backend)
         if swallowed or self.suffers(Trouble.CRASHING_IMAGE, backend):
             self.clock.after(CRASH_AFTER, self._end, worker, Cause.FAILED)
@@ -154,11 +156,12 @@ class World:
         self.spares -= bool(worker.terms.wait)
         record = worker.jobs_run if pilot.started is not None else None
         ending = Ending(cause, now, "", record, worker.busy_seconds)
-        worker.pilot = replace(pilot, state=State.ENDED, ending=ending)
+        worker.report(state=State.ENDED, ending=ending)
         if pilot.placed is None:
             del backend.queued[worker]
             return
-        self._totals.update(started=1, useless=not worker.jobs_run)
+        self._started += 1
+        self._useless += not worker.jobs_run
         self._held_core_seconds += (now - pilot.placed) * shape.cpus
         self._held_gpu_seconds += (now - pilot.placed) * shape.gpus
         backend.cpus -= shape.cpus
@@ -212,8 +215,8 @@ class World:
             (self._held_core_seconds - pool.used_core_seconds) / 3600,
             (self._held_gpu_seconds - pool.used_gpu_seconds) / 3600,
             pool.used_core_seconds / 3600,
-            self._totals["started"],
-            self._totals["useless"],
+            self._started,
+            self._useless,
             len(pool.waits),
             len(self.scenario.jobs) - len(pool.waits),
         )

@@ -48,6 +48,8 @@ FORMS = {
     "the schedd's file": LONG.replace("\n\n", "\n*** Offset = 0 ClusterId = 1\n").encode(),
     "windows": LONG.replace("\n", " \r\n").encode("utf-8-sig"),
     "powershell": JSON.replace("\n", "\r\n").encode("utf-16"),
+    "carriage returns": LONG.replace("\n", "\r").encode(),
+    "numbers as text": json.dumps([{k: str(v) for k, v in ad.items()} for ad in OBJECTS]).encode(),
     "latin-1": LONG.lower().encode("latin-1"),
 }
 
@@ -74,7 +76,7 @@ def test_every_form_gives_the_same_jobs(tmp_path, form):
         ("[1]", "item 1 is not a job"),
         ('{"a":' * 100_000, "not valid JSON"),
         ("RemoteWallClockTime = 5", "the job at line 1: it has no QDate"),
-        ("QDate = 1\nRemoteWallClockTime = -5", "is -5, where HTCondor writes a number"),
+        ("QDate = 1\nRemoteWallClockTime = -5", "is -5, which is no time"),
         ('[{"QDate": "yesterday"}]', 'job 1: qdate is "yesterday"'),
         ("QDate = 1\nQDate = 2", "line 2: a second QDate"),
         ("QDate = 1\nRemoteWallClockTime = 5\nRequestCpus = 1 +", "RequestCpus is not a ClassAd expression"),
