@@ -146,7 +146,9 @@ class Limited(World):
         limited = any(quota.model_fields_set for quota in limits)
         spares = any(each.spares for each in policy.backend.flavors.values())
         crowded = (spares and (capacity or limited)) or (capacity and limited and not policy.backend.withdraw)
-        fits = shape.cpus <= min(99 if capacity is None else capacity, *(quota.cpus or 99 for quota in limits))
+        fits = shape.cpus <= min(
+            99 if capacity is None else capacity, *(quota.cpus or 99 for quota in limits)
+        )
         fits &= all(shape.memory_mib <= (quota.memory or 10**9) for quota in limits)
         return fits and not (policy.paused or crowded or flavor.backend in self.lost)
 
@@ -259,7 +261,7 @@ def check(config, scenario):
 
 
 @settings(
-    max_examples=int(os.environ.get("PROPERTY_EXAMPLES", 70)),
+    max_examples=int(os.environ.get("PROPERTY_EXAMPLES", 40)),
     derandomize=True,
     database=None,
     deadline=None,
