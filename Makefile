@@ -26,6 +26,7 @@ lint: $(READY)
 	$(BIN)/lint-imports --no-logo
 
 lab-test: $(READY) programs
+	$(BIN)/python -m lab prepare
 	$(BIN)/python -m lab run $(BIN)/pytest -q -n $(LAB_JOBS) --dist worksteal --durations 10 tests/lab
 
 bench: $(READY)  ## speed and memory at scale; needs root, and the lab to itself

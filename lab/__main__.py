@@ -83,6 +83,13 @@ def image() -> int:
     return 0
 
 
+def prepare() -> int:
+    """build both images now, so that no test is slowed by a build"""
+    images.PILOT.rootfs()
+    images.PROVISIONER.build()
+    return 0
+
+
 def demo() -> int:
     """run a mixed queue from start to end, and show what happens"""
     from lab.demo import main
@@ -123,7 +130,7 @@ def _exit(number: int, _frame: FrameType | None) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser("python -m lab", description="A real pool and cluster.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for plain in (up, down, status, demo, submit, image):
+    for plain in (up, down, status, demo, submit, image, prepare):
         commands.add_parser(plain.__name__, help=plain.__doc__).set_defaults(call=plain, line=None)
     for name, wrapper in {"run": run, "condor": condor, "node": on_node, "tool": tool}.items():
         command = commands.add_parser(name, help=wrapper.__doc__)
