@@ -57,12 +57,16 @@ class Exchange(BaseHTTPRequestHandler):
 
     do_GET = do_POST = do_PUT = do_PATCH = do_DELETE = _handle
 
-    @contextmanager
-    def upstream(self) -> Iterator[HTTPResponse]:
-        with closing(HTTPSConnection(node.ADDRESS, context=self.server.tls, timeout=LONGEST_FAULT)) as line:
-            headers = {key: value for key, value in self.headers.items() if key != "Host"}
-            line.request(self.command, self.path, self.body, headers)
-            yield line.getresponse()
+    def handle(self) -> None:
+        """Each of a client's connections has its own to the server, and a failure ends both."""
+        self._line = HTTPSConnection(node.ADDRESS, context=self.server.tls, timeout=LONGEST_FAULT)
+        with closing(self._line):
+            super().handle()
+
+    def upstream(self) -> HTTPResponse:
+        headers = {key: value for key, value in self.headers.items() if key != "Host"}
+        self._line.request(self.command, self.path, self.body, headers)
+        return self._line.getresponse()
 
     def relay(self, cut: Callable[[bytes], list[bytes]] = lambda data: [data], pause: float = 0) -> None:
         with self.upstream() as reply:

@@ -12,6 +12,7 @@ from typing import Any, ParamSpec, TypeVar
 from provisioner.pool.access import Access, PoolError, read_tokens
 
 START_TIMEOUT = 60
+MOST_CALLS = 500  # a worker's memory creeps up with each query, so it is then replaced
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -24,6 +25,7 @@ class _Worker:
     def __init__(self, process: asyncio.subprocess.Process, generation: int) -> None:
         self.process = process
         self.generation = generation
+        self.calls = 0
 
     async def exchange(self, request: object, timeout: float, on_item: Callable[[Any], None]) -> Any:
         stdin, stdout = self.process.stdin, self.process.stdout
@@ -105,7 +107,9 @@ class Workers:
     async def _take(self) -> _Worker:
         while self._free:
             worker = self._free.pop()
-            if worker.generation == self._generation and worker.process.returncode is None:
+            worker.calls += 1
+            current = worker.generation == self._generation and worker.calls < MOST_CALLS
+            if current and worker.process.returncode is None:
                 return worker
             await worker.kill()
         process = await asyncio.create_subprocess_exec(
