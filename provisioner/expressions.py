@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 
 _TOKEN = re.compile(
     r"""(?P<comment>//[^\n]*|/\*.*?\*/)
@@ -24,6 +25,7 @@ def literal(value: str | bool | int | float) -> str:
     return '"' + re.sub(r"[\x00-\x1f\x7f]", lambda found: f"\\{ord(found[0]):03o}", escaped) + '"'
 
 
+@lru_cache(maxsize=256)  # every launch asks about the same few
 def one_line(text: str) -> str:
     """The same expression without comments or line breaks."""
     parts = (" " if token.lastgroup in ("comment", "space") else token[0] for token in _TOKEN.finditer(text))

@@ -118,7 +118,7 @@ class Cache:
     def _store(self, item: Json) -> None:
         uid, version = item["metadata"]["uid"], _version(item)
         old = self._entries.get(uid)
-        if not old or old.version <= version:
+        if not old or old.version < version:  # the watch repeats the reply to each write of ours
             pilot = self._slim(item)
             if old and old.pilot.ending and pilot.terminating:  # the deletion is not why it ended
                 pilot = replace(pilot, ending=old.pilot.ending)

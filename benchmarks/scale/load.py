@@ -37,6 +37,22 @@ request_disk = $INT(disk)
 queue {min(SUBMISSION, jobs - done)}""")
 
 
+def submit_by_restart(schedd: Schedd, jobs: int, classes: int) -> None:
+    """The same jobs, much sooner: one of each class is submitted, and copied in the schedd's own log."""
+    submit(schedd, classes, classes)
+    schedd.stop("schedd")
+    log = schedd.folder / "spool" / "job_queue.log"
+    text = log.read_text()
+    records = ["".join(re.findall(rf"(?m)^10[13] 1\.{proc} .*\n", text)) for proc in range(classes)]
+    with log.open("a") as file:
+        for proc in range(classes, jobs):
+            first = proc % classes
+            record = records[first].replace(f" 1.{first} ", f" 1.{proc} ")
+            file.write(record.replace(f" ProcId {first}\n", f" ProcId {proc}\n"))
+    schedd.start("schedd")
+    wait_for(lambda: schedd.condor("condor_q", "-totals"), "the schedd to load its queue", 600)
+
+
 def real_pilot(pool: Pool, namespace: Namespace, service: Service) -> tuple[Object, str]:
     """The pod and the slot ad of a pilot that is running a job. It is then removed."""
     cluster_id = pool.submit("executable = /bin/sleep\narguments = 600\nqueue")

@@ -14,7 +14,7 @@ def million(sandbox: Sandbox, results: Results, size: float) -> None:
     service.configure({"backends": {"lab": {"quota": {"pilots": 0}}}})
     queues = {pool.schedd: round(JOBS * size), pool.add_schedd("ap2"): round(10 * JOBS * size)}
     for schedd, jobs in queues.items():
-        load.submit(schedd, jobs, CLASSES)
+        load.submit_by_restart(schedd, jobs, CLASSES)
     found = []
     for schedd, jobs in queues.items():
         service.configure({"pool": {"schedds": schedd.name, "timeout": "2m"}})
