@@ -20,6 +20,7 @@ from provisioner.config.loading import SettingsError, load, validate
 from provisioner.pool.access import PoolError, expiry, read_tokens
 from provisioner.service.cycle import make_backend
 from provisioner.service.explain import parse_job
+from provisioner.simulation.history import BadHistory, read_history
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 
@@ -161,3 +162,26 @@ def test_a_legacy_file(file, content, junk):
         assert tomli.loads(legacy.convert([file], legacy.Options()).toml)["backends"]
     except SettingsError as error:
         assert error.problems
+
+
+HISTORY_KEYS = ["QDate", "RemoteWallClockTime", "Owner", "RequestCpus", "RequestMemory", "MemoryProvisioned"]
+
+
+@seeded
+@given(
+    st.dictionaries(
+        st.sampled_from(HISTORY_KEYS) | words, anything | words.map("/Expr({})/".format), max_size=2
+    ),
+    st.booleans(),
+    st.just("") | words,
+)
+@example({"RequestMemory": r'/Expr("\351")/'}, True, "")
+def test_a_job_history(file, changes, as_json, junk):
+    ad = {"QDate": 100, "RemoteWallClockTime": 60, **changes}
+    file.write_text((json.dumps([ad]) if as_json else "".join(f"{k} = {v}\n" for k, v in ad.items())) + junk)
+    try:
+        [job, *_] = read_history(file).jobs
+    except BadHistory as error:
+        assert ";" in str(error)  # the remedy follows it
+    else:
+        assert 0 < job.seconds < math.inf and job.kind.need.cpus >= 1
