@@ -1,7 +1,7 @@
 """What stands between wanted and granted, quotas aside: rule 4, and the limits of rules 2, 5 and 6."""
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from provisioner.config.settings import Settings
@@ -30,7 +30,7 @@ class Limits:
             if not (leaving or outdated or pilot.inherited or pilot.purpose is Purpose.SPARE):
                 for scope in (pilot.group.flavor_id, pilot.group):
                     self._unclaimed[scope].append(live)
-        self._launching = Counter(pilot.group for pilot in snapshot.launching)
+        self._launching = {pilot.group for pilot in snapshot.launching}
 
     def _once(self, key: object, make: Callable[[], Limit]) -> Limit:
         if key not in self._limits:
@@ -46,7 +46,7 @@ class Limits:
                 self._once((group.flavor_id, "retry"), lambda: self._retry(group)),
             ]
         if pause := self.pauses.on(group, job_class, fit):
-            return Purpose.PROBE, [*limits, *self._probe(group, *pause)]
+            return Purpose.PROBE, [*limits, self._probe(group, *pause)]
         if not fit:
             return Purpose.SPARE, limits
         if fit.verdict is Verdict.UNKNOWN:
@@ -62,28 +62,25 @@ class Limits:
         if group.backend in self._snapshot.unread:
             return [Limit(Why("backend_unread", group.backend), 0)]
         if hold := self._snapshot.refusals.get(group):
-            return [self._once((group, "refusal"), lambda: self._held(hold, self._launching[group] > 0))]
+            left = int(self._snapshot.now >= hold.until and group not in self._launching)
+            return [self._once((group, "refusal"), lambda: Limit(Why(hold.reason, hold.detail), left))]
         return []
 
-    def _held(self, hold: Hold, testing: bool) -> Limit:
-        return Limit(Why(hold.reason, hold.detail), int(self._snapshot.now >= hold.until and not testing))
-
-    def _probe(self, group: Group, scope: Scope, hold: Hold) -> list[Limit]:
+    def _probe(self, group: Group, scope: Scope, hold: Hold) -> Limit:
         """One at a time, once the pause is over."""
-
-        def turn(pilots: Scope, probes_only: bool) -> Limit:
-            waiting = [live.pilot for live in self._unclaimed[pilots]]
-            if isinstance(pilots, FlavorId):  # a shape that finds no room must not block the others' turn
-                waiting = [pilot for pilot in waiting if pilot.group not in self._supply.slow_groups]
-            testing = any(pilot.purpose is Purpose.PROBE or not probes_only for pilot in waiting)
-            return Limit(Why(hold.reason, hold.detail), int(not testing))
-
+        why = Why(hold.reason, hold.detail)
         if self._snapshot.now < hold.until:
-            return [self._once((scope, "paused"), lambda: self._held(hold, testing=False))]
+            return self._once((scope, "paused"), lambda: Limit(why, 0))
         if isinstance(scope, FlavorId | Group):
-            return [self._once(scope, lambda: turn(scope, True))]
+            return self._once(scope, lambda: Limit(why, int(not self._is_probed(scope))))
         # Any unclaimed pilot of the group is a test for all of its paused classes.
-        return [self._once((group, "unclaimed"), lambda: turn(group, False))]
+        return self._once((group, "unclaimed"), lambda: Limit(why, int(not self._unclaimed[group])))
+
+    def _is_probed(self, scope: FlavorId | Group) -> bool:
+        # In a flavor, a shape that finds no room must not block the others' turn.
+        ignored = self._supply.slow_groups if isinstance(scope, FlavorId) else set()
+        pilots = (live.pilot for live in self._unclaimed[scope])
+        return any(pilot.purpose is Purpose.PROBE and pilot.group not in ignored for pilot in pilots)
 
     def has_run(self, job_class: str) -> bool:
         """Whether the group's run times may be this class's: some of its jobs have left the queue."""
