@@ -73,7 +73,7 @@ class Actor:
         if term not in (None, self._read_in) and self.source.value:
             await self._call("close", backend.close)  # a new leader trusts no cache
         observation: Observation = await self._call("observe", backend.observe)
-        if backend is not self.backend:
+        if backend is not self.backend or self._term() not in (None, term):
             return await self._observe()
         self._read_in = term
         names = {pilot.name for pilot in observation.pilots} if self._sent else set()

@@ -65,6 +65,7 @@ class Provisioner:
     async def cycle(self, patience: float | None) -> Cycle:
         """`patience` is how long each step waits for its readings; None waits for their deadlines."""
         began, settings, actors = time.monotonic(), self.settings, list(self.actors.values())
+        term = self._term()
         for actor in actors:
             actor.refresh()
         await wait_for([actor.source for actor in actors], patience)
@@ -82,7 +83,8 @@ class Provisioner:
         snapshot = replace(snapshot, queues=queues, complete=snapshot.complete and not pending)
         self._plan = plan(snapshot, settings, evidence)
 
-        if acted := self._term() is not None:
+        # A cycle begun as a standby stays one. The election sets off the next at once.
+        if acted := term is not None and term == self._term():
             self._act(snapshot, known)
         return Cycle(
             settings,

@@ -6,9 +6,12 @@ from types import SimpleNamespace
 
 import pytest
 
+from cycles import Script
 from provisioner.backend import BackendError
+from provisioner.model import Observation
 from provisioner.service import leader
 from provisioner.service.actor import Actor, NotLeading
+from provisioner.service.cycle import Provisioner
 
 
 class World:
@@ -96,3 +99,29 @@ def test_the_lease_is_released_only_after_the_renewal_that_is_under_way(world):
     world.hold = slow
     asyncio.run(stop_in_mid_renewal())
     assert (world.calls, world.election.term()) == (["renewal", "release"], None)
+
+
+@pytest.mark.parametrize("elected_during", ["the backend's reading", "the pool's reading"])
+def test_a_new_leader_first_acts_on_a_reading_of_its_own_term(elected_during):
+    terms, read_in = [None], []
+
+    def observe():
+        read_in.append(terms[-1])
+        if elected_during == "the backend's reading":
+            terms.append(1)
+        return Observation()
+
+    async def read_pool(*_):
+        terms.append(1)
+
+    async def two_cycles():
+        service = Provisioner(Script().settings, lambda: terms[-1])
+        service.actors["k"].backend.observe, service.pool.read = observe, read_pool
+        try:
+            return [await service.cycle(None) for _ in range(2)]
+        finally:
+            await service.close()
+
+    first, second = asyncio.run(two_cycles())
+    assert (first.acted, second.acted, second.snapshot.unread) == (False, True, frozenset())
+    assert read_in == ([None, 1, 1] if elected_during == "the backend's reading" else [None, 1])
