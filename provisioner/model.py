@@ -281,6 +281,7 @@ class Slot:
     retires: float = float("inf")  # takes no job after this
     dies: float = float("inf")
     claims: tuple[tuple[float, Shape], ...] = ()  # recent ones: when, and how much
+    changed: float = 0  # when a claim last began or ended; 0 if it does not say
 
 
 @dataclass(frozen=True)
