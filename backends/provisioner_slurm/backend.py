@@ -111,11 +111,6 @@ printf %s {quote(batch_script(launch, self.settings, folder))} >job.sh
         return f"{command} <<'END_OF_JOB'\n{script}END_OF_JOB"
 
     def check(self, launches: Sequence[Launch]) -> Iterator[Finding]:
-        try:
-            self.pilot_token()
-            yield Finding("pool token")
-        except BackendError as error:
-            yield Finding("pool token", str(error), "set `token_file` to the pilots' token")
         reached = self._try("Slurm", SQUEUE, "check `command_prefix`, and that squeue is on the PATH there")
         yield reached
         if reached.problem:

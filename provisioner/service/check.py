@@ -16,6 +16,7 @@ from provisioner.service.launches import example_launch
 from provisioner.service.pool_reader import access_of
 from provisioner.service.report import warnings
 
+_PILOT_TOKEN = "the pilots' token"
 _NEW_READ_TOKEN = "make one with `condor_token_create -identity provisioner@POOL -authz READ`"
 _NEW_PILOT_TOKEN = (
     "make a new one with `condor_token_create -identity pilot@POOL -authz READ -authz ADVERTISE_MASTER"
@@ -66,6 +67,7 @@ def _pool(cycle: Cycle) -> Iterator[Finding]:
 async def _backend(actor: Actor, cycle: Cycle) -> list[Finding]:
     backend = actor.backend
     launches = [example_launch(flavor, cycle.settings) for flavor in actor.observation().flavors]
+    token = sources.start_thread(backend.pilot_token)
     try:
         call = sources.start_thread(lambda: list(backend.check(launches)))
         found = await sources.answer(call, 10 * backend.settings.timeout)
@@ -75,16 +77,21 @@ async def _backend(actor: Actor, cycle: Cycle) -> list[Finding]:
         found.append(
             Finding("listing pilots", actor.source.error, "check its address, credentials and rights")
         )
-    if actor.token is not None:
-        found += await _pilot_token(actor.token, cycle)
+    try:
+        text = await sources.answer(token, backend.settings.timeout + 2)
+    except Exception as error:
+        found.append(Finding(_PILOT_TOKEN, sources.describe(error), "set the backend's `token_file` to it"))
+    else:
+        found += [] if text is None else await _pilot_token(text, cycle)
     return [replace(each, subject=f"backend {backend.name}: {each.subject}") for each in found]
 
 
 async def _pilot_token(text: str, cycle: Cycle) -> list[Finding]:
-    subject = "the pilots' token"
     if not (tokens := tokens_in(text)):
         return [
-            Finding(subject, "it is not a token, which is one line with two dots in it", _NEW_PILOT_TOKEN)
+            Finding(
+                _PILOT_TOKEN, "it is not a token, which is one line with two dots in it", _NEW_PILOT_TOKEN
+            )
         ]
     reachable = [source.name for source in cycle.sources if source.kind == "collector" and source.ok]
     if not reachable:
@@ -96,10 +103,10 @@ async def _pilot_token(text: str, cycle: Cycle) -> list[Finding]:
         workers.refresh_token()
         await workers.call(access.timeout, collector.may_advertise, reachable[0])
     except PoolError as error:
-        return [Finding(subject, f"collector {reachable[0]} refuses it: {error}", _NEW_PILOT_TOKEN)]
+        return [Finding(_PILOT_TOKEN, f"collector {reachable[0]} refuses it: {error}", _NEW_PILOT_TOKEN)]
     finally:
         await workers.close()
-    return [Finding(subject)]
+    return [Finding(_PILOT_TOKEN)]
 
 
 def _election(settings: Settings) -> Iterator[Finding]:

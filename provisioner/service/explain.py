@@ -36,16 +36,7 @@ async def explain_job(provisioner: Provisioner, cycle: Cycle, text: str) -> Json
         raise NotFound(f"several schedds have a job {cluster}.{proc}; name one: {choices}")
     if not found:
         asked = [name for name, job in answers.items() if job is None]
-        unread = [
-            source.name for source in cycle.sources if source.kind == "schedd" and source.name not in asked
-        ]
-        raise NotFound(
-            f"job {text.strip()} is not in the queue of {', '.join(asked) or 'any schedd that is read'};"
-            " it may have finished (see condor_history)"
-            + "".join(
-                f", or be on {name}, which was not read" for name in (unread + provisioner.pool.excluded)[:5]
-            )
-        )
+        raise NotFound(_why_not_found(f"{cluster}.{proc}", schedd, asked, cycle, provisioner.pool.excluded))
     ((name, job),) = found.items()
     about = {
         "job": f"{name}#{cluster}.{proc}",
@@ -55,6 +46,25 @@ async def explain_job(provisioner: Provisioner, cycle: Cycle, text: str) -> Json
     if not job.job_class:
         return about | {"summary": _why_no_demand(job, cycle), "size": None, "flavors": [], "waiting": []}
     return about | _about_class(job.job_class, cycle)
+
+
+def _why_not_found(job: str, schedd: str | None, asked: list[str], cycle: Cycle, excluded: list[str]) -> str:
+    """`asked` answered, and lack the job. Of any other schedd nothing is known."""
+    known = [*(source.name for source in cycle.sources if source.kind == "schedd"), *excluded]
+    meant = [name for name in known if name == schedd] or [n for n in known if n.startswith(schedd or "")]
+    unread = [name for name in meant if name not in asked][:5]
+    if asked:
+        text = (
+            f"job {job} is not in the queue of {', '.join(asked)}; it may have finished (see condor_history)"
+        )
+        return text + "".join(f", or be on {name}, which was not read" for name in unread)
+    if not cycle.answered("collector"):
+        why = "no collector answered"
+    elif unread:
+        why = f"it may be on {' or '.join(unread)}, which was not read"
+    else:
+        why = f"the collector lists no schedd {schedd or ''}".rstrip()
+    return f"job {job} cannot be looked up: {why}; `provisioner status` shows what is read"
 
 
 def _why_no_demand(job: Job, cycle: Cycle) -> str:

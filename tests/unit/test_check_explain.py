@@ -1,0 +1,47 @@
+"""What `check` and `explain` say when something cannot be read."""
+
+import asyncio
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+from cycles import schedd
+from provisioner.config.loading import validate
+from provisioner.service.check import check_online
+from provisioner.service.explain import NotFound, explain_job
+
+
+def not_found(cycle, job, answers):
+    async def find_job(*_):
+        return answers
+
+    provisioner = SimpleNamespace(pool=SimpleNamespace(find_job=find_job, excluded=["test1"]))
+    with pytest.raises(NotFound) as raised:
+        asyncio.run(explain_job(provisioner, cycle, job))
+    return str(raised.value)
+
+
+def test_a_job_may_have_finished_only_if_a_schedd_has_said_that_it_lacks_it(script):
+    cycle = script.next(schedds=[schedd("ap1"), schedd("ap10"), schedd("ap2", "it is down")])
+    assert not_found(cycle, "5.0", {"ap1": None, "ap10": None}) == (
+        "job 5.0 is not in the queue of ap1, ap10; it may have finished (see condor_history),"
+        " or be on ap2, which was not read, or be on test1, which was not read"
+    )
+    assert not_found(cycle, "ap1#5.0", {"ap1": None}).endswith("finished (see condor_history)")
+    assert "looked up: it may be on ap2, which was not" in not_found(cycle, "ap2#5.0", {"ap2": OSError()})
+    assert "looked up: the collector lists no schedd ap3;" in not_found(cycle, "ap3#5.0", {})
+    assert "looked up: no collector answered" in not_found(replace(cycle, sources=()), "5.0", {})
+
+
+@pytest.mark.parametrize(("token", "problem"), [(None, "cannot be read"), ("hunter2", "is not a token")])
+def test_check_tests_the_pilots_token_even_of_a_backend_that_is_down(tmp_path, token, problem):
+    if token:
+        (tmp_path / "token").write_text(token)
+    table = {"type": "slurm", "state_dir": "/pilots", "token_file": "token", "command_prefix": ["false"]}
+    pool = {"collectors": ["127.0.0.1:1"], "timeout": "1s"}
+    document = {"pool": pool, "pilot": {"image": "i"}, "backends": {"s": table}}
+    findings = asyncio.run(check_online(validate(document, tmp_path / "provisioner.toml")))
+    problems = {finding.subject: finding.problem for finding in findings}
+    assert problem in problems["backend s: the pilots' token"]
+    assert "exit code 1" in problems["backend s: Slurm"]
