@@ -1,8 +1,6 @@
 """The HTTP side: signing in, deadlines and retries."""
 
-import base64
 import contextlib
-import json
 import threading
 import time
 from pathlib import Path
@@ -13,7 +11,7 @@ from tenacity import Retrying, retry_if_exception, stop_after_attempt, stop_befo
 
 from provisioner.backend import BackendError, Rejected, read_secret
 
-RENEW_BEFORE = 60  # seconds before an access token expires
+RENEW_AFTER = 55 * 60  # an access token lasts an hour; one that ends sooner is replaced when it is refused
 
 
 class ApiError(BackendError):
@@ -26,13 +24,6 @@ class ApiError(BackendError):
 
 def _is_passing(error: BaseException) -> bool:
     return isinstance(error, ApiError) and error.status in (None, 429, 500, 502, 503, 504)
-
-
-def _expiry(token: str) -> float:
-    try:
-        return float(json.loads(base64.urlsafe_b64decode(token.split(".")[1] + "=="))["exp"])
-    except (IndexError, KeyError, TypeError, ValueError):
-        return time.time() + 3600
 
 
 def _read_body(reply: requests.Response, deadline: float) -> None:
@@ -60,7 +51,7 @@ class Api:
         self._url, self._key_file = url, key_file
         self._session = requests.Session()
         self._lock = threading.Lock()
-        self._token, self._expires = "", 0.0
+        self._token, self._signed_in = "", 0.0
 
     def close(self) -> None:
         self._session.close()
@@ -91,16 +82,15 @@ class Api:
         except ApiError as error:
             if error.status != 401:
                 raise
-        # The server's clock is not ours, and a 401 has done nothing.
+        # A token may be revoked, and a 401 has done nothing.
         return self._send(method, path, self._access_token(deadline, refused=token), deadline, **options)
 
     def _access_token(self, deadline: float, refused: str = "") -> str:
         if not self._lock.acquire(timeout=max(0, deadline - time.monotonic())):
             raise ApiError(f"signing in to {self._url}: no answer in time")
         try:
-            if self._token == refused or time.time() > self._expires - RENEW_BEFORE:
-                self._token = self._sign_in(deadline)
-                self._expires = _expiry(self._token)
+            if self._token == refused or time.monotonic() - self._signed_in > RENEW_AFTER:
+                self._token, self._signed_in = self._sign_in(deadline), time.monotonic()
             return self._token
         finally:
             self._lock.release()

@@ -31,7 +31,7 @@ from provisioner_lancium.settings import LanciumSettings
 
 WAITING = ("created", "submitted", "queued", "ready")
 ENDED = ("finished", "error")
-OUTPUT_PATIENCE = 600  # seconds that an ended job's output may take to arrive
+OUTPUT_PATIENCE = 600  # seconds that an ended job's output may take to arrive, once it is asked for
 
 
 class Entry(NamedTuple):
@@ -51,6 +51,7 @@ class LanciumBackend(Backend[LanciumSettings]):
         self._api = Api(settings.url, settings.api_key_file)
         self._started: dict[int, float] = {}  # the API has no start time, so it is when we first saw it run
         self._ended: dict[int, Pilot] = {}
+        self._asked: dict[int, float] = {}  # when an ended job's output was first found not to be ready
 
     def flavors(self) -> tuple[Flavor, ...]:
         return tuple(map(in_blocks, super().flavors()))
@@ -61,6 +62,7 @@ class LanciumBackend(Backend[LanciumSettings]):
         ids = {entry.id for entry in entries}
         self._started = {key: value for key, value in self._started.copy().items() if key in ids}
         self._ended = {key: value for key, value in self._ended.copy().items() if key in ids}
+        self._asked = {key: value for key, value in self._asked.copy().items() if key in ids}
         # Endings take two calls each. Those not read in half the time are left for the next cycle.
         deadline -= self.settings.timeout / 2
         return Observation(self.flavors(), tuple(self._pilot(e, deadline) for e in _originals(entries)))
@@ -70,7 +72,7 @@ class LanciumBackend(Backend[LanciumSettings]):
         job, token = job_for(launch, self.settings, self.service), self.pilot_token()
         for entry in _originals(self._list(deadline)):
             if entry.pilot.name == launch.pilot.name:
-                self._resume(entry, deadline)
+                self._resume(entry, token, deadline)
                 return
         try:
             made = self._api.fetch("POST", "/jobs", "job", deadline, json={"job": job})
@@ -82,11 +84,12 @@ class LanciumBackend(Backend[LanciumSettings]):
         deadline = self._deadline()
         entries = self._list(deadline)
         originals = {entry.id for entry in _originals(entries)}
-        for entry in entries:
+        for entry in (entry for entry in entries if entry.status == "created"):
             if entry.id in originals:
+                token = self.pilot_token()
                 with suppress(Refusal):  # the job is gone, and the next launch reports the reason
-                    self._resume(entry, deadline)
-            elif entry.status == "created":
+                    self._resume(entry, token, deadline)
+            else:
                 self._delete(entry.id, ("created",), deadline)
 
     def remove(self, pilot: Pilot) -> None:
@@ -97,11 +100,6 @@ class LanciumBackend(Backend[LanciumSettings]):
         return json.dumps({"job": job_for(launch, self.settings, self.service)}, indent=2)
 
     def check(self, launches: Sequence[Launch]) -> Iterator[Finding]:
-        try:
-            self.pilot_token()
-            yield Finding("pool token")
-        except BackendError as error:
-            yield Finding("pool token", str(error), "set `token_file` to the pilots' token")
         try:
             self._list(self._deadline())
             yield Finding(f"API at {self.settings.url}")
@@ -161,7 +159,8 @@ class LanciumBackend(Backend[LanciumSettings]):
     def _read_ending(self, job_id: int, pilot: Pilot, deadline: float) -> Pilot | None:
         job = self._api.fetch("GET", f"/jobs/{job_id}", "job", deadline)
         output = self._output(job_id, "stdout.txt", deadline)
-        if output is None and time.time() - (moment(job, "completed_at") or 0) < OUTPUT_PATIENCE:
+        now = time.monotonic()
+        if output is None and now - self._asked.setdefault(job_id, now) < OUTPUT_PATIENCE:
             return None
         started = self._started.get(job_id) or (moment(job, "submitted_at") if output else None)
         ending = ending_of(job, output or "")
@@ -174,16 +173,16 @@ class LanciumBackend(Backend[LanciumSettings]):
                 "GET", f"/jobs/{job_id}/output/{stream}", deadline, headers={"Range": "bytes=-8192"}
             )
         except ApiError as error:
-            if error.status in (301, 404, 416):
-                return ""
-            raise
+            if error.status is None:
+                raise
+            return "" if error.status in (301, 404, 416) else None
         return None if reply.status_code == 202 else reply.content[-8192:].decode(errors="replace")
 
-    def _resume(self, entry: Entry, deadline: float) -> None:
+    def _resume(self, entry: Entry, token: str, deadline: float) -> None:
         # Finishing is safer than deleting: a submit that got no answer may still be on its way.
         if entry.status == "created":
             job = self._api.fetch("GET", f"/jobs/{entry.id}", "job", deadline)
-            self._submit(job, self.pilot_token(), deadline)
+            self._submit(job, token, deadline)
 
     def _submit(self, job: Job, token: str, deadline: float) -> None:
         path = f"/jobs/{job['id']}"

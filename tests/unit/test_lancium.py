@@ -132,7 +132,7 @@ def test_a_launch_makes_the_calls_that_the_crash_test_covers(site):
 @pytest.mark.parametrize("calls", range(CALLS_IN_A_LAUNCH))
 def test_a_crash_at_any_call_leaves_no_orphan_and_no_duplicate(site, calls, last_arrives, retried):
     with cut_off(site.server, calls, last_arrives), pytest.raises(BackendError) as error:
-        site.backend(timeout="300ms").launch(LAUNCH)
+        site.backend().launch(LAUNCH)
     assert not isinstance(error.value, Refusal)
     made = site.pilots()
     restarted = site.backend()
@@ -179,7 +179,7 @@ def test_missing_billing_and_a_missing_image_are_rejections_that_say_so(site):
     assert site.pilots() == []
 
 
-def test_the_access_token_is_reused_renewed_early_and_replaced_when_refused(site):
+def test_the_access_token_is_reused_renewed_early_and_replaced_when_refused(site, monkeypatch):
     def sign_ins():
         backend.observe()
         return site.server.calls.count("POST /access_tokens")
@@ -187,8 +187,8 @@ def test_the_access_token_is_reused_renewed_early_and_replaced_when_refused(site
     backend = site.backend()
     assert [sign_ins(), sign_ins()] == [1, 1]
     site.server.tokens.clear()
-    site.server.token_lifetime = 59
     assert sign_ins() == 2
+    monkeypatch.setattr("provisioner_lancium.api.RENEW_AFTER", 0)
     site.server.calls.clear()
     backend.observe()
     assert site.server.calls == ["POST /access_tokens", "GET /jobs"]
@@ -272,6 +272,30 @@ def test_output_that_is_not_ready_is_not_taken_for_a_failure(site):
     site.server.calls.clear()
     backend.observe()
     assert site.server.calls == ["GET /jobs"]
+
+
+@pytest.mark.parametrize("status", [202, 403, 500])
+def test_output_is_awaited_from_the_first_request_and_not_for_ever(site, monkeypatch, status):
+    site.backend().launch(LAUNCH)
+    site.start("contract-1")
+    site.finish("contract-1", '{"cause": "idle", "jobs_run": 1, "busy_seconds": 2}', 0)
+    wait_for(lambda: site.backend().observe().pilots[0].ending, "the job to end")
+    site.job("contract-1")["completed_at"] = "2022-07-01T14:00:07.137Z"  # while the service was down
+    site.server.intercept = lambda call, answer: Reply(status, {}) if "output" in call.path else answer()
+    restarted = site.backend()
+    [pilot] = restarted.observe().pilots
+    assert (pilot.ending, pilot.terminating) == (None, True)
+    monkeypatch.setattr("provisioner_lancium.backend.OUTPUT_PATIENCE", 0)
+    [pilot] = restarted.observe().pilots
+    assert "no exit record" in pilot.ending.detail  # and so it holds no quota, and can be removed
+
+
+def test_a_launch_that_cannot_be_finished_for_want_of_the_token_says_so(site):
+    with cut_off(site.server, 3, False), pytest.raises(BackendError):
+        site.backend().launch(LAUNCH)
+    site.token_file.unlink()
+    with pytest.raises(Rejected, match=r"pool\.token cannot be read"):
+        site.backend().maintain()
 
 
 @pytest.mark.parametrize(
