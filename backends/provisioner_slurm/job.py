@@ -36,8 +36,15 @@ def sbatch_command(launch: Launch, settings: SlurmSettings, folder: str) -> str:
         "exclude": ",".join(node for node in launch.avoid_nodes if re.fullmatch(r"[\w.-]+", node)),
         "export": "NONE",  # the service's environment may hold other backends' credentials
     }
+    others = []
+    for option in options.sbatch_options:
+        key, _, value = option.removeprefix("--").partition("=")
+        if key in ("gres", "exclude") and value:  # given twice, one list would replace the other
+            values[key] = f"{values[key]},{value}" if values[key] else value
+        else:
+            others.append(option)
     words = [f"--{key}={value}" for key, value in values.items() if value]
-    words += ["--no-requeue", *["--exclusive"] * options.exclusive, *options.sbatch_options]
+    words += ["--no-requeue", *["--exclusive"] * options.exclusive, *others]
     return join(["sbatch", "--parsable", *words])
 
 

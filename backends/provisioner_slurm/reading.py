@@ -16,7 +16,7 @@ _WAITING = ("PENDING", "REQUEUED", "REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXI
 # Unless a site enforces its limits at submission, Slurm takes such jobs and keeps them pending for ever.
 _NEVER = re.compile(
     r"Partition(Config|NodeLimit|TimeLimit)|BadConstraints|Invalid(Account|QOS)|(Account|QOS)NotAllowed"
-    r"|(Assoc|QOS)Max\w+PerJob(Limit)?"
+    r"|(Assoc|QOS)Max\w+Per(Job|Node)(Limit)?|QOSMin\w+|MaxMemPerLimit"
 )
 _CAUSES = {
     "COMPLETED": None,

@@ -1,5 +1,6 @@
 """What the Slurm backend decides without a cluster. tests/lab/test_slurm.py has the rest."""
 
+import shlex
 from pathlib import Path
 
 import pytest
@@ -54,6 +55,34 @@ def test_a_flavor_replaces_the_backends_options_and_bad_nodes_are_excluded():
     ).split()
     assert {"--partition=b", "--qos=low", "--exclude=n1,n2", "docker://example.org/pilot:1"} <= set(words)
     assert "--exclusive" not in words
+
+
+@pytest.mark.parametrize(("gpus", "gres"), [(2, "gpu:a100:2,lscratch:50"), (0, "lscratch:50")])
+def test_the_operators_gres_and_excluded_nodes_add_to_the_pilots_own(gpus, gres):
+    options = ["--gres=lscratch:50", "--exclude=old[1-4]", "--hold"]
+    backend = make_backend({**TABLE, "sbatch_options": options, "flavors": {"f": {"gpu": "gpu:a100"}}})
+    program = Program("/pilot.sif", {}, "/token", "/pilot", 3600, 30, None, ("run",))
+    launch = Launch(Pilot("p", Group("site", "f", Shape(1, 1, 1, gpus))), program, ("n1",))
+    words = shlex.split(backend.render(launch).partition("\n")[0])
+    chosen = [word for word in words if word.startswith(("--gres", "--exclude", "--hold"))]
+    assert chosen == [f"--gres={gres}", "--exclude=n1,old[1-4]", "--hold"]
+
+
+def test_a_pending_job_is_stuck_only_if_its_own_size_or_options_bar_it():
+    def is_stuck(reason):
+        [record] = parse_listing(f"p/\njob|7|PENDING|10|N/A||/root/p|{reason}\n", "/root").values()
+        return pilot_of("p", record, "site").stuck
+
+    never = [
+        "QOSMinGRES",
+        "QOSMinCpuNotSatisfied",
+        "QOSMaxCpuPerNode",
+        "AssocMaxMemPerNode",
+        "MaxMemPerLimit",
+    ]
+    never += ["PartitionTimeLimit", "QOSMaxWallDurationPerJobLimit"]
+    later = ["Priority", "Resources", "QOSMaxNodePerUserLimit", "QOSMaxGRESPerUser", "AssocMaxJobsLimit"]
+    assert list(filter(is_stuck, never + later)) == never
 
 
 def read(state, claim):
