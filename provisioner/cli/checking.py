@@ -74,6 +74,7 @@ def render(
         raise Failure(f"there is no backend {backend}; choose from {', '.join(settings.backends)}", 2)
     problems: list[str] = []
     others: list[str] = []
+    named = False
     for each in (make_backend(settings, name) for name in settings.backends if backend in (None, name)):
         flavors = each.flavors()
         if not flavors or flavor not in (None, *(known.name for known in flavors)):
@@ -82,6 +83,7 @@ def render(
             if flavor not in (None, candidate.name):
                 others.append(str(candidate.id))
                 continue
+            named = True
             try:
                 launch = example_launch(candidate, settings, need)
             except ValueError as error:
@@ -93,9 +95,9 @@ def render(
             else:
                 print(text.rstrip("\n"))
             return
-    raise Failure(
-        "; ".join(problems) or f"there is no such flavor; the flavors are: {', '.join(others) or 'none'}", 2
-    )
+    if not named and (others or not problems):
+        problems.insert(0, f"there is no such flavor; the flavors are: {', '.join(others) or 'none'}")
+    raise Failure("; ".join(problems), 2)
 
 
 def _discovered(backend: Backend[Any], problems: list[str]) -> tuple[Flavor, ...]:

@@ -12,12 +12,19 @@ from pydantic import BaseModel, ValidationError
 
 from provisioner import files
 from provisioner.backend import backend_class, backend_types
-from provisioner.config.backends import DEFAULT_FLAVOR
+from provisioner.config.backends import DEFAULT_FLAVOR, Policy
 from provisioner.config.pilot import PilotSettings
-from provisioner.config.settings import Settings
+from provisioner.config.settings import PoolSettings, ScalingSettings, ServiceSettings, Settings
 from provisioner.model import FlavorId
 
 M = TypeVar("M", bound=BaseModel)
+_TABLES: dict[str, type[BaseModel]] = {
+    "service": ServiceSettings,
+    "pool": PoolSettings,
+    "pilot": PilotSettings,
+    "scaling": ScalingSettings,
+    "backends.NAME": Policy,
+}
 
 
 class SettingsError(Exception):
@@ -78,7 +85,7 @@ def validate(document: Mapping[str, Any], path: Path) -> Settings:
         try:
             model = backend_class(kind).settings_model
         except KeyError:
-            problems.append(f"[backends.{name}] type: must be one of {', '.join(backend_types())}")
+            problems.append(_no_type(name, data))
         except ImportError as error:
             problems.append(f"[backends.{name}] type: {kind} cannot be loaded: {error}")
         else:
@@ -97,6 +104,12 @@ def validate(document: Mapping[str, Any], path: Path) -> Settings:
     if problems or not settings:
         raise SettingsError(path, problems)
     return settings
+
+
+def _no_type(name: str, data: object) -> str:
+    if isinstance(data, dict):
+        return f"[backends.{name}] type: must be one of {', '.join(backend_types())}"
+    return f"[backends] {name}: belongs in a backend's table, such as [backends.cluster]"
 
 
 def _conflicts(settings: Settings, backend_names: set[str]) -> Iterator[str]:
@@ -119,14 +132,31 @@ def _describe(model: type[BaseModel], prefix: Sequence[str], error: Mapping[str,
     if error["type"] == "missing":
         return f"{where}: is required; add it"
     if error["type"] != "extra_forbidden":
-        message = error["msg"].removeprefix("Value error, ").replace("Input should", "should")
-        return f"{where}: {re.sub(r'a valid dictionary.*', 'a table', message)}"
+        return f"{where}: {_wrong_value(error)}"
     known = _keys_at(model, error["loc"][:-1])
     if key in PilotSettings.model_fields and "pilot" in known:
         return f"{where}: unknown key; it belongs in [{table + '.' if table else ''}pilot]"
+    if "flavors" in known and key in _keys_at(model, ("flavors", "")):
+        return f"{where}: unknown key; it belongs in a flavor, such as [{table}.flavors.NAME]"
+    homes = [home for home, keys in _TABLES.items() if key in keys.model_fields]
+    if homes and (not table or table in _TABLES or "flavors" in known):
+        return f"{where}: unknown key; it belongs in {' or '.join(f'[{home}]' for home in homes)}"
     nearest = difflib.get_close_matches(key.strip().lower(), known, n=1, cutoff=0.5)
     remedy = f"did you mean `{nearest[0]}`?" if nearest else f"the keys here are {', '.join(sorted(known))}"
     return f"{where}: unknown key; {remedy}"
+
+
+def _wrong_value(error: Mapping[str, Any]) -> str:
+    if error["type"] == "list_type":
+        return 'should be a list; write it in square brackets, such as ["one", "two"]'
+    if error["type"] == "int_type":
+        return "should be a whole number, with no quotes"
+    if error["type"] == "string_type":
+        return "should be text; put it in quotes"
+    if error["type"] in ("bool_type", "bool_parsing"):
+        return "should be true or false"
+    message = error["msg"].removeprefix("Value error, ").replace("Input should", "should")
+    return re.sub(r"a valid dictionary.*", "a table", message)
 
 
 def _keys_at(model: type[BaseModel], path: Sequence[str | int]) -> list[str]:

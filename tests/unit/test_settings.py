@@ -92,6 +92,33 @@ def test_all_errors_come_at_once_with_their_tables_and_remedies(file):
         assert part in found
 
 
+@pytest.mark.parametrize(
+    ("text", "problem"),
+    [
+        (
+            BASE + '[scaling]\npoll_interval = "5s"',
+            "[scaling] poll_interval: unknown key; it belongs in [service]",
+        ),
+        (BASE + "first_burst = 5", "[backends.k] first_burst: unknown key; it belongs in [scaling]"),
+        (BASE + "[scaling]\nquota = {}", "it belongs in [backends.NAME]"),
+        (BASE + 'gpu = "nvidia.com/gpu"', "it belongs in a flavor, such as [backends.k.flavors.NAME]"),
+        (BASE + "quota = { name = 1 }", "[backends.k.quota] name: unknown key; the keys here are cpus,"),
+        (BASE.replace("[backends.k]", "[backends]"), "[backends] type: belongs in a backend's table"),
+        (
+            BASE.replace('["cm.example.org"]', '"cm"'),
+            "[pool] collectors: should be a list; write it in square",
+        ),
+        (BASE + 'quota.pilots = "20"', "pilots: should be a whole number, with no quotes"),
+        (BASE + "pilot.image = 1", "image: should be text; put it in quotes"),
+        (BASE + 'paused = "maybe"', "paused: should be true or false"),
+    ],
+    ids=range(10),
+)
+def test_a_key_in_the_wrong_table_or_a_value_of_the_wrong_kind_has_its_remedy(file, text, problem):
+    [found] = problems(file, text)
+    assert problem in found
+
+
 def test_a_missing_image_is_reported_beside_other_errors(file):
     found = problems(file, BASE.replace('image = "pilot:1"', "lifetime = 5"))
     assert [problem.split(":")[0] for problem in found] == ["[pilot] lifetime", "[pilot] image"]
@@ -172,6 +199,13 @@ def test_init_gives_settings_that_check_and_render(file):
     assert (pod["metadata"]["namespace"], limits["memory"]) == ("mine", "5632Mi")
     refused = command("render", "-c", file, "--gpus", 1)
     assert (refused.returncode, "has no GPU" in refused.stderr) == (2, True)
+
+
+def test_render_lists_the_flavors_even_if_the_backend_cannot_be_asked(file):
+    loaded(file, BASE + 'kubeconfig = "missing"\n[backends.k.flavors.cpu]\n')
+    refused = command("render", "-c", file, "--flavor", "cpus")
+    assert refused.returncode == 2
+    assert re.search("the flavors are: k/cpu; backend k cannot be asked", refused.stderr)
 
 
 def test_bad_usage_and_bad_settings_exit_with_2_and_no_traceback(file):
