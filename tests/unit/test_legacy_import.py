@@ -216,6 +216,13 @@ def test_no_key_is_dropped_in_silence(imported, section):
         (OSG + "\ncondor_host=other", "condor_host is left out"),
         (BASE + "app_name=", "the default, osg-wn"),
         (BASE + "backoff_unclaimed_exits=2", "has no equivalent"),
+        (BASE + "backoff_time=7200", "pauses grew to 8 h"),
+        (STOCK + ",ENABLE_REMOTE_SYSLOG:yes", "ENABLE_REMOTE_SYSLOG is left out"),
+        (OSG + ",SINGULARITY_DISABLE_PID_NAMESPACES:0", "SINGULARITY_DISABLE_PID_NAMESPACES is left out"),
+        (
+            OSG + ",USE_SINGULARITY:no,OSG_DEFAULT_CONTAINER_CVMFS:0",
+            "OSG_DEFAULT_CONTAINER_CVMFS is left out",
+        ),
     ],
 )
 def test_notes(imported, text, note):

@@ -159,6 +159,10 @@ def scaling(work: Conversion) -> None:
             work.notes.append(f"{old} becomes [scaling] {new}; {change}")
         elif number == 0:
             work.notes.append(f"{old}: 0 is left out, as this cannot be turned off; see [scaling] {new}")
+    if ini.number("backoff_time") and ini.number("backoff_max_time") is None:
+        work.notes.append(
+            "backoff_max_time is not set: pauses grew to 8 h; [scaling] max_pause is 1h by default"
+        )
     if ini.number("backoff_unclaimed_exits") is not None:
         work.notes.append(
             "backoff_unclaimed_exits has no equivalent: pilots that leave unclaimed always pause"

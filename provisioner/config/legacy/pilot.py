@@ -38,7 +38,9 @@ def convert(work: Conversion) -> Env:
         _own_pool(work, env)
     _limits(work, env, profile)
     _start(work, env, profile)
-    _software(work, env, profile)
+    containers = _software(work, env, profile)
+    if profile != "native":
+        _overruled(work, env, containers)
     if profile == "prp":
         work.out.put("pilot", "prp_domain", work.ini.text("k8s_domain"), "k8s_domain.")
     elif work.ini.text("k8s_domain"):
@@ -198,7 +200,8 @@ def _start(work: Conversion, env: Env, profile: str) -> None:
         out.put("pilot", "start_includes_job_filter", False, comment)
 
 
-def _software(work: Conversion, env: Env, profile: str) -> None:
+def _software(work: Conversion, env: Env, profile: str) -> str:
+    """Returns the value of `containers`."""
     out, apptainer = work.out, work.apptainer()
     if apptainer is False or env.get("USE_SINGULARITY") == "no":
         containers = "off"
@@ -215,3 +218,14 @@ def _software(work: Conversion, env: Env, profile: str) -> None:
         out.put("pilot", "cvmfs_repositories", repositories)
     elif not work.lancium:
         out.put("pilot", "cvmfs_repositories", work.cvmfs_repositories, "CVMFS_MOUNTS, and two built in.")
+    return containers
+
+
+def _overruled(work: Conversion, env: Env, containers: str) -> None:
+    """The stock profiles set these whatever `env` says."""
+    logs = "ENABLE_REMOTE_SYSLOG"  # still there unless the pool is one of OSG's
+    if env.pop(logs, "").lower() in _TRUE:
+        work.notes.append(f"envs_dict: {logs} is left out; only pilots of an osg_pool send logs to OSG")
+    name = "OSG_DEFAULT_CONTAINER_CVMFS" if containers == "off" else "SINGULARITY_DISABLE_PID_NAMESPACES"
+    if env.pop(name, "true").lower() not in _TRUE:
+        work.notes.append(f'envs_dict: {name} is left out; with containers = "{containers}" it is always on')
