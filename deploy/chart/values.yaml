@@ -28,6 +28,11 @@ serviceMonitor:
   interval: 30s
   labels: {}  # those by which your Prometheus selects monitors
 
+# The alert rules. They cover every provisioner that a Prometheus scrapes, so one release is enough.
+prometheusRule:
+  enabled: false
+  labels: {}  # those by which your Prometheus selects rules
+
 networkPolicy:
   enabled: false
   # Who may read the status page and the metrics. Default: the pods of this namespace.

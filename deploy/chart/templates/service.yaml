@@ -19,7 +19,22 @@ spec:
   selector:
     matchLabels: {{- include "provisioner.selector" . | nindent 6 }}
   endpoints:
-    - {port: http, path: /metrics, interval: {{ quote .Values.serviceMonitor.interval }}}
+    - port: http
+      path: /metrics
+      interval: {{ quote .Values.serviceMonitor.interval }}
+      # The alerts take one job for one service, and releases in two namespaces may share a name.
+      relabelings:
+        - {targetLabel: job, replacement: {{ .Release.Namespace }}/{{ include "provisioner.name" . }}}
+{{- end }}
+{{- if .Values.prometheusRule.enabled }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  name: {{ include "provisioner.name" . }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- merge (include "provisioner.labels" . | fromYaml) .Values.prometheusRule.labels | toYaml | nindent 4 }}
+spec: {{- .Files.Get "alerts.yaml" | nindent 2 }}
 {{- end }}
 {{- if .Values.networkPolicy.enabled }}
 ---
