@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -99,20 +100,18 @@ class Script:
 class Served:
     """The real routes on a real socket. The test stands in for the loop."""
 
-    def __init__(self, script):
+    def __init__(self, script, port):
         async def make():
             return Daemon(Path("provisioner.toml"), script.settings, dry_run=False)
 
         with ThreadPoolExecutor() as elsewhere:  # Playwright has an event loop in this thread
             self.daemon = elsewhere.submit(asyncio.run, make()).result()
         self.routes = http.Routes(self.daemon)
-        self.port = 0
+        self.port, self.url = port, f"http://127.0.0.1:{port}"
         self.start()
 
     def start(self):
         self._server = http.serve(f"127.0.0.1:{self.port}", self.routes)
-        self.port = self._server.server_address[1]
-        self.url = f"http://127.0.0.1:{self.port}"
 
     def stop(self):
         self._server.shutdown()
@@ -126,8 +125,11 @@ class Served:
 
 @contextlib.contextmanager
 def served(script):
-    server = Served(script)
-    try:
-        yield server
-    finally:
-        server.stop()
+    with socket.socket() as holder:  # keeps the port ours while the server is stopped
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        server = Served(script, holder.getsockname()[1])
+        try:
+            yield server
+        finally:
+            server.stop()

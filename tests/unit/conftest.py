@@ -1,8 +1,15 @@
-"""Fixtures for the tests of the routes; see tests/cycles.py."""
+"""Repeatable examples, and fixtures for the tests of the routes (see tests/cycles.py)."""
 
 import pytest
+from hypothesis.internal.conjecture import providers
 
 from cycles import Script, served
+
+
+def pytest_configure():
+    # Hypothesis also draws on the constants of whichever of our modules are loaded. So even with a seed,
+    # its examples would depend on which tests ran before, and on every edit. It has no setting for this.
+    pytest.MonkeyPatch().setattr(providers, "is_local_module_file", lambda _: False)
 
 
 @pytest.fixture
