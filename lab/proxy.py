@@ -50,10 +50,14 @@ class Exchange(BaseHTTPRequestHandler):
     def _handle(self) -> None:
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         fault = self.server.take(Request(self.command, self.path))
+        if self.command != "GET":
+            self.server.writes.add(self)
         try:
             fault.spoil(self, fault) if fault else self.relay()
         except (OSError, HTTPException):
             self.hang_up()
+        finally:
+            self.server.writes.discard(self)
 
     do_GET = do_POST = do_PUT = do_PATCH = do_DELETE = _handle
 
@@ -150,6 +154,7 @@ class Proxy(ThreadingHTTPServer):
         self.tls = ssl.create_default_context(cafile=node.CA_FILE)
         self.tls.verify_flags &= ~ssl.VERIFY_X509_STRICT
         self.requests: list[Request] = []
+        self.writes: set[Exchange] = set()  # that are under way
         self._lock = threading.Lock()
         self._faults: list[Fault] = []
         self._watches: set[Exchange] = set()

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from benchmarks import processes
-from benchmarks.chaos.stage import Stage, require
+from benchmarks.chaos.stage import DEADLINE, Stage, require
 from lab import cluster, node, proxy
 from lab.host import RUN, wait_for
 from lab.proxy import Request
@@ -56,9 +56,10 @@ def creates_get_500(stage: Stage) -> str:
 def _unread(stage: Stage) -> None:
     """An unread backend gets no launches."""
     stage.expect_unread("backend")
+    time.sleep(DEADLINE)  # until then, a call that began earlier may still send its request
     stage.cycles(1)
-    stage.park()
     sent = len(stage.proxy.requests)
+    stage.park()
     stage.expect_reason("backend_unread")
     stage.cycles(1)
     require(all(map(_is_read, stage.proxy.requests[sent:])), "an unread backend was sent a change")
@@ -74,10 +75,14 @@ def watch_and_list_get_410(stage: Stage) -> None:
     """The watch expires, and so does the list that follows it, after its first page."""
     with (
         stage.proxy.inject(proxy.refuse(410), lambda request: "continue=" in request.target, 1) as fault,
-        stage.proxy.inject(proxy.short_page, lambda request: "/pods?limit=" in request.target, 1),
+        stage.proxy.inject(proxy.short_page, lambda request: "/pods?limit=" in request.target),
     ):
-        wait_for(lambda: stage.proxy.end_watches(410), "a watch")
-        wait_for(lambda: fault.hits, "the second page of a list")
+
+        def expired() -> int:
+            stage.proxy.end_watches(410)  # again and again, as the one that matters may not be open yet
+            return fault.hits
+
+        wait_for(expired, "the second page of a list")
 
 
 def replies_trickle(stage: Stage) -> None:
@@ -113,7 +118,7 @@ def fill_resource_quota(stage: Stage) -> None:
     quota = {"metadata": {"name": "full"}, "spec": {"hard": {"pods": str(stage.parked)}}}
     stage.namespace.apply({"apiVersion": "v1", "kind": "ResourceQuota", **quota})
     wait_for(lambda: (stage.namespace.get("ResourceQuota", "full") or {})["status"], "the quota to count")
-    stage.cycles(2)
+    stage.read_afresh()
     stage.park(3)
     stage.expect_reason("resource_quota")
     sent = len(stage.proxy.requests)

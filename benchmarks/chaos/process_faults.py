@@ -24,6 +24,7 @@ def kill_service(stage: Stage) -> None:
         time.sleep(stage.random.uniform(0, 0.05))
         stage.service.kill()
     wait_for(lambda: not any(map(processes.is_alive, workers)), "its workers to end")
+    wait_for(lambda: not stage.proxy.writes, "its calls in flight, by which it may overshoot, to land")
     stage.start_service()
 
 
@@ -55,7 +56,7 @@ def freeze_workers(stage: Stage) -> None:
     try:
         stage.park(size="request_cpus = 3")
         stage.expect_served()
-        require(not all(map(processes.is_alive, workers)), "no frozen worker was replaced")
+        wait_for(lambda: not all(map(processes.is_alive, workers)), "a frozen worker to be replaced")
     finally:
         for worker in set(workers) & set(stage.workers()):
             os.kill(worker, signal.SIGCONT)  # those that no call has needed yet
@@ -138,6 +139,6 @@ def step_clock(stage: Stage) -> None:
             stage.set_clock(ahead)
         stage.feed()
         stage.expect_served()
-        stage.cycles(2)
+        stage.read_afresh()
         blamed = [row for row in stage.service.status()["live"] if row["problem"]]
         require(not blamed, f"with the clock {ahead} s ahead, sound pilots are blamed: {blamed}")

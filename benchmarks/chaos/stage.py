@@ -22,16 +22,17 @@ from lab.service import BACKEND
 
 QUOTA = 3
 POLL_SECONDS = 0.5
+DEADLINE = 3  # of each call
 # Claims and leases are short, so that HTCondor itself gets over a crashed schedd in seconds.
 HTCONDOR = {"ALIVE_INTERVAL": 5, "MAX_CLAIM_ALIVES_MISSED": 4, "JOB_DEFAULT_LEASE_DURATION": 20}
 SETTINGS = {
     "service": {"poll_interval": f"{POLL_SECONDS}s"},
-    "pool": {"timeout": "3s"},
+    "pool": {"timeout": f"{DEADLINE}s"},
     "pilot": {"idle_timeout": "8s"},
     "scaling": {"first_burst": 1000, "work_per_pilot": 0, "spill_after": "1d", "first_pause": "10s"},
     "backends": {
         BACKEND: {
-            "timeout": "3s",
+            "timeout": f"{DEADLINE}s",
             "memory_headroom": "128Mi",
             "flavors": {
                 "real": {"job_filter": "Parked is undefined", "quota": {"pilots": QUOTA}},
@@ -144,6 +145,17 @@ class Stage:
             return len(times) > count
 
         wait_for(passed, f"{count} cycles")
+
+    def read_afresh(self) -> None:
+        """Until a plan rests on a reading of the backend begun after now. A cycle waits for no slow one."""
+        sent = len(self.proxy.requests)
+
+        def readings() -> int:  # each begins with this request, once the one before it is over
+            return sum("/resourcequotas" in request.target for request in self.proxy.requests[sent:])
+
+        wait_for(lambda: readings() > 1, "a whole reading of the backend")
+        self.cycles(1)
+        wait_for(lambda: self.sources()["backend"], "the backend to be read")
 
     def settle(self) -> None:
         """After a fault, the service reads everything again and serves new jobs, with no help."""
