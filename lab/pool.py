@@ -83,6 +83,11 @@ class Pool(Daemons):
         self.start("collector")
         self.start("negotiator")
 
+    def start(self, daemon: str) -> None:
+        super().start(daemon)
+        if daemon == "collector":  # a daemon that found none would not advertise again for minutes
+            wait_for(lambda: self.slots() is not None, "the collector to answer")
+
     def token(self, identity: str, *scopes: str) -> str:
         limits = [word for scope in scopes for word in ("-authz", scope)]
         return self.condor("condor_token_create", "-identity", f"{identity}@{DOMAIN}", *limits)

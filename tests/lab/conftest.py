@@ -32,8 +32,10 @@ def namespace(sandbox, pool):
 
 @pytest.fixture
 def service(sandbox, pool, namespace):
-    """Not yet started: `service.configure({...}).start()`."""
-    return sandbox.service(pool, namespace)
+    """Not yet started: `service.configure({...}).start()`. Its pilots stay, however late their jobs come."""
+    service = sandbox.service(pool, namespace)
+    service.settings["pilot"] |= {"idle_timeout": "10m"}
+    return service
 
 
 @pytest.fixture

@@ -5,12 +5,13 @@ import time
 from contextlib import contextmanager
 
 import pytest
+from queues import wait_for_readings
 from test_kubernetes_contract import KubernetesSite
 
 from lab import node
 from lab.aws import ROLE, EksCluster
 from lab.aws_fixtures import aws, aws_server  # noqa: F401
-from lab.aws_webhook import Authenticator
+from lab.aws_webhook import PREFIX, Authenticator
 from lab.cluster import ACCOUNT
 from lab.host import CHECKOUT, wait_for
 from provisioner.testing import BackendContract, make_backend, silent_server
@@ -84,15 +85,14 @@ def test_jobs_run_on_a_gpu_node_that_comes_late_and_the_token_is_renewed(
     names = {pod["metadata"]["name"] for pod in namespace.pods()}
     since = time.time()
     wait_for(lambda: service.status()["time"] > since + patience + 2, "every time limit to pass")
-    status = service.status()
+    wait_for(lambda: "expired" in authenticator.refused.values(), "a token to expire")
+    wait_for(lambda: len(authenticator.accepted) > 1, "another to be accepted")
+    status = wait_for_readings(service)
     [group] = status["groups"]
     assert (group["flavor"], group["reason"], group["pilots"]["queued"]) == ("t4", "node_group_max", 2)
     assert sorted(row["reason"] for row in status["unserved"]) == ["no_match", "too_large"]
     assert (status["ended"], status["removals"]) == ([], [])
-    assert "expired" in authenticator.refused.values()
-    assert len(authenticator.accepted) > 1
     assert set(authenticator.accepted.values()) == {ROLE}
-    assert all(source["ok"] for source in status["sources"])
 
     namespace.add_resource("nvidia.com/gpu")
     with node_labels(namespace, {"eks.amazonaws.com/nodegroup": "t4"}):
@@ -134,7 +134,9 @@ def test_check_through_cognito_flags_what_would_keep_nodes_away(
     [finding] = make_backend(other.settings(namespace.name)).check([])
     assert "401" in finding.problem
     assert "access entry" in finding.remedy
-    assert set(authenticator.refused.values()) == {"wrong signature, or another cluster's"}
+    # The API server also asks about the bad tokens of tests that run beside this one.
+    refused = {why for token, why in authenticator.refused.copy().items() if token.startswith(PREFIX)}
+    assert refused == {"wrong signature, or another cluster's"}
 
 
 def test_the_pre_pull_pod_runs_on_a_gpu_node(sandbox, pilot_image):

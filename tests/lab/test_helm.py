@@ -150,11 +150,13 @@ def test_two_replicas_run_jobs_and_hand_over(pool, namespace, service, record_pr
     leader.send("SIGSTOP")
     try:
         pool.submit("executable = /bin/sleep\narguments = 3600\nrequest_memory = 100\nqueue 6")
-        wait_for(lambda: len(pool.jobs("JobStatus == 2")) == 2, "the standby to fill the quota")
+        # Not until the jobs run: after a minute, the liveness probe would have the frozen one killed.
+        wait_for(lambda: standby.status()["acting"] and len(pilots()) >= 2, "the standby to fill the quota")
         started, resumed = pilots(), time.time()
     finally:
         leader.send("SIGCONT")
     wait_for(lambda: leader.status()["time"] > resumed + 3, "the old leader to go on for some cycles")
+    wait_for(lambda: len(pool.jobs("JobStatus == 2")) >= 2, "both pilots to be busy")
     assert (leader.status()["acting"], standby.status()["acting"]) == (False, True)
     assert len(started) == 2
     assert pilots() == started
@@ -168,12 +170,15 @@ def test_two_replicas_run_jobs_and_hand_over(pool, namespace, service, record_pr
         reports = [each.status() for each in replicas()]
         return [report for report in reports if report["acting"] and report["time"] > killed]
 
-    [report] = wait_for(successor, "another leader")
+    def reasons():
+        return [group["reason"] for report in successor() for group in report["groups"]]
+
+    wait_for(successor, "another leader")
     record_property("hand_over_seconds", round(time.time() - killed, 1))
-    assert [group["reason"] for group in report["groups"]] == ["quota.pilots"]
+    wait_for(lambda: reasons() == ["quota.pilots"], "it to count the pilots of the others")
     assert pilots() == started
 
-    before = {each.name for each in replicas()}
+    before = {pod["metadata"]["name"] for pod in namespace.pods(REPLICAS)}
     service.configure({"backends": {"lab": {"quota": {"pilots": 3}}}})
     helm("upgrade", *release)
     wait_for(lambda: not before & {each.name for each in replicas()}, "new settings to replace both pods")

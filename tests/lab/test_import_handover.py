@@ -88,6 +88,7 @@ def test_an_imported_file_runs_the_pods_that_it_meant_beside_the_old_ones(sandbo
             "backends": {"k8s": {"cpu_request_fraction": 0.01}},
         }
     )
+    wait_for(lambda: len(namespace.pods(phase="Running")) == 2, "the old pods to run")
     environment = os.environ | {"KUBECONFIG": str(namespace.kubeconfig)}
 
     def totals():

@@ -36,7 +36,9 @@ def connect(space):
     yield connect
     for backend in backends:
         backend.close()
-    assert [thread for thread in threading.enumerate() if thread.name.startswith("watch ")] == []
+    wait_for(
+        lambda: not any(t.name.startswith("watch ") for t in threading.enumerate()), "the watches to end"
+    )
 
 
 def example(backend, script="", flavor="default", shape=SMALL, **changes):
@@ -94,9 +96,8 @@ def test_real_containers_get_their_inputs_and_their_endings_are_told_apart(space
 
     ended = {name: seen(backend, name, lambda pilot: pilot.ending) for name in (good, silent, crash)}
     assert (ended[good].ending.cause, ended[good].ending.jobs_run) == (Cause.IDLE, 2)
-    report = backend.report(ended[good])
-    assert report.log == f"{text}|no pool|10000|void|{node.NAME}|"
-    assert any("Scheduled" in event for event in report.events)
+    assert backend.report(ended[good]).log == f"{text}|no pool|10000|void|{node.NAME}|"
+    wait_for(lambda: any("Scheduled" in event for event in backend.report(ended[good]).events), "its events")
     assert ended[good].node == node.NAME
     assert ended[good].created <= ended[good].placed <= ended[good].started <= ended[good].ending.at
     assert ended[silent].ending.cause is ended[crash].ending.cause is Cause.FAILED
@@ -105,8 +106,8 @@ def test_real_containers_get_their_inputs_and_their_endings_are_told_apart(space
     assert backend.pilot_token() == "no pool"
 
     for name, word in ((image, "no-such-image"), (mount, 'configmap "missing" not found')):
-        stuck = seen(backend, name, lambda pilot: pilot.stuck)
-        assert (stuck.state, stuck.started, word in stuck.detail) == (State.STARTING, None, True)
+        stuck = seen(backend, name, lambda pilot, word=word: pilot.stuck and word in pilot.detail)
+        assert (stuck.state, stuck.started) == (State.STARTING, None)
 
         def removed(name=name):
             try:
@@ -138,6 +139,7 @@ def test_a_preemption_between_two_polls_is_reported(space, connect, workload):
     name = start(
         backend,
         f"bye() {{ echo '{record}' >/dev/termination-log; exit; }}; trap bye TERM; echo up; sleep 600 & wait",
+        grace=60,
     )
     running = seen(backend, name, lambda pilot: pilot.started and "up" in backend.report(pilot).log)
     with pytest.raises(Changed):
@@ -252,16 +254,16 @@ def test_gpu_flavors_are_discovered_and_pods_land_on_the_models_that_they_may_us
     backend = connect(**common, flavors={"any": {"gpu": "nvidia.com/gpu"}})
     assert [len(flavor.gpus) for flavor in backend.observe().flavors] == [2]
 
-    def lands(models=(), **nodes):
+    def lands(models=(), until=lambda pilot: pilot.node, **nodes):
         launch = example(backend, flavor="any", shape=SMALL._replace(gpus=1))
         backend.launch(replace(launch, pilot=replace(launch.pilot, gpu_models=models), **nodes))
-        return seen(backend, launch.pilot.name, lambda pilot: pilot.node or pilot.detail).node
+        return seen(backend, launch.pilot.name, until).node
 
     assert lands() == small
     assert lands(("NVIDIA-A100",)) == big
     assert lands(suspect_nodes=(small,)) == big
     assert lands(("Tesla-T4",), suspect_nodes=(small,)) == small
-    assert lands(avoid_nodes=(small, big)) == ""
+    assert lands(avoid_nodes=(small, big), until=lambda pilot: pilot.node or pilot.detail) == ""
 
 
 def test_a_lease_has_one_holder_and_passes_on_release_or_silence(space, connect):

@@ -44,6 +44,11 @@ class KubernetesSite(Site):
         binding = {"metadata": {"name": pod}, "target": {"name": self.namespace.add_node("node")}}
         cluster.request("POST", self.namespace.path("Pod", f"{pod}/binding"), json=binding)
         self.set_state(name, "Running", "running")
+        conditions = self.namespace.get("Pod", pod)["status"].get("conditions", [])
+        ready = {"conditions": [*conditions, {"type": "Ready", "status": "True"}]}
+        self.namespace.patch("Pod", f"{pod}/status", {"status": ready})
+        if self.workload == "job":  # the backend may have seen only the Job, which changes later than its pod
+            wait_for(lambda: self.namespace.get("Job", name)["status"].get("ready"), "its Job to show it")
 
     def finish(self, name, last_line, exit_code):
         phase = "Failed" if exit_code else "Succeeded"

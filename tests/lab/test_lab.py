@@ -84,7 +84,7 @@ def test_daemons_can_be_configured_frozen_and_restarted(pool):
         pool.condor("timeout", "1", "condor_q")
     pool.schedd.resume("schedd")
     pool.condor("condor_rm", "1.0")
-    wait_for(pool.history, "the removed job's record")
+    wait_for(lambda: pool.history() and len(pool.jobs()) == 1, "the removed job to move to the history")
     pool.schedd.restart("schedd")
     assert [job["ProcId"] for job in wait_for(pool.jobs, "the queue")] == [1]
 
@@ -94,7 +94,7 @@ def test_namespace_is_restricted_and_pods_reach_the_api_server(sandbox):
     with pytest.raises(ApiError, match="violates PodSecurity"):
         namespace.apply(pod("root", "true", securityContext={}))
     can_i = [*programs.command("kubectl"), f"--kubeconfig={namespace.kubeconfig}", "auth", "can-i"]
-    assert host.run(*can_i, "create", "pods").strip() == "yes"
+    assert wait_for(lambda: host.run(*can_i, "create", "pods"), "the right").strip() == "yes"
     assert host.run(*can_i, "create", "pods", "-n", "default", check=False).strip() == "no"
 
     # Plain HTTP is all that busybox speaks; only the API server would answer it like this.
@@ -108,9 +108,9 @@ def test_made_up_node_takes_only_pods_that_tolerate_it(sandbox):
     namespace = sandbox.namespace()
     name = namespace.add_node("far", labels={"site": namespace.name})
     there = {"nodeSelector": {"site": namespace.name}}
-    namespace.apply(pod("stranger", "true", **there))
     namespace.apply(pod("ours", "true", tolerations=[namespace.toleration], **there))
     assert wait_for(lambda: namespace.get("Pod", "ours")["spec"].get("nodeName"), "the binding") == name
+    namespace.apply(pod("stranger", "true", **there))  # now that the scheduler knows the node
     [condition] = wait_for(lambda: namespace.get("Pod", "stranger")["status"].get("conditions"), "a verdict")
     assert "untolerated taint" in condition["message"]
 

@@ -3,6 +3,8 @@
 import signal
 import time
 
+from queues import wait_for_readings
+
 from lab.host import wait_for
 
 
@@ -36,8 +38,9 @@ def test_a_leader_that_was_frozen_launches_nothing_and_one_that_stops_gives_up_t
     wait_for(lambda: first.status()["time"] > resumed + 3, "the first replica to go on for some cycles")
     wait_for(lambda: sum(group["granted"] for group in first.status()["groups"]) == 2, "it to want pilots")
     assert launched() == ["second"]
-    assert "no longer the leader" in first.log()
+    wait_for(lambda: "no longer the leader" in first.log(), "it to say so")
 
+    wait_for_readings(second)  # it keeps the lease while it has not seen a pilot that it launched
     [held] = namespace.list("Lease")
     assert second.stop() == 0
     [left] = namespace.list("Lease")

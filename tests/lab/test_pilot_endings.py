@@ -24,9 +24,9 @@ def only(name):
 
 def test_idle_limit_and_lifetime(pilots, pool):
     short = pool.submit(job("sleep 2", queue=2, **only("worked")))
-    pilots.launch("worked", idle=10, wait=120)
+    pilots.launch("worked", idle=20, wait=120)
     pilots.launch("spare", idle=1, wait=10**6, pilot={"lifetime": "15s"})
-    pilots.launch("unused", idle=10)
+    pilots.launch("unused", idle=20)
 
     record, code = pilots.ending("unused")
     assert (record.cause, record.jobs_run, code) == (Cause.IDLE, 0, 0)
@@ -59,9 +59,12 @@ def test_retirement(pilots, pool):
 @pytest.mark.parametrize("whom", ["the entry point", "every process"])
 def test_sigterm_returns_a_job_that_ignores_it(pilots, pool, namespace, whom):
     stubborn = pool.submit(job('trap "" TERM; touch /pilot/ready; while :; do sleep 1; done'))
-    pilots.launch("told", pilot={"grace_period": "12s"})
+    pilots.launch("told", pilot={"connect_timeout": "30s"})  # with which it asks its startd every second
     pilots.running(stubborn)
     wait_for(lambda: namespace.kubectl("exec", "told", "--", "ls", "/pilot/ready"), "the job to ignore it")
+    # After the signal it has only a second to ask again.
+    counted = ("exec", "told", "--", "sh", "-c", "grep -E '^(true|false) 1 ' /pilot/*/log/slots")
+    wait_for(lambda: namespace.kubectl(*counted), "the pilot to count the job")
     if whom == "every process":  # of the pod, as Slurm does it
         namespace.kubectl("exec", "told", "--", "bash", "-c", "kill -TERM 1 -1", check=False)
     else:  # a passed deadline stops a pod as a deletion does, but leaves it to be read
@@ -111,7 +114,7 @@ def test_failures_are_told_apart(pilots, pool, namespace):
 def test_a_lost_collector_ends_idle_pilots_only(pilots, pool, namespace):
     busy = pool.submit(job("until [ -e /pilot/go ]; do sleep 1; done", **only("busy")))
     for name in ("busy", "idle"):
-        pilots.launch(name, pilot={"connect_timeout": "6s"})
+        pilots.launch(name, pilot={"connect_timeout": "16s"})
     pilots.slot("idle")
     pilots.running(busy)
     wait_for(lambda: pool.slots('Activity == "Busy"'), "the job to start")

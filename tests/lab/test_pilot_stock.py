@@ -82,7 +82,6 @@ def launch(pilots, name, profile, **settings):
 def test_the_hook_gives_our_slot_start_and_ending(pool, namespace, profile):
     pilots = Launcher(pool, namespace)
     project = {"+ProjectName": '"Physics"', "request_memory": 300}
-    good = pool.submit(job("sleep 2", **project))
     refused = [
         pool.submit(job("true", **{**project, name: value}))
         for name, value in (("+ProjectName", '"Other"'), ("+DESIRED_Sites", '"A,B"'), ("+ImageRule", "false"))
@@ -96,7 +95,7 @@ def test_the_hook_gives_our_slot_start_and_ending(pool, namespace, profile):
     assert set(pilots.disagreements("stock")) <= {"START", "PilotReserved", "PilotOwnShape"} | set(
         pilots.templates["stock"].assumed
     )
-    pilots.completed(good)
+    pilots.completed(pool.submit(job("sleep 2", **project)))  # only now, as the pilot leaves soon after
     record, code = pilots.ending("stock")
     assert (record.cause, record.jobs_run, code) == (Cause.IDLE, 1, 0)
     assert record.busy_seconds >= 2

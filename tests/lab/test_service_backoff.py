@@ -2,6 +2,7 @@
 
 import pytest
 from queues import (
+    LEAVING,
     NOWHERE,
     backend,
     exit_record,
@@ -12,6 +13,7 @@ from queues import (
     reasons,
     stored,
     wait_for_history,
+    wait_for_readings,
     wait_for_reasons,
 )
 
@@ -63,11 +65,14 @@ def test_failing_pilots_fall_to_probes_move_their_demand_and_recover(pool, names
     second = backend_settings(namespace) | NOWHERE | {"preference": 1, "quota": {"pilots": 1}}
     service.configure(QUICK | {"backends": {"second": second}})
     named, mend = fault(service, namespace, pool)
+    wait_for_readings(service.start())  # or demand could move because the first is unread
     pool.submit(jobs(4))
-    service.start()
 
-    report = wait_for(lambda: "pilots_failing" in reasons(s := service.status()) and s, "the pause")
-    assert named in report["groups"][0]["detail"]
+    def paused():
+        report = service.status()
+        return "pilots_failing" in reasons(report) and named in report["groups"][0]["detail"]
+
+    wait_for(paused, f"a pause that names {named!r}")
     wait_for(lambda: purposes(namespace, "second") == ["demand"], "demand to move to the second backend")
     wait_for(lambda: "probe" in purposes(namespace), "a probe")
     assert purposes(namespace).count("demand") <= 5
@@ -88,8 +93,8 @@ def test_a_restart_rebuilds_a_pause_and_only_the_latest_failures_are_kept(pool, 
     kept = {name(pod) for pod in pilots(namespace)}
     service.kill()
     service.start()
+    wait_for_reasons(service, pilots_failing=50)
     let_cycles_pass(service, 3)
-    assert reasons(service.status()) == {"pilots_failing": 50}
     assert {name(pod) for pod in pilots(namespace)} == kept
     assert "Cause    failed" in service.command("explain", "--pilot", min(kept)).stdout
 
@@ -100,7 +105,7 @@ def test_a_restart_rebuilds_a_pause_and_only_the_latest_failures_are_kept(pool, 
 
 @pytest.mark.htcondor(ZERO_LIMIT=0)
 def test_jobs_that_never_start_get_rare_probes_and_others_of_their_size_are_served(pool, namespace, service):
-    service.configure({"scaling": {"first_burst": 2, "first_pause": "20s", "keep_failures": 100}})
+    service.configure(LEAVING | {"scaling": {"first_burst": 2, "first_pause": "1h", "keep_failures": 100}})
     pool.submit(jobs(30, "concurrency_limits = zero"))
     service.start()
     wait_for_reasons(service, pilots_unclaimed=30)
@@ -108,6 +113,7 @@ def test_jobs_that_never_start_get_rare_probes_and_others_of_their_size_are_serv
 
     pool.submit(jobs(1))
     wait_for_history(pool, 1)
+    service.reload({"scaling": {"first_pause": "20s"}})  # only now, or that job could take the probe
     wait_for(lambda: "probe" in purposes(namespace), "a probe")
     let_cycles_pass(service, 3)
     assert purposes(namespace).count("probe") == 1
@@ -115,7 +121,7 @@ def test_jobs_that_never_start_get_rare_probes_and_others_of_their_size_are_serv
 
 
 def test_a_storm_of_preemptions_trips_nothing(pool, namespace, service):
-    service.configure({"scaling": {"first_pause": "1h", "max_pause": "1h"}, "pilot": {"grace_period": "5s"}})
+    service.configure({"scaling": {"first_pause": "1h", "max_pause": "1h"}})
     pool.submit(jobs(2, seconds=600))
     service.start()
     evicted = set()

@@ -4,6 +4,7 @@ from collections import Counter
 
 import pytest
 from queues import (
+    LEAVING,
     NOWHERE,
     backend,
     exit_record,
@@ -12,8 +13,10 @@ from queues import (
     name,
     pilots,
     reasons,
+    settled_pilots,
     stored,
     wait_for_history,
+    wait_for_readings,
     wait_for_reasons,
 )
 
@@ -23,15 +26,15 @@ from lab.host import wait_for
 
 @pytest.mark.parametrize("workload", ["pod", "job"])
 def test_jobs_complete_in_pilots_of_their_own_size(pool, namespace, service, workload):
-    service.configure(backend(workload=workload)).start()
+    service.configure(backend(workload=workload) | LEAVING).start()
+    wait_for_readings(service)
     let_cycles_pass(service, 2)
     assert pilots(namespace) == []
 
     recorded = "job_machine_attrs = TotalSlotCpus, TotalCpus, TotalMemory, TotalDisk, PilotName"
-    pool.submit(jobs(1, recorded, "request_memory = 100", seconds=8))
-    pool.submit(
-        jobs(1, recorded, "request_cpus = 7", "request_memory = 1400", "request_disk = 2G", seconds=8)
-    )
+    pool.submit(jobs(1, recorded, "request_memory = 100"))
+    wait_for_history(pool, 1)  # or, if its own pilot were slow, the large one could take it
+    pool.submit(jobs(1, recorded, "request_cpus = 7", "request_memory = 1400", "request_disk = 2G"))
     done = sorted(wait_for_history(pool, 2), key=lambda job: job["RequestCpus"])
     slots = [tuple(job[f"MachineAttrTotal{size}0"] for size in ("Cpus", "Memory", "Disk")) for job in done]
     assert slots == [(1, 1024, 2**20), (8, 1536, 2**21)]
@@ -54,14 +57,14 @@ def test_pending_pilots_are_counted_once_across_kill_9_and_withdrawn_newest_firs
     service.configure(backend(**NOWHERE, withdraw=False)).start()
     pool.submit(jobs(4))
     wait_for_reasons(service, pilot_on_its_way=4)
-    let_cycles_pass(service, 3)
-    oldest = {name(pod) for pod in pilots(namespace)}
+    oldest = {name(pod) for pod in settled_pilots(service, namespace, 5)}
     pool.submit(jobs(6))
     wait_for(lambda: len(pilots(namespace)) == 11, "ten pods, and the stranger's")
     for _ in range(2):
         let_cycles_pass(service, 3)
         service.kill()
         service.start()
+        wait_for_reasons(service, pilot_on_its_way=10)
     let_cycles_pass(service, 3)
     assert len(pilots(namespace)) == 11
 
@@ -81,11 +84,13 @@ def test_a_quota_holds_across_three_groups_and_is_shared(pool, namespace, servic
     for memory in (1024, 2048, 4096):
         pool.submit(jobs(10, f"request_memory = {memory}"))
     service.configure(backend(**NOWHERE, quota={"pilots": 5}))
+    limited = {"pilot_on_its_way": 5, "quota.pilots": 25}
     plan = service.json("plan")
     assert [(row["wanted"], row["reason"]) for row in plan["groups"]] == [(10, "quota.pilots")] * 3
     assert pilots(namespace) == []
 
     service.start("--dry-run")
+    wait_for_reasons(service, **limited)
     let_cycles_pass(service, 2)
     assert service.stop() == 0
     assert pilots(namespace) == []
@@ -93,8 +98,8 @@ def test_a_quota_holds_across_three_groups_and_is_shared(pool, namespace, servic
     service.json("run", "--once")
     assert sorted(Counter(stored(pod, "shape") for pod in pilots(namespace)).values()) == [1, 2, 2]
     service.start()
+    wait_for_reasons(service, **limited)
     let_cycles_pass(service, 4)
-    assert reasons(service.status()) == {"pilot_on_its_way": 5, "quota.pilots": 25}
     assert len(pilots(namespace)) == 5
 
 
@@ -128,7 +133,7 @@ def test_a_preempted_pilots_job_completes_on_another(pool, namespace, service):
         }
         namespace.apply({"apiVersion": "scheduling.k8s.io/v1", **priority})
     backfill = backend(priority_class=f"{namespace.name}-backfill", resources={seat: 1})
-    service.configure(backfill | {"pilot": {"grace_period": "15s"}}).start()
+    service.configure(backfill).start()
     script = pool.schedd.home() / "stubborn.sh"
     # It ignores SIGTERM, and ends only once it has been started again.
     script.write_text(
@@ -136,8 +141,7 @@ def test_a_preempted_pilots_job_completes_on_another(pool, namespace, service):
         "grep -q '^NumShadowStarts = [2-9]' \"$_CONDOR_JOB_AD\" || while :; do sleep 1; done\n"
     )
     pool.submit(f"executable = {script}\ntransfer_executable = true\nqueue")
-    wait_for(lambda: pool.slots('Activity == "Busy"'), "the job to start")
-    [first] = pilots(namespace)
+    [first] = wait_for(lambda: pool.slots('Activity == "Busy"'), "the job to start")
 
     namespace.apply(plain_pod("urgent", {seat: 1}, priorityClassName=f"{namespace.name}-urgent"))
     wait_for(lambda: pool.jobs("JobStatus == 1"), "the job to return to the queue")
@@ -146,7 +150,7 @@ def test_a_preempted_pilots_job_completes_on_another(pool, namespace, service):
 
     [job] = wait_for_history(pool, 1)
     assert job["NumShadowStarts"] >= 2
-    assert name(first) not in job["LastRemoteHost"]
+    assert first["PilotName"] not in job["LastRemoteHost"]
     assert "pilots_failing" not in service.log()
 
 

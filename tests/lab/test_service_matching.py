@@ -1,8 +1,10 @@
 """No pilot that cannot get work, and no job starved."""
 
 import time
+from datetime import UTC, datetime, timedelta
 
 from queues import (
+    LEAVING,
     NOWHERE,
     backend,
     jobs,
@@ -10,8 +12,9 @@ from queues import (
     name,
     pilots,
     reasons,
+    settled_pilots,
     stored,
-    wait_for_history,
+    wait_for_readings,
     wait_for_reasons,
 )
 
@@ -35,14 +38,15 @@ def test_jobs_for_another_architecture_get_no_pod(pool, namespace, service):
 
     pool.submit(jobs(1))
     wait_for_reasons(service, no_match=100, pilot_on_its_way=1)
-    let_cycles_pass(service, 3)
-    assert len(pilots(namespace)) == 1
+    settled_pilots(service, namespace, 1)
 
 
 def test_a_trial_settles_an_attribute_that_nobody_declared(pool, namespace, service):
     # The pilot advertises one attribute that the settings do not show.
     hidden = {"HasWidget": "true", "STARTD_ATTRS": "$(STARTD_ATTRS) HasWidget"}
-    service.configure({"pilot": {"htcondor_config": hidden}, "scaling": {"trial_pilots": 1}})
+    service.configure(LEAVING).configure(
+        {"pilot": {"htcondor_config": hidden}, "scaling": {"trial_pilots": 1}}
+    )
     pool.submit(jobs(4, "requirements = TARGET.HasWidget", "request_cpus = 2", seconds=600))
     pool.submit(jobs(20, "requirements = TARGET.HasGadget"))
     plan = service.json("plan")
@@ -143,6 +147,7 @@ def test_demand_spills_over_when_a_backend_is_full_slow_or_paused(pool, namespac
 
     second = backend_settings(namespace) | NOWHERE | {"preference": 1}
     service.configure({"backends": {"lab": NOWHERE | {"quota": {"pilots": 2}}, "second": second}}).start()
+    wait_for_readings(service)  # demand spills over from an unread backend too
     pool.submit(jobs(5))
     wait_for(lambda: by_backend() == (2, 3), "what the quota turns away to spill over")
     service.reload({"scaling": {"spill_after": "2s"}})
@@ -155,21 +160,25 @@ def test_demand_spills_over_when_a_backend_is_full_slow_or_paused(pool, namespac
 
 
 def test_spares_wait_beyond_the_idle_limit_and_are_replaced_within_the_quota(pool, namespace, service):
-    flavors = {"class": {"spares": {"count": 2}}}
+    far_off = f"{datetime.now(UTC) + timedelta(hours=12):%H:%M}"  # spares leave when their day ends
+    flavors = {"class": {"spares": {"count": 2, "start": far_off, "end": far_off}}}
     service.configure(
         backend(flavors=flavors, quota={"pilots": 3}) | {"pilot": {"idle_timeout": "3s"}}
     ).start()
     wait_for(lambda: service.status()["pilots"]["idle"] == 2, "two idle spares")
     spares = {name(pod) for pod in pilots(namespace)}
+    wait_for(lambda: len(pilots(namespace, "Running")) >= 2, "their pods to show that they run")
     let_cycles_pass(service, 8)
     assert {name(pod) for pod in pilots(namespace, "Running")} == spares
 
-    pool.submit(jobs(2, "job_machine_attrs = PilotName", seconds=20))
+    pool.submit(jobs(2, "job_machine_attrs = PilotName", seconds=600))
+    started = "JobStatus == 2 && MachineAttrPilotName0 isnt undefined"
+    running = wait_for(lambda: len(found := pool.jobs(started)) == 2 and found, "the jobs to run")
+    assert {job["MachineAttrPilotName0"] for job in running} & spares
 
     def at_the_quota():
         report = service.status()
         return (report["groups"][0]["reason"], sum(report["pilots"].values())) == ("quota.pilots", 3)
 
     wait_for(at_the_quota, "spares to be replaced as far as the quota allows")
-    assert len(pilots(namespace)) == 3
-    assert {job["MachineAttrPilotName0"] for job in wait_for_history(pool, 2)} & spares
+    settled_pilots(service, namespace, 3)

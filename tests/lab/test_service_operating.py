@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from queues import NOWHERE, backend, jobs, let_cycles_pass, pilots, wait_for_reasons
+from queues import NOWHERE, backend, jobs, let_cycles_pass, pilots, settled_pilots, wait_for_reasons
 
 from lab import host, node
 from lab.daemons import new_port
@@ -57,9 +57,8 @@ def test_check_names_each_fault_with_its_remedy(sandbox, pool, namespace, servic
     role = namespace.get("Role", "pilot-provisioner")
     role["rules"][0]["verbs"].remove("delete")
     namespace.patch("Role", "pilot-provisioner", {"rules": role["rules"]})
-    found = failures(service)
+    found = wait_for(lambda: "delete" in (text := failures(service)) and text, "the right to go")
     assert "pilot-token" in found
-    assert "delete" in found
 
 
 def test_plan_fails_if_no_collector_or_no_backend_answers(pool, service):
@@ -112,6 +111,8 @@ def test_under_systemd_it_notifies_reloads_and_stops_cleanly(sandbox, pool, name
 
         service.reload(backend(quota={"pilots": 3, "pilot": None}) | {"pool": {"timeout": "30s"}})
         assert wait_for_reasons(service, pilot_on_its_way=3)["warnings"] == []
+        settled_pilots(service, namespace, 3, cycles=1)
+        receive("READY=1")  # the socket holds only a few messages
 
         # It stops while a query hangs, and takes its workers along.
         pool.schedd.freeze("schedd")

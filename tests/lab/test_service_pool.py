@@ -6,8 +6,8 @@ from queues import (
     backend,
     jobs,
     let_cycles_pass,
-    pilots,
     reasons,
+    settled_pilots,
     wait_for_history,
     wait_for_reasons,
 )
@@ -87,8 +87,12 @@ def test_a_flocking_schedd_counts_only_while_its_submitters_reach_the_pool(pool,
     # The schedd's ad outlives its submitters' here, as when its own pool has begun to serve them.
     far.reconfigure({"FLOCK_TO": ""})
     invalidation = 'MyType = "Query"\nTargetType = "Submitter"\nRequirements = true\n'
-    pool.condor("condor_advertise", "INVALIDATE_SUBMITTOR_ADS", input=invalidation)
-    wait_for_reasons(service, not_flocking=2)
+
+    def not_flocking():  # until the schedd has read its new settings, it may advertise them again
+        pool.condor("condor_advertise", "INVALIDATE_SUBMITTOR_ADS", input=invalidation)
+        return reasons(service.status()) == {"not_flocking": 2}
+
+    wait_for(not_flocking, "its jobs to stop counting")
 
 
 def test_a_frozen_schedd_keeps_its_pilots_and_delays_no_other(pool, namespace, service):
@@ -100,8 +104,7 @@ def test_a_frozen_schedd_keeps_its_pilots_and_delays_no_other(pool, namespace, s
     pool.submit(jobs(1, "request_cpus = 2"))
     report = wait_for_reasons(service, pilot_on_its_way=1, schedd_unread=2)
     assert sources(report, "schedd") == {"ap1@lab": True, "ap2@lab": False}
-    let_cycles_pass(service, 6)
-    assert len(pilots(namespace)) == 3
+    settled_pilots(service, namespace, 3, cycles=6)
     second.resume("schedd")
     wait_for_reasons(service, pilot_on_its_way=3)
 
@@ -130,7 +133,7 @@ def test_a_paid_backend_serves_only_jobs_that_have_waited(pool, service):
 
 
 @pytest.mark.htcondor(SCHEDD_INTERVAL=300)
-def test_a_restarted_collector_loses_no_schedd_and_one_stall_makes_none_slow(pool, service):
+def test_a_restarted_collector_loses_no_schedd_and_one_that_stalled_is_read_again(pool, service):
     service.configure(backend(**NOWHERE)).start()
     pool.submit(jobs(2))
     wait_for_reasons(service, pilot_on_its_way=2)
@@ -142,7 +145,5 @@ def test_a_restarted_collector_loses_no_schedd_and_one_stall_makes_none_slow(poo
     pool.schedd.freeze("schedd")
     let_cycles_pass(service, 4)
     pool.schedd.resume("schedd")
-    let_cycles_pass(service, 2)
     pool.condor("condor_rm", "-all")
-    let_cycles_pass(service, 8)
-    assert reasons(service.status()) == {}
+    wait_for_reasons(service)

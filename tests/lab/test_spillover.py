@@ -5,6 +5,7 @@ import threading
 from collections import Counter
 
 import pytest
+from queues import LEAVING, wait_for_readings
 
 from lab import images, node
 from lab.host import wait_for
@@ -71,10 +72,10 @@ def test_work_spills_over_in_order_and_a_backend_that_hangs_holds_up_no_other(
         "cloud": table(lancium, pool, "osg/pilot", "lancium", preference=2, quota=one, timeout="1h"),
         "hpc": table(slurm, pool, str(images.PILOT.rootfs()), "slurm", preference=1, quota=one),
     }
-    service.configure({"backends": backends, "pilot": {"idle_timeout": "20s"}})
+    service.configure({"backends": backends} | LEAVING)
     checked = service.command("check")
     assert checked.returncode == 0, checked.stdout + checked.stderr
-    service.start()
+    wait_for_readings(service.start())  # work spills over from an unread backend too
 
     gate.submit(1)
     wait_for(lambda: busy(pool) == {"kubernetes": 1}, "the first job")
@@ -95,14 +96,16 @@ def test_work_spills_over_in_order_and_a_backend_that_hangs_holds_up_no_other(
         thaw.wait()
         return answer()
 
+    def busy_pilots():
+        return {slot["PilotName"] for slot in pool.slots('Activity == "Busy"')}
+
+    before = busy_pilots()
     lancium.intercept = hang
     try:
         assert hung.wait(180)
         slurm.run("scancel", "--me", "--batch", "--signal=TERM")
         namespace.delete("Pod", namespace.pods()[0]["metadata"]["name"])
-        wait_for(
-            lambda: len(pool.jobs("NumShadowStarts == 2")) == 2, "new pilots to take the two evicted jobs"
-        )
+        wait_for(lambda: len(busy_pilots() - before) == 2, "new pilots to take the two evicted jobs")
         gate.open()
         wait_for(lambda: completed(pool) == {"kubernetes": 1, "slurm": 1, "lancium": 2}, "all jobs")
     finally:

@@ -8,6 +8,7 @@ import requests
 import yaml
 from browser import chromium
 from playwright.sync_api import expect
+from queues import LEAVING, wait_for_history
 
 from lab import host, programs
 from lab.daemons import new_port
@@ -24,7 +25,7 @@ def test_the_alert_rules_pass_their_tests():
 
 @contextlib.contextmanager
 def prometheus(folder, target):
-    """Yields a function that gives the values of a query."""
+    """Yields a function that waits for the values of a query. After one slow scrape there are none."""
     address = f"127.0.0.1:{new_port()}"
     settings = {
         "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
@@ -36,7 +37,7 @@ def prometheus(folder, target):
     session = requests.Session()
     session.trust_env = False
 
-    def query(text):
+    def values(text):
         reply = session.get(f"http://{address}/api/v1/query", params={"query": text}, timeout=30)
         assert reply.ok, reply.text
         return [float(row["value"][1]) for row in reply.json()["data"]["result"] if row["value"][1] != "NaN"]
@@ -45,7 +46,7 @@ def prometheus(folder, target):
         [*line, f"--web.listen-address={address}", "--log.level=warn"], cwd=folder
     ) as process:
         try:
-            yield query
+            yield lambda text: wait_for(lambda: values(text), text)
         finally:
             process.kill()
 
@@ -55,23 +56,22 @@ def test_a_working_service_from_every_side(sandbox, pool, service):
         "condor_token_create", "-identity", "reader@lab", "-authz", "READ", "-lifetime", "7200"
     )
     token_file = host.write_secret(sandbox.folder / "short.token", token)
-    changes = {"pool": {"token_file": str(token_file)}, "pilot": {"idle_timeout": "10s"}}
+    changes = {"pool": {"token_file": str(token_file)}} | LEAVING
     service.configure(changes | {"backends": {"lab": {"quota": {"pilots": 1}}}}).start()
     with prometheus(sandbox.folder, service.settings["service"]["listen"]) as query:
-        wait_for(lambda: query("provisioner_time_to_first_job_seconds_count"), "the first scrape")
+        assert query("provisioner_time_to_first_job_seconds_count") == [0]
         pool.submit(f"executable = /bin/true\nrequirements = TARGET.Arch == {HOSTILE}\nqueue")
         pool.submit(f"executable = /bin/true\nMY.Size = {HOSTILE}\nrequest_memory = Size\nqueue")
         pool.submit("executable = /bin/sleep\narguments = 8\nqueue 2")
-        wait_for(lambda: len(service.status()["unserved"]) == 2, "the hostile jobs to be seen")
         hostile_jobs_show_as_text(service)
 
-        wait_for(lambda: query('provisioner_pilots_ended_total{cause="idle"} > 0'), "a pilot to end")
+        query('provisioner_pilots_ended_total{cause="idle"} > 0')
         host.run(*programs.command("promtool"), "check", "metrics", input=service.get("/metrics").text)
         for panel in json.loads((DEPLOY / "dashboard.json").read_text())["panels"]:
             for target in panel["targets"]:
                 text = target["expr"].replace("$job", "pilots")
-                assert query(text.replace("$__rate_interval", "1m").replace("$__range", "1h")), text
-        assert query("provisioner_jobs_run_total") == [len(pool.history())] == [2]
+                assert query(text.replace("$__rate_interval", "1h").replace("$__range", "1h"))
+        assert query("provisioner_jobs_run_total > 0") == [len(wait_for_history(pool, 2))] == [2]
         assert query("provisioner_time_to_first_job_seconds_count") == [1]
         [held], [used] = (query(f'provisioner_{n}_seconds_total{{resource="cpu"}}') for n in ("held", "used"))
         assert 0 < used < held
@@ -87,7 +87,8 @@ def test_a_working_service_from_every_side(sandbox, pool, service):
 
 
 def hostile_jobs_show_as_text(service):
-    wait_for(lambda: "wait: unsizable" in service.log(), "the log to tell")
+    for reason in ("no_match", "unsizable"):
+        wait_for(lambda reason=reason: f"wait: {reason}" in service.log(), f"the log to tell of {reason}")
     for text in (service.log(), service.command("status").stdout):
         assert text.count("<img src=x onerror=alert(1)>") == text.count("<3>forged") == 2
         assert all(line.isprintable() and not line.startswith("<3>") for line in text.split("\n"))
