@@ -4,11 +4,17 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 from email.utils import parsedate_to_datetime
+from functools import lru_cache
 
 from provisioner.backend import Pilot
 
 TOLERANCE = 30
 PROMPT = 5  # a reply that took longer says too little about when it was dated
+
+
+@lru_cache(maxsize=1)  # hundreds of replies may come in one second
+def _epoch(date: str) -> float:
+    return parsedate_to_datetime(date).timestamp()
 
 
 class Skew:
@@ -18,7 +24,7 @@ class Skew:
     def note(self, date: str, took: float) -> None:
         """`date` is a reply's Date header."""
         with suppress(ValueError, OverflowError):
-            ahead = round(time.time() - parsedate_to_datetime(date).timestamp())
+            ahead = round(time.time() - _epoch(date))
             if took < PROMPT and abs(ahead - self.seconds) > TOLERANCE:
                 self.seconds = ahead if abs(ahead) > TOLERANCE else 0
 

@@ -19,6 +19,7 @@ from provisioner_kubernetes.deadline import time_left, within
 IN_CLUSTER = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 RENEW_EARLY = 60
 RENEW_REFUSED_AFTER = 10  # so that wrong credentials do not cost a renewal for each request
+LOOK_EVERY = 0.05  # at the files, which a burst of requests need not do for each
 
 
 class CredentialsError(BackendError):
@@ -48,7 +49,7 @@ class FileCredentials:
         self._lock = threading.Lock()
         self._access: Access | None = None
         self._stamps: dict[str, object] = {}
-        self._read_at = self._expires = 0.0
+        self._read_at = self._looked_at = self._expires = 0.0
 
     def access(self, refused: Access | None = None) -> Access:
         with within(self._timeout):
@@ -62,8 +63,10 @@ class FileCredentials:
                 self._lock.release()
 
     def _outdated(self, refused: Access | None) -> bool:
-        if any(_stamp(path) != stamp for path, stamp in self._stamps.items()):
-            return True
+        if refused or time.monotonic() - self._looked_at >= LOOK_EVERY:
+            if any(_stamp(path) != stamp for path, stamp in self._stamps.items()):
+                return True
+            self._looked_at = time.monotonic()
         age = time.monotonic() - self._read_at
         if refused is self._access or time.time() > self._expires - RENEW_EARLY:
             return age > RENEW_REFUSED_AFTER or time.time() > self._expires

@@ -5,6 +5,7 @@ A socket's timeout bounds one read, so a reply that trickles in would never meet
 
 import http.client
 import io
+import math
 import socket
 from contextlib import suppress
 from contextvars import ContextVar
@@ -17,6 +18,7 @@ from provisioner_kubernetes.credentials import Access
 from provisioner_kubernetes.deadline import expired, time_left
 
 KEPT_CONNECTIONS = 16
+SLACK = 0.05  # seconds by which a read may outlast the deadline
 
 
 class Line:
@@ -49,7 +51,9 @@ class _Reader(io.RawIOBase):
         try:
             if expired() or line.is_cut:
                 raise TimeoutError
-            self._socket.settimeout(time_left())
+            # Each system call hands the interpreter to another thread, which costs more than the call.
+            if abs((self._socket.gettimeout() or math.inf) - time_left()) > SLACK:
+                self._socket.settimeout(time_left())
             return self._file.readinto(buffer)
         finally:
             line.socket = None

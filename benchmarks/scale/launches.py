@@ -7,7 +7,7 @@ import time
 import urllib3
 
 from benchmarks.scale import load
-from benchmarks.scale.results import Results, measure
+from benchmarks.scale.results import Figures, Results, measure
 from lab import node
 from lab.cluster import Namespace, Object
 from lab.host import LabError, wait_for
@@ -15,13 +15,14 @@ from lab.sandbox import Sandbox
 from lab.service import Service
 
 PILOTS = 1000
-ROUNDS = 3
+ROUNDS = 5
+JOBS = 3  # for the latency
 POLL_SECONDS = 5
 # No scheduler has this name, so the pods stay as they were made, and cost the machine nothing more.
 UNSCHEDULED = {"backends": {"lab": {"pod_patch": {"spec": {"schedulerName": "none"}}}}}
 
 
-def _bare_client(namespace: Namespace, pod: Object, count: int) -> float:
+def _bare_client(namespace: Namespace, pod: Object, count: int) -> Figures:
     """The same account, pods and number of threads. The bodies are made beforehand."""
     url = node.API_SERVER + namespace.path("Pod")
     bodies = [json.dumps(load.copy_of(pod, f"bare-{number}")) for number in range(count)]
@@ -32,9 +33,9 @@ def _bare_client(namespace: Namespace, pod: Object, count: int) -> float:
             if (reply := client.request("POST", url, body=body)).status != 201:
                 raise LabError(reply.data.decode())
 
-        began = time.monotonic()
+        began, cpu = time.monotonic(), time.process_time()
         load.in_threads(create, bodies)
-        return time.monotonic() - began
+        return {"wall": time.monotonic() - began, "cpu": time.process_time() - cpu}
 
 
 def rate(sandbox: Sandbox, results: Results, size: float) -> None:
@@ -48,12 +49,17 @@ def rate(sandbox: Sandbox, results: Results, size: float) -> None:
         pods = namespace.pods()
         if not figures["pilots"] == len(pods) == count:
             raise LabError(f"{len(pods)} pods were made, not {count}")
-        ours.append(count / figures["wall"])
+        ours.append(figures)
         load.remove_pods(namespace)
-        bare.append(count / _bare_client(namespace, pods[0], count))
+        bare.append(_bare_client(namespace, pods[0], count))
         load.remove_pods(namespace)
-    rates = {"ours": statistics.median(ours), "bare": statistics.median(bare)}
-    results.show(f"{count} pods, a second", rates)
+    rates = {}
+    for name, rounds in {"ours": ours, "bare": bare}.items():
+        each = [count / figures["wall"] for figures in rounds]
+        rates[name] = statistics.median(each)
+        cpu = 1000 * statistics.median(figures["cpu"] for figures in rounds) / count
+        spread = {"slowest": min(each), "fastest": max(each), "ms of CPU a pod": cpu}
+        results.show(f"{count} pods, {name}", {"a second": rates[name], **spread})
     results.target("per cent of the bare client's rate", 100 * rates["ours"] / rates["bare"], least=70)
 
 
@@ -71,7 +77,7 @@ def latency(sandbox: Sandbox, results: Results, _: float) -> None:
     service = sandbox.service(pool, namespace)
     service.configure(UNSCHEDULED | {"service": {"poll_interval": f"{POLL_SECONDS}s"}}).start()
     waits = []
-    for jobs in range(1, ROUNDS + 1):
+    for jobs in range(1, JOBS + 1):
         _just_after_a_cycle(service)
         began = time.monotonic()
         pool.submit(f"executable = /bin/true\nrequest_cpus = {jobs}\nqueue")

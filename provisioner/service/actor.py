@@ -2,10 +2,11 @@
 
 import asyncio
 import logging
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -19,6 +20,7 @@ log = logging.getLogger(__name__)
 LONGEST_HOLD = 60  # after refusals, unless the backend asks for longer
 HOLD_FORGOTTEN = 600
 TOKEN_INTERVAL = 600
+TALLY_EVERY = 0.5  # during a run of launches
 
 Term = Callable[[], int | None]
 """The number of the present term as leader; None when not leading."""
@@ -28,6 +30,15 @@ Term = Callable[[], int | None]
 class _Sent:
     pilot: Pilot
     settled: float = float("inf")  # a reading begun after this that lacks the pilot shows that there is none
+
+
+@dataclass
+class _Lane:
+    """A thread that sends launches one after another. Waking the loop between them would be dear."""
+
+    launch: Launch  # the one under way
+    began: float = field(default_factory=time.monotonic)
+    given_up: bool = False
 
 
 class NotLeading(Refusal):
@@ -46,6 +57,8 @@ class Actor:
         self._read_in: int | None = None  # the term in which the last good reading began
         self._sent: dict[str, _Sent] = {}
         self._unsent: deque[Launch] = deque()
+        self._unsent_lock = threading.Lock()  # lanes take from it
+        self._accepted: deque[tuple[Pilot, bool]] = deque()  # lanes add to it; with whether it was in time
         self._removals: deque[Removal] = deque()
         self._streaks: dict[Group, int] = {}
         self._faults = 0  # launches in a row that failed through no fault of their own
@@ -137,39 +150,69 @@ class Actor:
             except Exception as error:
                 self._note("maintain", error)
         if self._faults:  # one finds out for all, and the groups take turns at that
-            self._unsent = deque(
-                sorted(self._unsent, key=lambda each: self._streaks.get(each.pilot.group, 0))
-            )
+            with self._unsent_lock:
+                self._unsent = deque(
+                    sorted(self._unsent, key=lambda each: self._streaks.get(each.pilot.group, 0))
+                )
             await self._launches_in_turn(while_faulty=True)
         await self._in_parallel(self._launches_in_turn)
 
     async def _launches_in_turn(self, while_faulty: bool = False) -> None:
-        while self._unsent and bool(self._faults) == while_faulty:
-            if not self.is_read:
-                self.drop_unsent()
-                return
-            launch = self._unsent.popleft()
-            pilot = launch.pilot
-            call = start_thread(partial(self._as_leader, self._read_in, self.backend.launch, launch))
-            call.add_done_callback(partial(self._settle, pilot.name))
+        while bool(self._faults) == while_faulty and (launch := self._take()):
+            lane = _Lane(launch)
+            call = start_thread(partial(self._send, lane, once=while_faulty))
+            call.add_done_callback(partial(self._ended, lane))
             try:
-                await answer(call, self._timeout)
+                while not call.done() and (left := lane.began + self._timeout - time.monotonic()) > 0:
+                    await asyncio.wait([call], timeout=min(left, TALLY_EVERY))
+                    self._tally()
+                if not call.done():
+                    raise BackendError(f"no answer in {self._timeout:g} s")
+                call.result()
             except NotLeading:
                 self.drop_unsent()
             except Exception as error:
-                self._hold(pilot.group, error)
-            else:
-                self.launches += 1
-                self._faults = 0
-                self.errors.pop("launch", None)
-                if time.time() >= self.refusals.get(pilot.group, Hold("", "", 0)).until:
-                    self.refusals.pop(pilot.group, None)
-                    self._streaks.pop(pilot.group, None)
+                self._hold(lane.launch.pilot.group, error)
+            finally:
+                lane.given_up = True
+        if not self.is_read:
+            self.drop_unsent()
 
-    def _settle(self, name: str, call: asyncio.Future[None]) -> None:
+    def _take(self) -> Launch | None:
+        with self._unsent_lock:
+            return self._unsent.popleft() if self._unsent and self.is_read else None
+
+    def _send(self, lane: _Lane, *, once: bool) -> None:
+        """Runs in the lane's thread, until a launch fails or none is left."""
+        while True:
+            self._as_leader(self._read_in, self.backend.launch, lane.launch)
+            self._accepted.append((lane.launch.pilot, not lane.given_up))
+            if once or lane.given_up or self._faults or not (launch := self._take()):
+                return
+            lane.launch, lane.began = launch, time.monotonic()
+
+    def _tally(self) -> None:
+        while self._accepted:
+            pilot, in_time = self._accepted.popleft()
+            self._settle(pilot.name)
+            if not in_time:
+                continue
+            self.launches += 1
+            self._faults = 0
+            self.errors.pop("launch", None)
+            if time.time() >= self.refusals.get(pilot.group, Hold("", "", 0)).until:
+                self.refusals.pop(pilot.group, None)
+                self._streaks.pop(pilot.group, None)
+
+    def _ended(self, lane: _Lane, call: asyncio.Future[None]) -> None:
+        self._tally()
         if isinstance(call.exception(), Refusal):
-            self._sent.pop(name, None)
-        elif name in self._sent:  # a request that we gave up on may still be carried out
+            self._sent.pop(lane.launch.pilot.name, None)
+        elif call.exception():
+            self._settle(lane.launch.pilot.name)
+
+    def _settle(self, name: str) -> None:
+        if name in self._sent:  # a request that we gave up on may still be carried out
             self._sent[name].settled = time.monotonic() + 2 * self._timeout
 
     def _hold(self, group: Group, error: Exception) -> None:
@@ -183,17 +226,19 @@ class Actor:
         if refusal.retry_after or refusal is not error:  # the other groups would fare no better
             self._faults += 1
             streak = max(streak, self._faults // self.backend.concurrency)
-            groups |= {launch.pilot.group for launch in self._unsent}
+            with self._unsent_lock:
+                groups |= {launch.pilot.group for launch in self._unsent}
         pause = max(min(2 ** min(streak, 10), LONGEST_HOLD), min(refusal.retry_after or 0, 3600))
         self.refusals |= dict.fromkeys(groups, Hold(refusal.reason, str(refusal), now + pause))
         self.drop_unsent(group if len(groups) == 1 else None)
 
     def drop_unsent(self, group: Group | None = None) -> None:
         """The next plan grants them again if it may."""
-        for launch in self._unsent:
-            if group in (None, launch.pilot.group):
-                self._sent.pop(launch.pilot.name, None)
-        self._unsent = deque(launch for launch in self._unsent if launch.pilot.name in self._sent)
+        with self._unsent_lock:
+            for launch in self._unsent:
+                if group in (None, launch.pilot.group):
+                    self._sent.pop(launch.pilot.name, None)
+            self._unsent = deque(launch for launch in self._unsent if launch.pilot.name in self._sent)
 
     async def _removals_in_turn(self) -> None:
         while self._removals and self.is_read:

@@ -205,11 +205,21 @@ def test_a_launch_is_called_refused_only_if_it_surely_made_no_pod(server, backen
     assert count(server, "POST") == attempts
 
 
-def test_a_rotated_token_is_used_at_once(server, backend, tmp_path):
+def test_a_rotated_token_is_used_at_the_next_look(server, backend, tmp_path, monkeypatch):
+    monkeypatch.setattr(credentials, "LOOK_EVERY", 0)
     backend.pilot_token()
     (tmp_path / "token").write_text("second\r\n")
     backend.pilot_token()
     assert [request[3] for request in server.requests] == ["first", "second"]
+
+
+def test_a_refused_token_is_looked_at_again_at_once(server, backend, tmp_path, monkeypatch):
+    backend.pilot_token()
+    monkeypatch.setattr(credentials, "LOOK_EVERY", float("inf"))
+    (tmp_path / "token").write_text("second")
+    server.script["GET", server.requests[0][1]] = [(401, {}), page()]
+    backend.pilot_token()
+    assert [request[3] for request in server.requests] == ["first", "first", "second"]
 
 
 def kubeconfig(folder, user):
@@ -228,7 +238,8 @@ def plug_in(code):
     return {"exec": {"apiVersion": version, "command": sys.executable, "args": ["-c", code]}}
 
 
-def test_a_kubeconfig_and_the_files_that_it_names_are_read_again_when_they_change(tmp_path):
+def test_a_kubeconfig_and_the_files_that_it_names_are_read_again_when_they_change(tmp_path, monkeypatch):
+    monkeypatch.setattr(credentials, "LOOK_EVERY", 0)
     (tmp_path / "token").write_text("one\n")
     source = FileCredentials(kubeconfig(tmp_path, {"tokenFile": "token"}), None, 60)
     first = source.access()

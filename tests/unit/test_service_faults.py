@@ -1,6 +1,7 @@
 """Whom the service blames for a fault, where the lab cannot be made to show it every time."""
 
 import asyncio
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -80,3 +81,54 @@ def test_a_failing_backend_gets_one_launch_for_all_groups_which_take_turns(error
 
 def test_a_refusal_holds_only_its_own_group():
     assert cycles(Failing(Rejected("too large"), [0, 1]), 1) == ([list(range(10))], 2)
+
+
+class Held(Failing):
+    """A backend whose launches wait until they are let go."""
+
+    concurrency = 1
+
+    def __init__(self):
+        super().__init__(None, ())
+        self.go = threading.Semaphore(0)
+
+    def launch(self, launch):
+        self.thread = threading.current_thread()
+        super().launch(launch)
+        assert self.go.acquire(timeout=60)
+
+    def close(self):
+        pass
+
+
+@pytest.mark.parametrize("interruption", ["overdue", "dropped", "deposed", "closed"])
+def test_a_run_of_launches_stops_with_the_one_under_way(interruption):
+    backend, term = Held(), [1]
+    backend.settings = SimpleNamespace(timeout=60)
+
+    async def run():
+        actor = Actor(backend, lambda: term[0])
+        actor.refresh()
+        await actor.source.task
+        if interruption == "overdue":
+            backend.settings.timeout = -1  # the actor allows two seconds more
+        actor.act([Launch(Pilot(str(n), Group("b", "f", Shape(n))), None) for n in range(5)], [])
+        backend.go.release(2)
+        while actor.launches < 2 or len(backend.tried) < 3:
+            await asyncio.sleep(0.01)
+        if interruption == "overdue":
+            await actor.finish()
+        elif interruption == "dropped":
+            actor.drop_unsent()
+        elif interruption == "deposed":
+            term[0] = None
+        else:
+            await actor.close()
+        backend.go.release(3)
+        await asyncio.to_thread(backend.thread.join)
+        if interruption != "closed":
+            await actor.finish()
+            assert [pilot.name for pilot in actor.launching()] == ["0", "1", "2"]
+
+    asyncio.run(run())
+    assert backend.tried == [0, 1, 2]
