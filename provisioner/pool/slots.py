@@ -22,7 +22,7 @@ SIZE_AND_CLOCK = frozenset(
 _NAMES = (slot_names.NAME, slot_names.LEGACY_NAME)
 _STATE = [
     *(*_NAMES, slot_names.RETIRES, slot_names.DIES),
-    *("State", "PartitionableSlot", "NumDynamicSlots", "JobStarts", "DaemonStartTime"),
+    *("State", "PartitionableSlot", "NumDynamicSlots", "NumDynamicSlotsTime", "JobStarts", "DaemonStartTime"),
     *("ChildEnteredCurrentState", *_RESOURCES, *(f"child{name}" for name in _RESOURCES)),
 ]
 
@@ -129,6 +129,7 @@ def _slot(lines: dict[str, str], ad: SlotAd) -> Slot:
         ads.number(lines.get(slot_names.RETIRES.lower()), float("inf")),
         ads.number(lines.get(slot_names.DIES.lower()), float("inf")),
         _claims(lines) if running else (),
+        ads.number(lines.get("numdynamicslotstime")),
     )
 
 
