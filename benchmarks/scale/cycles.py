@@ -6,6 +6,7 @@ import statistics
 from benchmarks.scale import load
 from benchmarks.scale.results import Figures, Results, measure
 from lab.host import LabError
+from lab.pool import Schedd
 from lab.sandbox import Sandbox
 
 JOBS, CLASSES, PILOTS = 100_000, 200, 10_000
@@ -42,9 +43,10 @@ class Cycles:
             raise LabError(f"it should have seen {jobs} jobs and {self.pilots} pilots")
         return figures
 
-    def _ours(self, title: str, schedd: str, jobs: int, what: str = "steady") -> Figures:
-        self.service.configure({"pool": {"schedds": schedd}})
-        return self._checked(title, measure("ours", what, self.service.settings_file, *self.advertise), jobs)
+    def _ours(self, title: str, schedd: Schedd, jobs: int, what: str = "steady") -> Figures:
+        self.service.configure({"pool": {"schedds": schedd.name}})
+        figures = measure("ours", what, self.service.settings_file, schedd.folder, *self.advertise)
+        return self._checked(title, figures, jobs)
 
     def _against_baseline(self) -> Figures:
         self.tokens.mkdir()
@@ -53,10 +55,16 @@ class Cycles:
         runs = [measure("baseline", *arguments) for _ in range(BASELINE_RUNS)]
         medians = {key: statistics.median(run[key] for run in runs) for key in runs[0]}
         baseline = self._checked("baseline", medians, self.jobs)
-        ours = self._ours("ours", self.pool.schedd.name, self.jobs, "compared")
+        ours = self._ours("ours", self.pool.schedd, self.jobs, "compared")
         target = self.results.target
-        target("times faster than the baseline, wall", baseline["wall"] / ours["wall"], least=20)
-        target("the same, while the schedd rests", baseline["wall"] / ours["resting"], least=20)
+        target(
+            "times faster than the baseline, grouping the whole queue",
+            baseline["wall"] / ours["wall"],
+            least=20,
+        )
+        target("the same, grouping only new jobs", baseline["wall"] / ours["resting"], least=20)
+        target("the same, as the mean of both kinds", baseline["wall"] / ours["mean"], least=20)
+        target("cycles that missed new jobs", ours["unseen"], most=0)
         target("times faster than the baseline, CPU", baseline["cpu"] / ours["cpu"], least=20)
         target("times the bare queries", ours["over_bare"], most=2)
         target("times less memory than the baseline", baseline["memory"] / ours["memory"], least=3)
@@ -66,7 +74,7 @@ class Cycles:
     def _on_new_schedd(self, title: str, classes: int) -> Figures:
         schedd = self.pool.add_schedd(f"classes{classes}")
         load.submit(schedd, self.jobs, classes)
-        figures = self._ours(title, schedd.name, self.jobs)
+        figures = self._ours(title, schedd, self.jobs)
         schedd.stop("schedd")
         return figures
 

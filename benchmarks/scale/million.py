@@ -18,7 +18,7 @@ def million(sandbox: Sandbox, results: Results, size: float) -> None:
     found = []
     for schedd, jobs in queues.items():
         service.configure({"pool": {"schedds": schedd.name, "timeout": "2m"}})
-        found.append(measure("ours", "steady", service.settings_file, "true"))
+        found.append(measure("ours", "steady", service.settings_file, schedd.folder, "true"))
         results.show("no pilots", found[-1])
         if found[-1]["jobs"] != jobs:
             raise LabError(f"it should have seen {jobs} jobs")

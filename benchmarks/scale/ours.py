@@ -12,15 +12,19 @@ from unittest.mock import patch
 
 from benchmarks import processes
 from benchmarks.scale import bare
+from benchmarks.scale.load import submit
 from lab import host
+from lab.pool import Schedd
 from provisioner.config.loading import load
 from provisioner.pool.workers import Workers
-from provisioner.service import http, journal, pool_reader
+from provisioner.service import http, journal, pacing, pool_reader
 from provisioner.service.cycle import Cycle
 from provisioner.service.daemon import Daemon
 
 Figures = dict[str, float]
 SLOW = 15  # seconds; such cycles are repeated less often
+POLL = 15  # the default interval
+ARRIVALS = 200  # new jobs before each cycle of `_polled`
 
 
 def _family() -> list[int]:
@@ -38,10 +42,10 @@ async def _cycle(daemon: Daemon) -> Cycle:
 
 
 async def _timed(daemon: Daemon, share: float = math.inf) -> tuple[float, float]:
-    """Wall and CPU time. Unless it is given a share, the schedd is read even if it is due a rest."""
-    host.run(*sys.argv[3:])  # the slot updates that would have come since the last cycle
+    """Wall and CPU time. Unless it is given a share, the whole queue is read even if a rest is due."""
+    host.run(*sys.argv[4:])  # the slot updates that would have come since the last cycle
     cpu, began = sum(map(processes.cpu_seconds, _family())), time.monotonic()
-    with patch.object(pool_reader, "SCHEDD_SHARE", share):
+    with patch.object(pacing, "SCHEDD_SHARE", share):
         await _cycle(daemon)
     return time.monotonic() - began, sum(map(processes.cpu_seconds, _family())) - cpu
 
@@ -73,24 +77,56 @@ async def compared(daemon: Daemon) -> Figures:
     arguments = (pool.settings.collectors[0], location, pool.question, pool._asked)
     pairs = [(await workers.call(60, bare.queries, *arguments), (await _timed(daemon))[0]) for _ in range(7)]
     await workers.close()
-    [last] = pool.queues()
-    walls = []
-    while (queue := pool.queues()[0]).read_at == last.read_at:
-        await asyncio.sleep(1)
-        walls.append((await _timed(daemon, pool_reader.SCHEDD_SHARE))[0])
-    return figures | {
+    figures |= {
         "bare": statistics.median(floor for floor, _ in pairs),
         "over_bare": statistics.median(ours / floor for floor, ours in pairs),
-        "resting": statistics.median(walls),  # a cycle that leaves the schedd alone
-        "share": last.took / (queue.read_at - last.read_at),
+        "share": await _share(daemon),
+    }
+    return figures | await _polled(daemon)
+
+
+async def _share(daemon: Daemon) -> float:
+    """From one whole reading to the next, with a poll so short that only the rests hold us back."""
+    pool = daemon.provisioner.pool
+    [first] = readings = list(pool.queues())
+    while (last := pool.queues()[0]).read_at == first.read_at:
+        if last is not readings[-1]:
+            readings.append(last)
+        await asyncio.sleep(1)
+        await _timed(daemon, pacing.SCHEDD_SHARE)
+    return sum(each.took for each in readings) / (last.read_at - first.read_at)
+
+
+async def _polled(daemon: Daemon) -> Figures:
+    """Cycles as the service runs them, through two rests. Jobs arrive before each, and none leaves."""
+    pool, schedd = daemon.provisioner.pool, Schedd(Path(sys.argv[3]))
+    resting: list[float] = []
+    whole: list[float] = []
+    unseen, jobs = 0, sum(each.count for each in pool.queues()[0].classes)
+    while len(whole) < 2:
+        due, [before] = time.monotonic() + POLL, pool.queues()
+        submit(schedd, ARRIVALS, ARRIVALS)
+        jobs += ARRIVALS
+        await asyncio.sleep(due - time.monotonic())
+        wall, _ = await _timed(daemon, pacing.SCHEDD_SHARE)
+        [queue] = pool.queues()
+        (resting if queue.read_at == before.read_at else whole).append(wall)
+        unseen += sum(each.count for each in queue.classes) != jobs
+    return {
+        "resting": statistics.median(resting or whole),  # a short queue needs no rest
+        "mean": statistics.mean(resting + whole),
+        "cycles": len(resting + whole),
+        "unseen": unseen,
     }
 
 
 async def launching(daemon: Daemon) -> Figures:
     """The time from a plan to the last reply."""
+    cpu = time.process_time()
     cycle = await _cycle(daemon)
     [actor] = daemon.provisioner.actors.values()
-    return {"wall": time.time() - cycle.snapshot.now, "pilots": actor.launches}
+    wall, cpu = time.time() - cycle.snapshot.now, time.process_time() - cpu
+    return {"wall": wall, "cpu": cpu, "pilots": actor.launches}
 
 
 async def main(what: str, path: Path) -> None:

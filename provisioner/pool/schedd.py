@@ -1,9 +1,10 @@
 """Queries to one schedd, which groups its jobs itself. Runs in a worker."""
 
+import re
 import time
 from collections import Counter
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import classad2
 import htcondor2
@@ -25,9 +26,13 @@ _MATCHING = (
 )
 # Only the jobs of a factory have the first, so that only they are split by it.
 _FACTORY = "JobMaterializeDigestFile"
-_BOOKKEEPING = frozenset({"jobcount", "jobids", "autoclusterid", "servertime", "mytype", "targettype", "id"})
+# The schedd writes these into a grouped ad, over any attribute of the same name that its jobs have.
+_OVERWRITTEN = ("id", "jobcount", "jobids")
+_NAMES_OVERWRITTEN = re.compile(rf"\b({'|'.join(_OVERWRITTEN)})\b", re.IGNORECASE)
+_BOOKKEEPING = frozenset({*_OVERWRITTEN, "autoclusterid", "servertime", "mytype", "targettype"})
 # These differ from job to job, and matter only through the size, which back-off looks at anyway.
 _USAGE = frozenset({"diskusage", "imagesize", "memoryusage", "residentsetsize", "transferinputsizemb"})
+_NO_LATER = 2**31 - 1  # the last cluster there can be
 _SIZES = _USAGE | {"requestmemory", "requestdisk"}
 
 
@@ -45,7 +50,15 @@ class Question:
         return sorted({name.lower(): name for name in names}.values())
 
 
+@dataclass(frozen=True)
+class Reading:
+    queue: Queue
+    last_cluster: int  # no job of a later cluster is in the queue
+
+
 def _query(schedd: Schedd, constraint: str, projection: list[str], option: str, limit: int = -1) -> list[Any]:
+    if option == "GroupBy" and _NAMES_OVERWRITTEN.search(constraint):  # it must not judge the grouped ads
+        constraint = f"{' && '.join(f'{name} isnt undefined' for name in _OVERWRITTEN)} || ({constraint})"
     opts = getattr(htcondor2.QueryOpt, option)
     location = classad2.ClassAd(schedd.ad)
     try:
@@ -54,45 +67,85 @@ def _query(schedd: Schedd, constraint: str, projection: list[str], option: str, 
         raise diagnosed(error, ads.string(location, "MyAddress")) from None
 
 
-def read_queue(schedd: Schedd, question: Question) -> Queue:
+def read_queue(schedd: Schedd, question: Question, after: int = 0, most: int = MOST_CLASSES) -> Reading:
+    """The jobs of the clusters `after` one. Passing over the others costs the schedd very little."""
     read_at, began = time.time(), time.monotonic()
-    constraint = all_of(IDLE, question.job_filter)
-    groups = _groups(schedd, constraint, question, MOST_CLASSES)
+    later = f"ClusterId is undefined || ClusterId > {after}" if after else None  # a grouped ad has none
+    constraint = all_of(later, IDLE, question.job_filter)
+    groups = _groups(schedd, constraint, question, most)
     if question.waits and groups:
         groups = _with_waits(groups, schedd, constraint, question)
-    if any(factory for _, factory in groups):
+    if any(group.factory for group in groups):
         groups = _with_unmaterialized(groups, schedd)
-    classes = [job_class for job_class, _ in groups]
-    if len(classes) >= MOST_CLASSES:
+    classes = [group.job_class for group in groups]
+    if len(classes) >= most:
         classes += _the_rest(schedd, constraint, question, sum(job_class.count for job_class in classes))
-    return Queue(
+    queue = Queue(
         schedd.name, read_at, tuple(classes), headroom=_headroom(schedd), took=time.monotonic() - began
     )
+    return Reading(queue, max((group.last_cluster for group in groups), default=after))
 
 
-_Groups = list[tuple[JobClass, str]]  # each with its factory, if it has one
+class _Group(NamedTuple):
+    job_class: JobClass
+    factory: str  # if it has one
+    last_cluster: int
+
+
 _seen: dict[object, JobClass] = {}
 
 
-def _groups(schedd: Schedd, constraint: str, question: Question, limit: int) -> _Groups:
+def _groups(schedd: Schedd, constraint: str, question: Question, limit: int) -> list[_Group]:
     if len(_seen) > 2 * MOST_CLASSES:
         _seen.clear()
+    projection = question.projection
+    found = [(ad, ads.lines(ad)) for ad in _query(schedd, constraint, projection, "GroupBy", limit)]
+    own = _overwritten(schedd, projection, [lines for _, lines in found])
     groups = []
-    for ad in _query(schedd, constraint, question.projection, "GroupBy", limit):
-        lines = ads.lines(ad)
+    for ad, lines in found:
         count, factory = int(ads.number(lines.get("jobcount"))), lines.pop(_FACTORY.lower(), "")
+        first_job, last_job = _first_and_last(lines)
         content = tuple(item for item in lines.items() if item[0] not in _BOOKKEEPING)
+        content += own.get(first_job) or ()
         if content not in _seen:
             _seen[content] = _job_class(ad, dict(content))
         job_class = _seen[content]
-        first_job = lines.get("jobids", "").strip('"').partition(" ")[0]
         blocked = job_class.blocked
+        if own.get(first_job, ()) is None:
+            blocked = ("not_evaluated", f"job {first_job} left the queue while it was being read")
         if schedd.submitters is not None and job_class.submitter.lower() not in schedd.submitters:
             blocked = ("not_flocking", f"{schedd.name} is not flocking {job_class.submitter}'s jobs here now")
         if count > 0:
-            found = replace(job_class, count=count, schedd=schedd.name, first_job=first_job, blocked=blocked)
-            groups.append((found, factory))
+            each = replace(job_class, count=count, schedd=schedd.name, first_job=first_job, blocked=blocked)
+            groups.append(_Group(each, factory, int(ads.number(last_job.partition(".")[0], _NO_LATER))))
     return groups
+
+
+def _first_and_last(lines: dict[str, str]) -> tuple[str, str]:
+    ids = lines.get("jobids", "").strip('"').split(" ")
+    return ids[0], ids[-1]
+
+
+def _overwritten(
+    schedd: Schedd, projection: list[str], groups: list[dict[str, str]]
+) -> dict[str, tuple[tuple[str, str], ...] | None]:
+    """What the grouping hid and an expression may read, from each group's first job. None if that is gone."""
+    ours = " ".join(projection)
+    named: dict[str, set[str]] = {}
+    for lines in groups:
+        names = _NAMES_OVERWRITTEN.findall(" ".join([ours, *lines.values()]).lower())
+        if names and re.fullmatch(r"\d+\.\d+", job := _first_and_last(lines)[0]):
+            named[job] = set(names)
+    found: dict[str, tuple[tuple[str, str], ...] | None] = dict.fromkeys(named)
+    if named:
+        # Unlike a list, a record takes no longer to search as it grows.
+        record = "; ".join(f"j{job.replace('.', '_')} = true" for job in named)
+        firsts = f'[{record}][strcat("j", ClusterId, "_", ProcId)] =?= true'
+        for ad in _query(schedd, firsts, ["ClusterId", "ProcId", *_OVERWRITTEN], "Default"):
+            lines = ads.lines(ad)
+            job = f"{lines['clusterid']}.{lines['procid']}"
+            found[job] = tuple((name, lines[name]) for name in sorted(named[job] & lines.keys()))
+    return found
 
 
 def _job_class(ad: ads.ClassAd, attributes: dict[str, str]) -> JobClass:
@@ -106,20 +159,20 @@ def _job_class(ad: ads.ClassAd, attributes: dict[str, str]) -> JobClass:
     return JobClass(key, 0, ad=text, submitter=submitter, slot_attributes=asked)
 
 
-def _with_waits(groups: _Groups, schedd: Schedd, constraint: str, question: Question) -> _Groups:
+def _with_waits(groups: list[_Group], schedd: Schedd, constraint: str, question: Question) -> list[_Group]:
     counts = {}
     for wait in question.waits:
         # Grouping by the time would split every class. The grouped ad lacks it, and so passes.
         aged = f"EnteredCurrentStatus is undefined || EnteredCurrentStatus <= time() - {wait:.0f}"
         found = _groups(schedd, all_of(constraint, aged), question, MOST_CLASSES)
-        counts[wait] = {(job_class.ad, factory): job_class.count for job_class, factory in found}
+        counts[wait] = {(job_class.ad, factory): job_class.count for job_class, factory, _ in found}
     return [
-        (replace(each, waited={wait: counts[wait].get((each.ad, factory), 0) for wait in counts}), factory)
-        for each, factory in groups
+        _Group(replace(each, waited={w: counts[w].get((each.ad, factory), 0) for w in counts}), factory, last)
+        for each, factory, last in groups
     ]
 
 
-def _with_unmaterialized(groups: _Groups, schedd: Schedd) -> _Groups:
+def _with_unmaterialized(groups: list[_Group], schedd: Schedd) -> list[_Group]:
     names = [_FACTORY, "TotalSubmitProcs", *(f"JobMaterialize{n}" for n in ("NextProcId", "Limit", "Paused"))]
     coming = {}
     for ad in _query(schedd, f"ProcId is undefined && {_FACTORY} isnt undefined", names, "IncludeClusterAd"):
@@ -129,11 +182,13 @@ def _with_unmaterialized(groups: _Groups, schedd: Schedd) -> _Groups:
         if not paused and not 0 < limit < total:
             coming[lines.get(_FACTORY.lower())] = max(0, int(total - made))
     idle: Counter[str] = Counter()
-    for each, factory in groups:
+    for each, factory, _ in groups:
         idle[factory] += each.count
     return [
-        (replace(each, unmaterialized=coming.get(factory, 0) * each.count // idle[factory]), factory)
-        for each, factory in groups
+        _Group(
+            replace(each, unmaterialized=coming.get(factory, 0) * each.count // idle[factory]), factory, last
+        )
+        for each, factory, last in groups
     ]
 
 
@@ -173,4 +228,4 @@ def find_job(schedd: Schedd, question: Question, cluster: int, proc: int) -> Job
     only = f"ClusterId is undefined || ProcId is undefined || ({this})"
     groups = _groups(schedd, all_of(IDLE, question.job_filter, only), question, 1)
     note = ads.string(found[0], names[2] if status == 5 else names[3]).strip()
-    return Job(status, universe, note, groups[0][0] if groups else None)
+    return Job(status, universe, note, groups[0].job_class if groups else None)

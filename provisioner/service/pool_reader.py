@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import re
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import replace
 from functools import partial
 
@@ -16,13 +16,11 @@ from provisioner.pool.access import Access
 from provisioner.pool.collector import Listing, Schedd
 from provisioner.pool.schedd import Job, Question
 from provisioner.pool.workers import Workers
+from provisioner.service.pacing import Pace
 from provisioner.service.sources import Source, SourceState, cancel, wait_for
 
 DEMAND_EXPIRES = 600  # an unread schedd's last demand stands for this long
 NEGOTIATOR_INTERVAL = 60
-SCHEDD_SHARE = 0.05  # of a schedd's time, which our queries may take
-QUICK_QUERY = 0.25  # below this, the time is the network's more than the schedd's
-LONGEST_REST = 300
 MOST_ASKED = 300  # slot attributes
 
 
@@ -39,7 +37,7 @@ class PoolReader:
         self._collectors = [Source[Listing]("collector", name) for name in dict.fromkeys(settings.collectors)]
         self._failed_at: dict[str, float] = {}
         self._adless_since: dict[str, float] = {}
-        self._took: dict[str, list[float]] = {}  # the latest readings of each schedd
+        self._paces: dict[str, Pace] = defaultdict(Pace)
         self._negotiator = Source[tuple[float | None]]("negotiator", "")
         self._negotiator_due = 0.0
         self._schedds: dict[str, Schedd] = {}
@@ -60,8 +58,12 @@ class PoolReader:
         await self._read_collectors(legacy, patience)
         self._choose_schedds()
         for name, source in self._queues.items():
-            if name in self._schedds and (not source.ok or source.age >= self._rest(name)):
+            if name not in self._schedds:
+                continue
+            if not (source.ok and self._paces[name].is_resting()):
                 source.refresh(partial(self._read_queue, self._schedds[name], source.error is not None))
+            elif arrivals := self._paces[name].arrivals():
+                source.refresh(partial(self._read_arrivals, self._schedds[name], *arrivals))
         await wait_for([*self._queues.values(), self._negotiator], patience)
         popular = Counter(name for q in self.queues() for each in q.classes for name in each.slot_attributes)
         wanted = asked | {name for name, _ in popular.most_common(MOST_ASKED)}
@@ -70,11 +72,6 @@ class PoolReader:
             self._asked = wanted | (self._asked if len(self._asked) < MOST_ASKED else frozenset())
             if self.view().slots:
                 await self._read_collectors(legacy, patience)
-
-    def _rest(self, name: str) -> float:
-        """How long a slow schedd is left alone. One stall does not make it slow."""
-        took = self._took.get(name, [])
-        return min(min(took) / SCHEDD_SHARE, LONGEST_REST) if len(took) > 1 and min(took) > QUICK_QUERY else 0
 
     async def _read_collectors(self, legacy: bool, patience: float | None) -> None:
         for source in self._collectors:
@@ -108,9 +105,14 @@ class PoolReader:
 
     async def _read_queue(self, location: Schedd, failing: bool) -> Queue:
         async with self._failing_lanes if failing else contextlib.nullcontext(), self._lanes:
-            queue = await self.workers.call(self.settings.timeout, schedd.read_queue, location, self.question)
-        self._took[location.name] = [*self._took.get(location.name, [])[-2:], queue.took]
-        return queue
+            found = await self.workers.call(self.settings.timeout, schedd.read_queue, location, self.question)
+        return self._paces[location.name].take_whole(found)
+
+    async def _read_arrivals(self, location: Schedd, after: int, most: int) -> Queue:
+        async with self._lanes:
+            arguments = (location, self.question, after, most)
+            found = await self.workers.call(self.settings.timeout, schedd.read_queue, *arguments)
+        return self._paces[location.name].take_arrivals(found)
 
     def _listings(self) -> list[Listing]:
         return [source.value for source in self._collectors if source.ok and source.value]
@@ -131,7 +133,7 @@ class PoolReader:
                 source.error = "the collector no longer lists it"
                 if source.age > DEMAND_EXPIRES or not (source.value and source.value.classes):
                     del self._queues[name]
-                    self._took.pop(name, None)
+                    self._paces.pop(name, None)
 
     def _is_chosen(self, each: Schedd) -> bool:
         pool = self.settings

@@ -1,0 +1,56 @@
+"""A slow schedd's share of time, on a made-up clock."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from provisioner.model import JobClass, Queue
+from provisioner.pool.schedd import MOST_CLASSES, Reading
+from provisioner.service import pacing
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(pacing, "time", clock)
+    return clock
+
+
+def reading(*classes, took=0.0, read_at=0):
+    return Reading(Queue("ap", read_at, classes, took=took), 7)
+
+
+@pytest.mark.parametrize("poll", [1, 15])
+@pytest.mark.parametrize("arrivals", [0.06, 0.5, 2])
+def test_looking_for_new_jobs_comes_out_of_the_same_share(clock, poll, arrivals):
+    pace, busy, whole = pacing.Pace(), 0, 0
+    while clock.now < 36000:
+        took = 0
+        if not pace.is_resting():
+            clock.now += (took := 2)
+            whole += 1
+            pace.take_whole(reading(took=took))
+        elif pace.arrivals():
+            clock.now += (took := arrivals)
+            pace.take_arrivals(reading(took=took))
+        busy += took
+        clock.now += poll
+    assert 0.03 < busy / clock.now <= 0.05
+    assert busy > 2 * whole
+    assert clock.now / whole < 100
+
+
+def test_arrivals_join_their_class_and_replace_the_last_ones(clock):
+    pace = pacing.Pace()
+    pace.take_whole(reading(JobClass("a", 5, first_job="1.0", waited={60: 4}), read_at=1))
+    new = JobClass("a", 2, first_job="8.0", waited={60: 1}, unmaterialized=3), JobClass("b", 1)
+    for _ in range(2):
+        queue = pace.take_arrivals(reading(*new, read_at=2))
+    assert queue.classes == (JobClass("a", 7, first_job="1.0", waited={60: 5}, unmaterialized=3), new[1])
+    assert (queue.read_at, pace.arrivals()) == (1, (7, MOST_CLASSES - 1))
+
+
+def test_nothing_is_added_to_a_reading_that_was_cut_short(clock):
+    pace = pacing.Pace()
+    pace.take_whole(reading(*[JobClass("a", 1)] * MOST_CLASSES))
+    assert pace.arrivals() is None
