@@ -5,6 +5,9 @@ from bisect import bisect_left
 from provisioner.model import Shape
 
 FLOOR = Shape(cpus=1, memory_mib=1024, disk_mib=1024, gpus=0)
+# Small jobs would keep a large pilot alive and mostly empty. So whenever it falls empty, it waits for at most
+# this many seconds for another job of its own shape.
+RESERVED_AGAIN = 120
 
 # 1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32...: no step adds more than a third to a request.
 _RUNGS = sorted({(quarters << power) // 4 for power in range(62) for quarters in (4, 5, 6)})

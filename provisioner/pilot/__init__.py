@@ -24,8 +24,8 @@ def program(
 ) -> Program:
     """How to run one pilot.
 
-    Until its first claim, or half its idle limit, it takes only jobs that ask for more than `reserve_above`
-    in each dimension that is not 0. Until its first job, it does not leave for idleness within `wait`.
+    While it is reserved (docs/pilot.md), it takes only jobs that ask for more than `reserve_above` in each
+    dimension that is not 0. Until its first job, it does not leave for idleness within `wait`.
     """
     order = Order(settings.policy(flavor.id).pilot, pilot, idle_timeout, reserve_above, wait)
     build = native.program if order.settings.profile == "native" else stock.program

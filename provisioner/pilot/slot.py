@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from provisioner import slot_names
+from provisioner import sizes, slot_names
 from provisioner.config.pilot import PilotSettings
 from provisioner.config.settings import Settings
 from provisioner.expressions import about_target, all_of, literal, one_line
@@ -79,9 +79,11 @@ class Order:
             above = (f"{request} > {least}" for request, least in zip(requests, bounds, strict=True) if least)
             attributes[slot_names.OWN_SHAPE] = " && ".join(above) or "true"
             # False on a dynamic slot, against which a request that depends on the slot may come out smaller.
+            first = math.ceil(self.idle_timeout / 2)
             attributes[slot_names.RESERVED] = (
-                "MY.PartitionableSlot =?= true && (MY.NumDynamicSlots ?: 0) == 0 && (MY.JobStarts ?: 0) == 0"
-                f" && time() < MY.{slot_names.START_TIME} + {math.ceil(self.idle_timeout / 2)}"
+                "MY.PartitionableSlot =?= true && (MY.NumDynamicSlots ?: 0) == 0 && time() < ifThenElse("
+                f"(MY.JobStarts ?: 0) == 0, MY.{slot_names.START_TIME} + {first},"
+                f" (MY.NumDynamicSlotsTime ?: 0) + {min(first, sizes.RESERVED_AGAIN)})"
             )
         return attributes
 

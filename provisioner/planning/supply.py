@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import product
 from typing import NamedTuple
 
+from provisioner import sizes
 from provisioner.config.settings import Settings
 from provisioner.model import FlavorId, Group, Pilot, Purpose, Shape, Slot, Snapshot, State, Verdict
 from provisioner.planning.demand import Demand, Option
@@ -13,6 +14,7 @@ from provisioner.planning.evidence import Evidence, Live
 from provisioner.planning.results import Why
 
 CLAIM_TO_START = 2  # seconds for which a job may still read idle once its slot reads claimed
+SLOW_START = 15  # likewise, if the slot shows that a job has yet to start
 
 
 class _Kind(NamedTuple):
@@ -72,9 +74,11 @@ class Supply:
         rooms = (
             [_Room(live, slot.free)] if slot.free.cpus and slot.free.memory_mib and now < slot.retires else []
         )
-        for at, size in slot.claims:
-            if self._oldest_read - CLAIM_TO_START < at < now + 60:
-                rooms.append(_Room(live, size, at + CLAIM_TO_START))
+        unstarted = slot.running - slot.jobs_started
+        for index, (at, size) in enumerate(sorted(slot.claims, reverse=True)):
+            started = at + (SLOW_START if index < unstarted else CLAIM_TO_START)
+            if self._oldest_read < started and at < now + 60:
+                rooms.append(_Room(live, size, started))
         return rooms
 
     def _stage(self, live: Live) -> str:
@@ -97,10 +101,14 @@ class Supply:
         return policy.backend.withdraw and (policy.paused or pilot.revision not in ("", policy.revision))
 
     def _is_reserved(self, live: Live, seconds: float) -> bool:
-        pilot = live.pilot
-        if live.claimed or pilot.inherited or pilot.purpose is Purpose.SPARE:
+        pilot, slot = live.pilot, live.slot
+        if pilot.inherited or pilot.purpose is Purpose.SPARE:
             return False
-        return not (live.slot and pilot.started) or self._snapshot.now - pilot.started < seconds
+        if not (slot and pilot.started):
+            return True
+        if not live.claimed:
+            return self._snapshot.now - pilot.started < seconds
+        return not slot.running and self._snapshot.now - slot.changed < min(seconds, sizes.RESERVED_AGAIN)
 
     def subtract(self, demands: Sequence[Demand]) -> None:
         """Earlier demands choose first."""

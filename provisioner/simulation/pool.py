@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from provisioner import sizes
 from provisioner.model import GpuModel, Pilot, Shape
 from provisioner.simulation.clock import Clock
 from provisioner.simulation.scenario import Job, Kind, Scenario
@@ -136,7 +137,8 @@ class Pool:
             return False
         if terms.only is not None:
             return kind in terms.only and not worker.running
-        if terms.reserve_above and not worker.jobs_run and now < worker.idle_since + terms.idle_timeout / 2:
+        reserved_for = min(terms.idle_timeout / 2, sizes.RESERVED_AGAIN if worker.jobs_run else math.inf)
+        if terms.reserve_above and not worker.running and now < worker.idle_since + reserved_for:
             return all(size > low for size, low in zip(kind.need, terms.reserve_above, strict=True) if low)
         return True
 

@@ -126,6 +126,13 @@ def test_reservation_lapses(pilots, pool):
     assert pilots.completed(small)["JobStartDate"] >= began + 10
 
 
+def test_a_pilot_that_falls_empty_is_reserved_again(pilots, pool):
+    pilots.launch("large", above=Shape(0, 384, 0), idle=40, wait=600)
+    own = pilots.completed(pool.submit(job("true", request_memory=385)))
+    wait_for(lambda: pilots.slot("large")["NumDynamicSlots"] == 0, "the claim to end")
+    assert pilots.completed(pool.submit(job("true")))["JobStartDate"] >= own["CompletionDate"] + 20
+
+
 def test_container_jobs(pilots, pool, namespace, sandbox):
     namespace.enforce("privileged")
     pilots.launch("denied", pilot={"containers": "auto"}, change=lambda _: {"containers": False})

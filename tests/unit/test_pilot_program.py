@@ -116,6 +116,9 @@ def test_reservation():
         ("PartitionableSlot", "undefined"),
     ):
         assert starts(load(), **dict([*slot.items(), lapse]))
+    for empty_for, reserved in ((0, True), (121, False)):
+        used = {"JobStarts": 1, "NumDynamicSlotsTime": int(time.time()) - empty_for}
+        assert starts(load(), **slot | used) is not reserved
     assert config(told())["SLOT1_PilotReserved"] == "false"
 
 
