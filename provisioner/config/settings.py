@@ -83,7 +83,7 @@ class ScalingSettings(Table):
     """The first pause after failures. Each failed probe doubles it."""
     max_pause: Annotated[Duration, Field(gt=0)] = 3600
     """The longest pause; also how long a node is avoided, and a learned no stands."""
-    max_failure_pause: Annotated[Duration, Field(gt=0)] = 600
+    max_failure_pause: Annotated[Duration, Field(gt=0)] = 120
     """The longest pause after pilots that fail. Their probes cost little, and find a mended image soon."""
     keep_failures: Count = 5
     """Failed pilots that are kept on the backend, in each group, to be read."""

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from provisioner.config.settings import ScalingSettings
 from provisioner.model import FAILURES, Cause, Fit, FlavorId, Group, Hold, Pilot, Purpose, Snapshot, Verdict
-from provisioner.planning.evidence import Evidence, Scope, Strike
+from provisioner.planning.evidence import Evidence, Scope, Strike, Wait
 from provisioner.planning.states import collector_was_there
 
 FAILURES_TO_PAUSE = 3
@@ -47,8 +47,7 @@ def _succeed(
         latest[flavor] = latest[group] = good[-1][0].created
     for pilot, claimed in good:
         # A job of another class may have taken the pilot, which says nothing for this one.
-        wait = evidence.waits.get(pilot.job_class)
-        if claimed and (wait is None or wait.moved >= pilot.created):
+        if claimed and _has_moved(evidence.waits.get(pilot.job_class), pilot):
             latest[group, pilot.job_class] = pilot.created
     # A group's paused classes share one probe, which clears whichever of them has moved since.
     if probes := [pilot.created for pilot, claimed in good if claimed and pilot.purpose is Purpose.PROBE]:
@@ -58,6 +57,14 @@ def _succeed(
     for scope, created in latest.items():
         if created > successes.get(scope, -1):
             successes[scope] = created
+
+
+def _has_moved(wait: Wait | None, pilot: Pilot) -> bool:
+    """Whether jobs of the class that a pilot was started for have left the queue since."""
+    if wait is None:
+        return True
+    seen_to_move = wait.moved > wait.since
+    return wait.moved >= pilot.created and (seen_to_move or pilot.first_job not in wait.first_jobs)
 
 
 def _strike(pilot: Pilot, snapshot: Snapshot, evidence: Evidence) -> Strike | None:
@@ -141,6 +148,9 @@ class Pauses:
         pause = min(longest, first * 2 ** min(probes, 30))
         reason = "pilots_failing" if last.failed else "pilots_unclaimed"
         return Hold(reason, f"pilot {last.pilot.name}: {last.detail}", last.at + pause)
+
+    def has_left_unclaimed(self, group: Group) -> bool:
+        return group in self._unclaimed
 
     def on(self, group: Group, job_class: str, fit: Fit | None) -> tuple[Scope, Hold] | None:
         """The widest pause that applies."""

@@ -17,6 +17,7 @@ class Live(NamedTuple):
     problem: str = ""  # it is stuck, or has not registered in time
     listed: bool = True  # False while only its launch is known
     missing_since: float | None = None  # from the collector
+    claimed_at: float = 0  # when it was first seen claimed
 
 
 class Strike(NamedTuple):

@@ -2,18 +2,20 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from provisioner.config.settings import Settings
 from provisioner.model import Fit, FlavorId, Group, Hold, Purpose, Snapshot, State, Verdict
 from provisioner.planning import pace
 from provisioner.planning.backoff import Pauses
 from provisioner.planning.evidence import Evidence, Live, Scope, Work
-from provisioner.planning.results import Why
+from provisioner.planning.results import GroupPlan, Why
 from provisioner.planning.sharing import Limit
 from provisioner.planning.supply import Supply
 
 GROWTH = 4  # unclaimed pilots that each busy one earns
+LEAP = 40  # times `first_burst`: the unclaimed CPUs that a job class earns by having run
+CPUS_PER_GPU = 8  # what a GPU weighs in that
 
 
 class Limits:
@@ -96,27 +98,49 @@ class Limits:
         return Limit(Why("no_match"), int(self.retry_is_due(group.flavor_id) and not pending))
 
     def _trial(self, group: Group, fit: Fit) -> Limit:
+        # A trial that has registered still counts: its ad may not have been fitted yet.
         on_their_way = sum(
-            not live.slot and live.pilot.gpu_models == fit.gpu_models for live in self._unclaimed[group]
+            (not live.slot or live.pilot.purpose is Purpose.TRIAL) and live.pilot.gpu_models == fit.gpu_models
+            for live in self._unclaimed[group]
         )
         left = self._settings.scaling.trial_pilots - on_their_way
         return Limit(Why("trial", fit.detail), left, spills=group in self._supply.slow_groups)
 
-    def ramp(self, group: Group) -> Limit:
+    def ramp(self, group: Group, job_class: str) -> list[Limit]:
         """Rule 4: start on evidence."""
-        burst, flavor = self._settings.scaling.first_burst, group.flavor_id
-        slow = self._supply.slow_groups
-        if flavor not in self._evidence.proven:
-            left, spills = (
-                burst - len(self._unclaimed[flavor]),
-                any(each.flavor_id == flavor for each in slow),
-            )
-            return self._once((flavor, "burst"), lambda: Limit(Why("first_burst"), left, spills))
+        if group.flavor_id not in self._evidence.proven:
+            return [self._once((group.flavor_id, "burst"), lambda: self._first_burst(group.flavor_id))]
+        step = self._once((group, "step"), lambda: self._step(group, 0))
+        leap = self._once((group, "leap"), lambda: self._step(group, self._leap(group)))
+        has_had_jobs = self._snapshot.pool.ok and (group, job_class) in self._evidence.successes
+        # Pilots that left unclaimed, or find no room, show a limit that a leap would run into.
+        limited = self.pauses.has_left_unclaimed(group) or group in self._supply.slow_groups
+        return [leap] if has_had_jobs and not limited else [step, leap]
+
+    def _leap(self, group: Group) -> int:
+        weight = max(1, group.shape.cpus, CPUS_PER_GPU * group.shape.gpus)
+        return LEAP * self._settings.scaling.first_burst // weight
+
+    def _first_burst(self, flavor: FlavorId) -> Limit:
+        left = self._settings.scaling.first_burst - len(self._unclaimed[flavor])
+        return Limit(Why("first_burst"), left, any(g.flavor_id == flavor for g in self._supply.slow_groups))
+
+    def _step(self, group: Group, more: int) -> Limit:
         # An unread collector does not show that pilots still get jobs.
-        members = self._evidence.groups.get(group, ()) if self._snapshot.pool.ok else ()
-        busy = sum(live.state is State.BUSY for live in members)
-        left = burst + GROWTH * busy - len(self._unclaimed[group])
-        return self._once((group, "ramp"), lambda: Limit(Why("ramp"), left, group in slow))
+        earned = GROWTH * self._busy(group) if self._snapshot.pool.ok else 0
+        left = self._settings.scaling.first_burst + earned + more - len(self._unclaimed[group])
+        return Limit(Why("ramp"), left, group in self._supply.slow_groups)
+
+    def awaited(self, groups: Mapping[Group, GroupPlan]) -> Iterator[str]:
+        """The placed pilots of groups that the ramp holds back for want of a first job."""
+        for group, row in groups.items():
+            if row.why and row.why.reason in ("first_burst", "ramp") and not self._busy(group):
+                yield from (
+                    live.pilot.name for live in self._unclaimed[group] if live.state is not State.QUEUED
+                )
+
+    def _busy(self, group: Group) -> int:
+        return sum(live.state is State.BUSY for live in self._evidence.groups.get(group, ()))
 
     def needs_a_first(self, group: Group) -> bool:
         """A group with no pilot may always have one."""
@@ -143,4 +167,7 @@ class Limits:
             - under_way
         )
         why = Why("short_jobs", f"jobs take about {pace.run_time(work) or 0:.0f} s")
-        return Limit(why, math.ceil(pilots * more / jobs), spills=group in self._supply.slow_groups)
+        left = math.ceil(pilots * more / jobs)
+        if work.jobs < pace.FEWEST_JOBS:  # so few could be flukes: they stop only what goes beyond a leap
+            left = max(left, self._leap(group) - len(self._evidence.groups.get(group, ())))
+        return Limit(why, left, spills=group in self._supply.slow_groups)

@@ -53,6 +53,7 @@ class _Planner:
             tuple(self._grants),
             tuple(removal.removals(self._snapshot, self._settings, self._evidence, surplus)),
             surplus,
+            frozenset(self._limits.awaited(self._groups)),
         )
 
     def _place_in_line(self, demand: Demand) -> tuple[object, ...]:
@@ -113,17 +114,16 @@ class _Planner:
             if bid.grant.pilot.purpose is not Purpose.PROBE:
                 by_group[bid.group].append(bid)
         for group, some in by_group.items():
-            ramp = self._limits.ramp(group)
             fits = [options[demand].fit for bid in some for demand in bid.jobs]
             jobs = sum(bid.count * sum(bid.jobs.values()) for bid in some)
             pace = self._limits.pace(group, fits, jobs, sum(bid.count for bid in some))
             for bid in some:
                 pilot = bid.grant.pilot
                 paced = pilot.purpose is Purpose.DEMAND and self._limits.has_run(pilot.job_class)
-                bid.limits += [pace, ramp] if paced else [ramp]
+                bid.limits += [pace] * paced + self._limits.ramp(group, pilot.job_class)
             if self._limits.needs_a_first(group) and group not in self._had_a_first:
                 self._had_a_first.add(group)
-                some[0].exempt_from = ramp
+                some[0].exempt_from = some[0].limits[-1]
 
     def _spare_bids(self) -> Iterator[_Bid]:
         for observation in self._snapshot.backends.values():

@@ -24,9 +24,12 @@ def _ends(now: float, spares: Spares) -> Iterator[float]:
     today = datetime.fromtimestamp(now, zone).date()
     for day in (today - timedelta(days=1), today):
         start = datetime.combine(day, spares.start, zone).timestamp()
-        end = datetime.combine(day + timedelta(days=spares.end <= spares.start), spares.end, zone).timestamp()
-        if DAYS[day.weekday()] in spares.days and start <= now < end:
-            yield end
+        end = datetime.combine(day + timedelta(days=spares.end <= spares.start), spares.end, zone)
+        if DAYS[day.weekday()] in spares.days and start <= now < end.timestamp():
+            # Whole days run into one another, and the spares need not leave in between.
+            for _ in DAYS if spares.end == spares.start else ():
+                end += timedelta(days=DAYS[end.weekday()] in spares.days)
+            yield end.timestamp()
 
 
 def _shape(flavor: Flavor, spares: Spares) -> Shape:

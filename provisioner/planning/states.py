@@ -65,7 +65,10 @@ def _live(pilot: Pilot, last: Live | None, snapshot: Snapshot, settings: Setting
         pilot = replace(pilot, started=now)
     retiring = pilot.terminating or now >= slot.retires
     state = State.RETIRING if retiring else State.BUSY if slot.running else State.IDLE
-    return Live(pilot, state, slot, claimed or slot.running > 0 or slot.jobs_started > 0)
+    claimed_at = last.claimed_at if last and claimed else now
+    return Live(
+        pilot, state, slot, claimed or slot.running > 0 or slot.jobs_started > 0, claimed_at=claimed_at
+    )
 
 
 def _problem(pilot: Pilot, now: float, settings: Settings, collector_trusted: bool) -> str:

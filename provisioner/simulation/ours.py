@@ -1,5 +1,6 @@
 """The service, in the model: reads the world into a snapshot, calls `learn` and `plan`, and acts."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -12,6 +13,7 @@ from provisioner.model import Flavor, JobClass, Observation, Pilot, PoolView, Qu
 from provisioner.planning import Evidence, Plan, learn, plan
 from provisioner.planning.results import Grant
 from provisioner.service.cycle import make_backend
+from provisioner.service.daemon import LOOK_INTERVAL
 from provisioner.simulation.matching import Fits, slot_ad
 from provisioner.simulation.pool import Terms, Worker
 from provisioner.simulation.scenario import Kind, Trouble
@@ -31,7 +33,7 @@ def flavors_of(settings: Settings) -> list[Flavor]:
 class Ours:
     def __init__(self, world: World, settings: Settings, *, skip: bool = True) -> None:
         self.world, self.settings = world, settings
-        self.interval = settings.service.poll_interval
+        self.interval, self._due = settings.service.poll_interval, 0.0
         self._flavors = list(world.flavors.values())
         policies = [settings.policy(flavor) for flavor in world.flavors]
         self._skip = skip and not any(policy.flavor.spares for policy in policies)
@@ -51,6 +53,16 @@ class Ours:
         self._sent: dict[str, Pilot] = {}  # and neither seen nor known to have failed
 
     def cycle(self) -> None:
+        """Or, between cycles, a look at the pilots that the plan awaits."""
+        now, workers = self.world.clock.now, self.world.pool.workers
+        if now > self._due - 0.001 or any(
+            workers[name].running for name in self.plan.awaited & workers.keys()
+        ):
+            self._due = now + self.settings.service.poll_interval
+            self._cycle()
+        self.interval = min(self._due - now, LOOK_INTERVAL if self.plan.awaited else math.inf)
+
+    def _cycle(self) -> None:
         world = self.world
         if world.suffers(Trouble.RESTART):
             self._forget()
@@ -122,7 +134,8 @@ class Ours:
             state, last = (worker.jobs_run, len(worker.running)), before.get(worker)
             if not last or last[0] != state:
                 dies = worker.retires + worker.terms.retirement
-                last = state, Slot(slot_ad(worker.gpu), worker.free, state[1], state[0], worker.retires, dies)
+                slot = Slot(slot_ad(worker.gpu), worker.free, state[1], state[0], worker.retires, dies)
+                last = state, slot if worker.running else replace(slot, changed=worker.idle_since)
             self._slots[worker], slots[name] = last, last[1]
         return PoolView(slots, True, self._steady_since, period)
 

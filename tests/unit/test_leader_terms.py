@@ -80,7 +80,8 @@ def test_what_was_planned_in_one_term_is_not_sent_after_it(world):
     assert world.calls == ["sent"]
 
 
-def test_the_lease_is_released_only_after_the_renewal_that_is_under_way(world):
+def test_the_lease_is_released_only_after_the_renewal_that_is_under_way(world, monkeypatch):
+    monkeypatch.setattr(leader, "RESIGN_TIMEOUT", 60)
     asked, answered = threading.Event(), threading.Event()
 
     def slow():

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from provisioner.config.backends import DAYS
 from provisioner.config.loading import validate
 from provisioner.model import (
     Cause,
@@ -111,11 +112,82 @@ def test_an_unproven_flavor_shares_its_first_burst_but_every_group_may_have_one(
 
 def test_each_busy_pilot_earns_four_unless_the_collector_is_unread():
     scene = Scene()
-    scene.running(5)
+    scene.running(5, job_class="another")
     scene.add(3)
     scene.jobs(1000)
     assert scene.cycle().granted == {SMALL: 20 + 4 * 5 - 3}
     assert scene.cycle(pool={"ok": False}).granted == {SMALL: 20 - 3}
+
+
+@pytest.mark.parametrize(("shape", "leap"), [(SMALL, 800), (BIG, 100), (Shape(2, 1024, 1024, 2), 50)])
+def test_a_class_that_has_run_leaps_and_no_other_with_it(shape, leap):
+    scene = Scene()
+    scene.running(1, shape)
+    scene.jobs(5000, shape)
+    scene.jobs(5000, shape, key="new")
+    granted = Counter(grant.pilot.job_class for grant in scene.cycle().plan.grants)
+    assert (granted.total(), granted["new"]) == (20 + 4 + leap, 20 + 4)
+    assert scene.cycle(pool={"ok": False}).granted == {shape: 20}
+
+
+def test_a_pilot_that_another_class_took_earns_no_leap_even_after_a_restart():
+    scene = Scene()
+    scene.running(1, first_job="1.0")  # and that job still waits
+    scene.jobs(5000)
+    assert scene.cycle().granted == {SMALL: 20 + 4}
+    scene.jobs(4999)
+    assert scene.cycle(after=15).granted == {SMALL: 20 + 4 + 800}
+
+
+def test_a_leap_is_remembered_for_a_day():
+    scene = Scene()
+    scene.ended(1, Cause.IDLE, jobs_run=1, busy=1)
+    scene.cycle()
+    scene.jobs(5000)
+    assert scene.cycle(after=86399).granted == {SMALL: 820}
+    assert scene.cycle(after=2).granted == {SMALL: 20}
+
+
+def test_no_leap_where_pilots_have_left_unclaimed_or_find_no_room():
+    scene = Scene()
+    scene.running(1)
+    scene.jobs(5000)
+    [queued] = scene.add(1, age=301)
+    assert scene.cycle().granted == {SMALL: 20 + 4 - 1}
+    del scene.pilots[queued]
+    assert scene.cycle().granted == {SMALL: 20 + 4 + 800}
+    scene.ended(1, Cause.IDLE, age=700, lived=300, jobs_run=0, first_job="1.0")
+    scene.running(1)  # which ends the pause
+    assert scene.cycle().granted == {SMALL: 20 + 4 * 2}
+
+
+def test_a_first_job_is_awaited_only_while_the_ramp_waits_for_one():
+    scene = Scene(scaling={"first_burst": 3})
+    scene.add(1)
+    placed = scene.add(1, state=State.STARTING) + scene.running(1, slot=Slot(AD, SMALL))
+    scene.jobs(3)
+    assert scene.cycle().plan.awaited == set()
+    scene.jobs(5000)
+    assert scene.cycle().plan.awaited == set(placed)
+    scene.running(1)
+    assert (scene.cycle().reasons["ramp"] > 0, scene.plan.awaited) == (True, set())
+
+
+def test_a_trial_whose_ad_is_yet_to_be_fitted_earns_no_other():
+    scene = Scene()
+    scene.running(2, age=1, slot=Slot(AD, SMALL), purpose=Purpose.TRIAL)
+    scene.jobs(10, verdict=Verdict.UNKNOWN, reason="trial")
+    assert scene.cycle().granted == {}
+
+
+def test_a_pilot_that_falls_empty_waits_a_little_for_its_own_shape():
+    scene = Scene()
+    [name] = scene.running(1, BIG, slot=Slot(AD, BIG, jobs_started=1, changed=scene.now - 119))
+    scene.jobs(7)
+    assert scene.cycle().granted == {SMALL: 7}
+    assert scene.cycle(after=2).reasons == {"pilot_ready": 7}
+    scene.slots[name] = Slot(AD, BIG.minus(SMALL), 1, 2, changed=scene.now)
+    assert scene.cycle().reasons == {"pilot_ready": 7}
 
 
 def test_a_new_pilot_waits_for_its_own_shape_for_half_its_idle_limit():
@@ -140,6 +212,28 @@ def test_a_job_that_started_after_its_schedd_was_read_gets_no_second_pilot():
     scene.jobs(1)
     assert scene.cycle().granted == {}
     assert scene.cycle(after=15).granted == {SMALL: 1}
+
+
+def test_nor_does_a_job_that_is_slow_to_start_on_its_claim():
+    scene = Scene()
+    scene.running(1, slot=Slot(AD, Shape(), 1, 0, claims=((scene.now, SMALL),)))
+    scene.jobs(1)
+    assert scene.cycle(after=14).granted == {}
+    assert scene.cycle(after=1).granted == {SMALL: 1}
+
+
+def test_one_short_job_stops_only_what_goes_beyond_a_leap_and_jobs_that_have_just_begun_do_not_hide_it():
+    scene = Scene()
+    [first] = scene.running(1)
+    scene.jobs(5001)
+    scene.cycle()
+    scene.slots[first] = Slot(AD, Shape(), 1, 2)
+    scene.jobs(5000)
+    assert scene.cycle(after=30).granted == {SMALL: 800 - 1}
+    scene.running(799, age=0)
+    scene.cycle()
+    assert scene.cycle(after=59).reasons["short_jobs"] > 4900
+    assert scene.cycle(after=1).granted == {SMALL: 20 + 4 * 800 + 800}  # they are long after all
 
 
 def test_short_jobs_get_fewer_pilots_until_they_turn_out_long():
@@ -242,7 +336,7 @@ def test_ended_pilots_are_cleared_at_a_bounded_rate_keeping_the_latest():
 
 
 def test_pauses_double_to_a_cap_with_one_probe_at_a_time_and_end_with_a_success():
-    scene = Scene(scaling={"first_pause": "60s", "max_pause": "200s"})
+    scene = Scene(scaling={"first_pause": "60s", "max_failure_pause": "200s"})
     scene.jobs(50)
     scene.ended(2, Cause.FAILED)
     assert scene.cycle().granted == {SMALL: 20}
@@ -285,7 +379,7 @@ def test_a_node_where_pilots_die_is_avoided_for_a_while_and_the_flavor_goes_on()
     assert (probe.suspect_nodes, probe.avoid_nodes) == (("bad",), ())
     scene.running(1, age=100, node="good")
     scene.ended(5, Cause.FAILED, node="bad")
-    assert scene.cycle().granted == {SMALL: 24}
+    assert scene.cycle().granted == {SMALL: 50}
     assert {grant.avoid_nodes for grant in scene.plan.grants} == {("bad",)}
     assert {grant.avoid_nodes for grant in scene.cycle(after=3601).plan.grants} == {()}
 
@@ -320,6 +414,12 @@ def test_spares_follow_their_weekly_schedule():
     assert scene.cycle(after=17 * 3600 - 1).reasons == {"pilot_ready": 4}
     assert [grant.pilot.purpose for grant in scene.plan.grants] == ["spare"] * 4
     assert scene.cycle(after=1).granted == {}
+
+
+@pytest.mark.parametrize(("days", "hours"), [(["Tue"], 12), (["Tue", "Wed", "Fri"], 36), (DAYS, 12 + 7 * 24)])
+def test_spares_stay_through_midnight_between_whole_days(days, hours):
+    scene = Scene(flavors={"f": {"spares": {"count": 1, "days": list(days)}}})
+    assert scene.cycle().plan.grants[0].wait == hours * 3600
 
 
 def test_classes_share_fixed_shapes():
