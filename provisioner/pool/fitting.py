@@ -125,7 +125,10 @@ class _Fitter:
         slot.set_clock()
         shapes = sorted(self._flavor.shapes, key=lambda shape: (shape.gpus, shape))
         if not shapes:
-            fit = self._at(job, slot, self._own_shape(job, slot), grow=True)
+            own = self._own_shape(job, slot)
+            fit = self._at(job, slot, own, grow=True)
+            if fit.reason in ("unsizable", "too_long"):
+                return next(self._stretched(job, slot, own), fit)
             if fit.reason == "no_match" and fit.need and fit.shape and fit.need.cpus < fit.shape.cpus:
                 exact = self._at(job, slot, fit.shape._replace(cpus=fit.need.cpus), grow=False)  # Cpus == 7
                 return exact if exact.verdict is not Verdict.NO else fit
@@ -150,9 +153,30 @@ class _Fitter:
         # A request that swings with the slot's size gets the largest that it asked for.
         return shapes[-1] if shape == shapes[-1] else Shape(*map(max, *shapes, shape))
 
+    def _stretched(self, job: Job, slot: Slot, own: Shape) -> Iterator[Fit]:
+        """Fits in larger slots, for a job that takes more of one: `TARGET.Memory - 2000`, or a resizable job
+        that would then end in time."""
+        largest = self._flavor.max
+        for dimension, name in enumerate(_DIMENSIONS):
+            if not any(read.endswith(name) for read in job.slot_references(REQUESTS[dimension])):
+                continue
+            for rung in sizes.ladder(dimension, largest[dimension]):
+                if rung <= own[dimension]:
+                    continue
+                shape = _with(own, dimension, rung)
+                try:
+                    asked = _asked(job, slot, shape)
+                except Unsizable:
+                    continue
+                shape = Shape(*map(max, shape, sizes.round_up(Shape(*map(min, asked, largest)), largest)))
+                fit = self._at(job, slot, shape, grow=False)
+                # A job that takes what is left over should be left a useful amount.
+                if fit.need and fit.verdict is not Verdict.NO and asked[dimension] >= sizes.FLOOR[dimension]:
+                    yield replace(fit, need=_with(fit.need, dimension, rung))
+
     def _at(self, job: Job, slot: Slot, shape: Shape, *, grow: bool) -> Fit:
         try:
-            asked = Shape(*(job.request(dimension, slot.sized(shape)) for dimension in range(len(shape))))
+            asked = _asked(job, slot, shape)
         except Unsizable as error:
             if error.unknown:
                 return _unknown(Failure(str(error), error.unknown, frozenset()), shape, shape)
@@ -208,13 +232,30 @@ class _Fitter:
                 continue
             for rung in sizes.ladder(dimension, self._flavor.max[dimension]):
                 if rung > shape[dimension]:
-                    larger = shape._replace(**{Shape._fields[dimension]: rung})
+                    larger = _with(shape, dimension, rung)
                     if about_size(found := slot.sized(larger).failures(job), [name]) < before:
                         shape, failures = larger, found
                         break
         if about_size(failures, _DIMENSIONS) and not slot.sized(self._flavor.max).failures(job):
-            return self._flavor.max, []
+            return _shrunk(job, slot, self._flavor.max, shape), []
         return shape, failures
+
+
+def _with(shape: Shape, dimension: int, size: int) -> Shape:
+    return shape._replace(**{Shape._fields[dimension]: size})
+
+
+def _asked(job: Job, slot: Slot, shape: Shape) -> Shape:
+    return Shape(*(job.request(dimension, slot.sized(shape)) for dimension in range(len(shape))))
+
+
+def _shrunk(job: Job, slot: Slot, shape: Shape, least: Shape) -> Shape:
+    """A shape that matches, made as small as it can be in each dimension in turn."""
+    for dimension in reversed(range(len(shape))):  # GPUs are the dearest
+        rungs = (rung for rung in sizes.ladder(dimension, shape[dimension]) if rung >= least[dimension])
+        smaller = [_with(shape, dimension, rung) for rung in rungs]
+        shape = next((each for each in smaller if not slot.sized(each).failures(job)), shape)
+    return shape
 
 
 def _hint(failure: Failure) -> str:

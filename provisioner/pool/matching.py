@@ -62,7 +62,8 @@ def _number(value: Any) -> float | None:
 def _shown(value: Any) -> str:
     if isinstance(value, classad2.Value):
         return "undefined" if value is classad2.Value.Undefined else "an error"
-    return _short(f'the string "{value}"' if isinstance(value, str) else str(value).lower())
+    text = f'the string "{value}"' if isinstance(value, str) else str(value).lower()
+    return _short(" ".join(text.split()))  # a reason is one line
 
 
 def _short(text: str) -> str:
@@ -145,7 +146,7 @@ class Slot:
 
     def duration(self, job: Job) -> int:
         declared = _number(_value(slot_names.JOB_DURATION, self.ad, job.ad))
-        return max(0, math.ceil(declared or 0))
+        return max(0, math.ceil(min(declared or 0, _LARGEST_REQUEST)))
 
     def failures(self, job: Job) -> list[Failure]:
         """Why the two do not match; nothing if they do."""

@@ -105,6 +105,9 @@ def test_sizes(job, shape):
         ("RequestDisk = 1 / 0", "unsizable", "RequestDisk = 1 / 0 is an error"),
         ("RequestMemory = A; A = B; B = A", "unsizable", "RequestMemory = A is"),
         ('RequestMemory = real("INF")', "unsizable", "RequestMemory"),
+        ("RequestMemory = [a = 1]", "unsizable", "is [ a = 1 ]"),
+        ("RequestMemory = TARGET.Memory - 70000", "unsizable", "TARGET.Memory - 70000 is -"),
+        ("MaxWallTimeMins = 1e300", "too_long", f"declares {2**50} s"),
         ("RequestCpus = 64", "too_large", "RequestCpus is 64, and a pilot has at most 16"),
         ("RequestMemory = 1e30", "too_large", "RequestMemory"),
         ("RequestGPUs = 1", "other_kind", "needs 1 GPU"),
@@ -162,6 +165,25 @@ def test_requirements_that_ask_for_more_than_the_requests_get_a_larger_pilot():
     assert (found.verdict, found.shape, found.reserve) == ("yes", (8, 10240, 1024, 0), False)
     assert fit(needs="TARGET.Cpus == 4").shape.cpus == 4
     assert fit(needs="TARGET.Cpus >= 17").verdict == "no"
+
+
+def test_a_clause_about_several_sizes_gets_no_more_than_it_asks_for():
+    needs = '(TARGET.Cpus >= 4 && TARGET.Memory > 8000) || Arch == "aarch64"'
+    assert fit(needs=needs).shape == (4, 8192, 1024, 0)
+    assert fit("RequestGPUs = 1", needs, gpu=T4, max={"gpus": 4}).shape == (4, 8192, 1024, 1)
+
+
+def test_a_job_that_takes_what_is_left_of_a_slot_gets_one_with_something_left():
+    found = fit("RequestMemory = TARGET.Memory - 2000")
+    assert (found.verdict, found.shape, found.reserve) == ("yes", (1, 3072, 1024, 0), False)
+    assert found.need.memory_mib == 3072
+
+
+def test_a_resizable_job_gets_the_cpus_with_which_it_ends_in_time():
+    job = CMS_CPUS + "WMCore_ResizeJob = true; MaxWallTimeMins = OneCoreMins / RequestCpus; OneCoreMins = "
+    found = fit(job + "16200")
+    assert (found.verdict, found.shape, found.duration) == ("yes", (6, 3072, 1024, 0), 2700 * 60)
+    assert fit(job + "24000").reason == "too_long"  # even on its MaxCores
 
 
 def test_the_pilots_side_of_the_match():
