@@ -63,8 +63,7 @@ def _has_moved(wait: Wait | None, pilot: Pilot) -> bool:
     """Whether jobs of the class that a pilot was started for have left the queue since."""
     if wait is None:
         return True
-    seen_to_move = wait.moved > wait.since
-    return wait.moved >= pilot.created and (seen_to_move or pilot.first_job not in wait.first_jobs)
+    return wait.moved >= pilot.created and (wait.has_moved or pilot.first_job not in wait.first_jobs)
 
 
 def _strike(pilot: Pilot, snapshot: Snapshot, evidence: Evidence) -> Strike | None:
@@ -78,7 +77,9 @@ def _strike(pilot: Pilot, snapshot: Snapshot, evidence: Evidence) -> Strike | No
     started = pilot.started or pilot.created
     period = snapshot.pool.negotiation_period or DEFAULT_NEGOTIATION_PERIOD
     unclaimed = ending.cause in (Cause.IDLE, Cause.LIFETIME) and ending.jobs_run == 0
-    waited = wait and (wait.since <= started or pilot.first_job in wait.first_jobs)
+    # After a restart, only a job of the same submission shows that the class has waited all along.
+    cluster = pilot.first_job.partition(".")[0] + "."
+    waited = wait and (wait.since <= started or any(job.startswith(cluster) for job in wait.first_jobs))
     if unclaimed and waited and ending.at - started >= 2 * period and collector_was_there(pilot, snapshot):
         return Strike(pilot, ending.at, f"it had no job in {ending.at - started:.0f} s", failed=False)
     return None

@@ -17,7 +17,12 @@ class Live(NamedTuple):
     problem: str = ""  # it is stuck, or has not registered in time
     listed: bool = True  # False while only its launch is known
     missing_since: float | None = None  # from the collector
-    claimed_at: float = 0  # when it was first seen claimed
+    claimed_at: float = 0  # when it first was, as far as is known
+
+    @property
+    def jobs_ended(self) -> int:
+        # A claim can show before its job is counted as started.
+        return max(0, self.slot.jobs_started - self.slot.running) if self.slot else 0
 
 
 class Strike(NamedTuple):
@@ -36,6 +41,10 @@ class Wait(NamedTuple):
     jobs: int
     first_jobs: frozenset[str]
     moved: float  # when some of its jobs last left the queue
+
+    @property
+    def has_moved(self) -> bool:
+        return self.moved > self.since
 
 
 class Work(NamedTuple):

@@ -1,21 +1,18 @@
-"""What stands between wanted and granted, quotas aside: rule 4, and the limits of rules 2, 5 and 6."""
+"""What stands between wanted and granted, quotas aside: the limits of rules 2 and 4 to 6."""
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 from provisioner.config.settings import Settings
 from provisioner.model import Fit, FlavorId, Group, Hold, Purpose, Snapshot, State, Verdict
 from provisioner.planning import pace
 from provisioner.planning.backoff import Pauses
 from provisioner.planning.evidence import Evidence, Live, Scope, Work
-from provisioner.planning.results import GroupPlan, Why
+from provisioner.planning.ramp import Ramp
+from provisioner.planning.results import Why
 from provisioner.planning.sharing import Limit
 from provisioner.planning.supply import Supply
-
-GROWTH = 4  # unclaimed pilots that each busy one earns
-LEAP = 40  # times `first_burst`: the unclaimed CPUs that a job class earns by having run
-CPUS_PER_GPU = 8  # what a GPU weighs in that
 
 
 class Limits:
@@ -33,6 +30,7 @@ class Limits:
                 for scope in (pilot.group.flavor_id, pilot.group):
                     self._unclaimed[scope].append(live)
         self._launching = {pilot.group for pilot in snapshot.launching}
+        self.ramp = Ramp(snapshot, settings.scaling, evidence, supply, self.pauses, self._unclaimed)
 
     def _once(self, key: object, make: Callable[[], Limit]) -> Limit:
         if key not in self._limits:
@@ -87,7 +85,7 @@ class Limits:
     def has_run(self, job_class: str) -> bool:
         """Whether the group's run times may be this class's: some of its jobs have left the queue."""
         wait = self._evidence.waits.get(job_class)
-        return bool(wait and wait.moved > wait.since)
+        return bool(wait and wait.has_moved)
 
     def retry_is_due(self, flavor: FlavorId) -> bool:
         """Every new pilot of a flavor tests its learned noes, so one is started only if none has been."""
@@ -105,46 +103,6 @@ class Limits:
         )
         left = self._settings.scaling.trial_pilots - on_their_way
         return Limit(Why("trial", fit.detail), left, spills=group in self._supply.slow_groups)
-
-    def ramp(self, group: Group, job_class: str) -> list[Limit]:
-        """Rule 4: start on evidence."""
-        if group.flavor_id not in self._evidence.proven:
-            return [self._once((group.flavor_id, "burst"), lambda: self._first_burst(group.flavor_id))]
-        step = self._once((group, "step"), lambda: self._step(group, 0))
-        leap = self._once((group, "leap"), lambda: self._step(group, self._leap(group)))
-        has_had_jobs = self._snapshot.pool.ok and (group, job_class) in self._evidence.successes
-        # Pilots that left unclaimed, or find no room, show a limit that a leap would run into.
-        limited = self.pauses.has_left_unclaimed(group) or group in self._supply.slow_groups
-        return [leap] if has_had_jobs and not limited else [step, leap]
-
-    def _leap(self, group: Group) -> int:
-        weight = max(1, group.shape.cpus, CPUS_PER_GPU * group.shape.gpus)
-        return LEAP * self._settings.scaling.first_burst // weight
-
-    def _first_burst(self, flavor: FlavorId) -> Limit:
-        left = self._settings.scaling.first_burst - len(self._unclaimed[flavor])
-        return Limit(Why("first_burst"), left, any(g.flavor_id == flavor for g in self._supply.slow_groups))
-
-    def _step(self, group: Group, more: int) -> Limit:
-        # An unread collector does not show that pilots still get jobs.
-        earned = GROWTH * self._busy(group) if self._snapshot.pool.ok else 0
-        left = self._settings.scaling.first_burst + earned + more - len(self._unclaimed[group])
-        return Limit(Why("ramp"), left, group in self._supply.slow_groups)
-
-    def awaited(self, groups: Mapping[Group, GroupPlan]) -> Iterator[str]:
-        """The placed pilots of groups that the ramp holds back for want of a first job."""
-        for group, row in groups.items():
-            if row.why and row.why.reason in ("first_burst", "ramp") and not self._busy(group):
-                yield from (
-                    live.pilot.name for live in self._unclaimed[group] if live.state is not State.QUEUED
-                )
-
-    def _busy(self, group: Group) -> int:
-        return sum(live.state is State.BUSY for live in self._evidence.groups.get(group, ()))
-
-    def needs_a_first(self, group: Group) -> bool:
-        """A group with no pilot may always have one."""
-        return group.flavor_id not in self._evidence.proven and not self._unclaimed[group]
 
     def pace(self, group: Group, fits: Sequence[Fit], jobs: int, pilots: int) -> Limit:
         """Rule 5, for `jobs` that would fill so many `pilots`."""
@@ -168,6 +126,6 @@ class Limits:
         )
         why = Why("short_jobs", f"jobs take about {pace.run_time(work) or 0:.0f} s")
         left = math.ceil(pilots * more / jobs)
-        if work.jobs < pace.FEWEST_JOBS:  # so few could be flukes: they stop only what goes beyond a leap
-            left = max(left, self._leap(group) - len(self._evidence.groups.get(group, ())))
+        if work.jobs < pace.FEWEST_JOBS:  # so few could be flukes
+            left = max(left, self._settings.scaling.first_burst - len(self._unclaimed[group]))
         return Limit(why, left, spills=group in self._supply.slow_groups)

@@ -3,10 +3,10 @@
 import math
 from collections import defaultdict
 
-from provisioner.model import Group, Slot
+from provisioner.model import Group
 from provisioner.planning.evidence import Evidence, Live, Work
 
-FEWEST_JOBS = 5  # before the run time counts as known
+FEWEST_JOBS = 5  # before the run time can hold a group below `first_burst` new pilots
 YOUNG = 60  # seconds from a first claim
 MOST_JOBS = 50  # remembered, so that the estimate soon follows a change of workload
 HALF_LIFE = 180  # of what is remembered, or short jobs that are long gone would hold back long ones
@@ -29,7 +29,7 @@ def learn(now: float, before: Evidence, evidence: Evidence) -> dict[Group, Work]
             if not _is_young(live, now):
                 since = live.claimed_at if _is_young(last, before.at) else before.at
                 added[group][0] += last.slot.running * max(0, now - since)
-            added[group][1] += _ended(slot) - _ended(last.slot)
+            added[group][1] += live.jobs_ended - last.jobs_ended
         elif live.pilot.placed and not last.claimed:
             known = work.get(group, Work())
             work[group] = known._replace(start_up=0.8 * known.start_up + 0.2 * (now - live.pilot.placed))
@@ -46,13 +46,9 @@ def learn(now: float, before: Evidence, evidence: Evidence) -> dict[Group, Work]
     return work
 
 
-def _ended(slot: Slot) -> int:
-    return slot.jobs_started - slot.running
-
-
 def _is_young(live: Live, now: float) -> bool:
     """Its time is counted later: hundreds of jobs that have just begun would look like a few long ones."""
-    return not (live.slot and _ended(live.slot) > 0) and now - live.claimed_at < YOUNG
+    return not live.jobs_ended and now - live.claimed_at < YOUNG
 
 
 def _fade(seconds: float) -> float:

@@ -53,7 +53,6 @@ class _Planner:
             tuple(self._grants),
             tuple(removal.removals(self._snapshot, self._settings, self._evidence, surplus)),
             surplus,
-            frozenset(self._limits.awaited(self._groups)),
         )
 
     def _place_in_line(self, demand: Demand) -> tuple[object, ...]:
@@ -120,8 +119,8 @@ class _Planner:
             for bid in some:
                 pilot = bid.grant.pilot
                 paced = pilot.purpose is Purpose.DEMAND and self._limits.has_run(pilot.job_class)
-                bid.limits += [pace] * paced + self._limits.ramp(group, pilot.job_class)
-            if self._limits.needs_a_first(group) and group not in self._had_a_first:
+                bid.limits += [pace] * paced + self._limits.ramp.limits(pilot)
+            if self._limits.ramp.needs_a_first(group) and group not in self._had_a_first:
                 self._had_a_first.add(group)
                 some[0].exempt_from = some[0].limits[-1]
 

@@ -51,4 +51,3 @@ class Plan:
     grants: tuple[Grant, ...] = ()
     removals: tuple[Removal, ...] = ()
     surplus: Mapping[str, int] = field(default_factory=dict)  # pilot -> cycles that nothing has needed it
-    awaited: frozenset[str] = frozenset()  # pilots whose first job would lift a ramp

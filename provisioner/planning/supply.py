@@ -194,4 +194,6 @@ def _serves(kind: _Kind, option: Option, own_group: bool) -> bool:
         return not fit.learned and kind.ad not in fit.refused_by
     if fit.learned and not kind.trial:
         return False
+    if kind.stage == "slow":  # the GPUs that it waits for may be scarcer than others that would do
+        return kind.gpu_models == fit.gpu_models
     return not fit.gpu_models or (bool(kind.gpu_models) and set(kind.gpu_models) <= set(fit.gpu_models))

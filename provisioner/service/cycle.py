@@ -70,7 +70,8 @@ class Provisioner:
             actor.refresh()
         await wait_for([actor.source for actor in actors], patience)
         flavors = [flavor for actor in actors for flavor in actor.observation().flavors]
-        await self.pool.read(*self._questions(flavors), self._has_inherited(), patience)
+        legacy = any(pilot.inherited for actor in actors for pilot in actor.observation().pilots)
+        await self.pool.read(*self._questions(flavors), legacy, patience)
 
         if time.time() < self._evidence.at - CLOCK_STEP:
             self._forget()
@@ -97,15 +98,6 @@ class Provisioner:
             {name: actor.launches for name, actor in self.actors.items()},
             self.token_expiry(),
         )
-
-    async def any_claimed(self, names: Iterable[str], patience: float) -> bool:
-        """Whether one of these pilots runs a job now."""
-        await self.pool.read_collectors(self._has_inherited(), patience)
-        slots = self.pool.view().slots
-        return any(slots[name].running for name in names if name in slots)
-
-    def _has_inherited(self) -> bool:
-        return any(pilot.inherited for actor in self.actors.values() for pilot in actor.observation().pilots)
 
     def _forget(self) -> None:
         """As after a restart. Otherwise every pause would last until the clock had caught up."""

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import math
 import signal
 import time
 from collections.abc import Callable
@@ -20,8 +19,6 @@ log = logging.getLogger(__name__)
 
 FIRST_PATIENCE = 5  # workers have yet to start, and sessions to be opened
 LONGEST_PATIENCE = 2
-LOOK_INTERVAL = 1  # between looks at the collector, while the plan awaits a first job
-LOOK_RARITY = 10  # or so many times as long as a cycle takes, if that is longer
 STALL = 60  # beyond three poll intervals
 _NEED_A_RESTART = ("name", "listen", "log_format", "leader_election")
 
@@ -112,19 +109,8 @@ class Daemon:
             except Exception as error:  # health fails if this goes on, and the service is then restarted
                 log.error("the cycle failed: %s", describe(error), exc_info=error)
             patience = min(LONGEST_PATIENCE, max(0.5, interval / 2))
-            await self._rest(began + interval, patience)
-
-    async def _rest(self, until: float, patience: float) -> None:
-        """Ends early when the first job that a ramp waits for has started. Only the collector is asked."""
-        latest = self.latest
-        awaited = latest.plan.awaited if latest and latest.acted else frozenset()
-        step = max(LOOK_INTERVAL, LOOK_RARITY * latest.seconds) if latest and awaited else math.inf
-        while True:
-            left = until - time.monotonic()
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._wake.wait(), max(0.001, min(left, step)))
-            if self._wake.is_set() or left <= step or await self.provisioner.any_claimed(awaited, patience):
-                return
+                await asyncio.wait_for(self._wake.wait(), max(0.001, began + interval - time.monotonic()))
 
     async def _watchdog(self) -> None:
         interval = systemd.watchdog_interval()

@@ -1,6 +1,5 @@
 """The service, in the model: reads the world into a snapshot, calls `learn` and `plan`, and acts."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -13,7 +12,6 @@ from provisioner.model import Flavor, JobClass, Observation, Pilot, PoolView, Qu
 from provisioner.planning import Evidence, Plan, learn, plan
 from provisioner.planning.results import Grant
 from provisioner.service.cycle import make_backend
-from provisioner.service.daemon import LOOK_INTERVAL
 from provisioner.simulation.matching import Fits, slot_ad
 from provisioner.simulation.pool import Terms, Worker
 from provisioner.simulation.scenario import Kind, Trouble
@@ -30,10 +28,23 @@ def flavors_of(settings: Settings) -> list[Flavor]:
     return [flavor for backend in backends for flavor in backend.flavors() or Backend.flavors(backend)]
 
 
+def _slot(worker: Worker) -> Slot:
+    return Slot(
+        slot_ad(worker.gpu),
+        worker.free,
+        len(worker.running),
+        worker.jobs_run,
+        worker.retires,
+        worker.retires + worker.terms.retirement,
+        tuple((at, entry.job.kind.need) for entry, at in worker.running.items()),
+        worker.idle_since,
+    )
+
+
 class Ours:
     def __init__(self, world: World, settings: Settings, *, skip: bool = True) -> None:
         self.world, self.settings = world, settings
-        self.interval, self._due = settings.service.poll_interval, 0.0
+        self.interval = settings.service.poll_interval
         self._flavors = list(world.flavors.values())
         policies = [settings.policy(flavor) for flavor in world.flavors]
         self._skip = skip and not any(policy.flavor.spares for policy in policies)
@@ -53,16 +64,6 @@ class Ours:
         self._sent: dict[str, Pilot] = {}  # and neither seen nor known to have failed
 
     def cycle(self) -> None:
-        """Or, between cycles, a look at the pilots that the plan awaits."""
-        now, workers = self.world.clock.now, self.world.pool.workers
-        if now > self._due - 0.001 or any(
-            workers[name].running for name in self.plan.awaited & workers.keys()
-        ):
-            self._due = now + self.settings.service.poll_interval
-            self._cycle()
-        self.interval = min(self._due - now, LOOK_INTERVAL if self.plan.awaited else math.inf)
-
-    def _cycle(self) -> None:
         world = self.world
         if world.suffers(Trouble.RESTART):
             self._forget()
@@ -133,9 +134,7 @@ class Ours:
         for name, worker in world.pool.workers.items():
             state, last = (worker.jobs_run, len(worker.running)), before.get(worker)
             if not last or last[0] != state:
-                dies = worker.retires + worker.terms.retirement
-                slot = Slot(slot_ad(worker.gpu), worker.free, state[1], state[0], worker.retires, dies)
-                last = state, slot if worker.running else replace(slot, changed=worker.idle_since)
+                last = state, _slot(worker)
             self._slots[worker], slots[name] = last, last[1]
         return PoolView(slots, True, self._steady_since, period)
 

@@ -169,16 +169,3 @@ def test_with_a_slow_negotiator_pilots_stay_for_their_first_match_and_are_not_bl
     wait_for(lambda: pool.condor("condor_reschedule") and pool.history(), "the job to run")
     assert "pilots_unclaimed" not in service.log()
     assert set(purposes(namespace)) == {"demand"}
-
-
-@pytest.mark.htcondor(ZERO_LIMIT=0)
-def test_a_first_job_lifts_the_ramp_without_waiting_for_the_next_cycle(pool, namespace, service):
-    service.configure({"scaling": {"first_burst": 1}} | backend(quota={"pilots": 3}))
-    pool.submit(jobs(8, "concurrency_limits = zero", seconds=600))
-    service.start()
-    wait_for(lambda: service.status()["pilots"]["idle"] == 1, "the first pilot")
-    service.reload({"service": {"poll_interval": "1h"}})
-    wait_for(lambda: service.status()["poll_interval_s"] == 3600, "the last cycle of this hour")
-    assert len(pilots(namespace)) == 1
-    pool.condor("condor_qedit", "1.0", "ConcurrencyLimits", '""')
-    wait_for(lambda: len(pilots(namespace)) == 3, "more pilots")

@@ -112,65 +112,64 @@ def test_an_unproven_flavor_shares_its_first_burst_but_every_group_may_have_one(
 
 def test_each_busy_pilot_earns_four_unless_the_collector_is_unread():
     scene = Scene()
-    scene.running(5, job_class="another")
+    scene.running(5)
     scene.add(3)
     scene.jobs(1000)
     assert scene.cycle().granted == {SMALL: 20 + 4 * 5 - 3}
     assert scene.cycle(pool={"ok": False}).granted == {SMALL: 20 - 3}
 
 
-@pytest.mark.parametrize(("shape", "leap"), [(SMALL, 800), (BIG, 100), (Shape(2, 1024, 1024, 2), 50)])
-def test_a_class_that_has_run_leaps_and_no_other_with_it(shape, leap):
+def one_of_many_started(shape=SMALL):
+    """The first of 5,001 jobs has just started, on a pilot that was launched for it a minute ago."""
     scene = Scene()
-    scene.running(1, shape)
+    scene.jobs(5001, shape)
+    scene.cycle().now += 60
+    scene.running(1, shape, age=60, slot=Slot(AD, Shape(), 1, 1, claims=((scene.now - 3, shape),)))
     scene.jobs(5000, shape)
+    return scene
+
+
+@pytest.mark.parametrize(("shape", "leap"), [(SMALL, 600), (BIG, 75), (Shape(2, 1024, 1024, 2), 37)])
+def test_a_class_leaps_once_a_job_has_lasted_ten_seconds_and_no_other_with_it(shape, leap):
+    scene = one_of_many_started(shape)
+    assert scene.cycle(after=6).granted == {shape: 20 + 4}
     scene.jobs(5000, shape, key="new")
-    granted = Counter(grant.pilot.job_class for grant in scene.cycle().plan.grants)
+    granted = Counter(grant.pilot.job_class for grant in scene.cycle(after=1).plan.grants)
     assert (granted.total(), granted["new"]) == (20 + 4 + leap, 20 + 4)
     assert scene.cycle(pool={"ok": False}).granted == {shape: 20}
 
 
-def test_a_pilot_that_another_class_took_earns_no_leap_even_after_a_restart():
-    scene = Scene()
-    scene.running(1, first_job="1.0")  # and that job still waits
+def test_no_leap_for_jobs_that_have_not_moved_or_on_what_went_before_a_restart():
+    scene = one_of_many_started()
+    scene.jobs(5001)  # another class took the pilot
+    assert scene.cycle(after=15).granted == {SMALL: 20 + 4}
     scene.jobs(5000)
-    assert scene.cycle().granted == {SMALL: 20 + 4}
-    scene.jobs(4999)
-    assert scene.cycle(after=15).granted == {SMALL: 20 + 4 + 800}
-
-
-def test_a_leap_is_remembered_for_a_day():
-    scene = Scene()
-    scene.ended(1, Cause.IDLE, jobs_run=1, busy=1)
-    scene.cycle()
-    scene.jobs(5000)
-    assert scene.cycle(after=86399).granted == {SMALL: 820}
-    assert scene.cycle(after=2).granted == {SMALL: 20}
+    assert scene.cycle(after=15).granted == {SMALL: 20 + 4 + 600}
+    scene.restart()
+    scene.cycle().jobs(4999)
+    assert scene.cycle(after=15).granted == {SMALL: 20 + 4}
 
 
 def test_no_leap_where_pilots_have_left_unclaimed_or_find_no_room():
-    scene = Scene()
-    scene.running(1)
-    scene.jobs(5000)
+    scene = one_of_many_started()
     [queued] = scene.add(1, age=301)
-    assert scene.cycle().granted == {SMALL: 20 + 4 - 1}
+    assert scene.cycle(after=1000).granted == {SMALL: 20 + 4 - 1}
     del scene.pilots[queued]
-    assert scene.cycle().granted == {SMALL: 20 + 4 + 800}
-    scene.ended(1, Cause.IDLE, age=700, lived=300, jobs_run=0, first_job="1.0")
+    assert scene.cycle().granted == {SMALL: 20 + 4 + 600}
+    scene.ended(1, Cause.IDLE, age=700, lived=300, jobs_run=0)
     scene.running(1)  # which ends the pause
     assert scene.cycle().granted == {SMALL: 20 + 4 * 2}
 
 
-def test_a_first_job_is_awaited_only_while_the_ramp_waits_for_one():
-    scene = Scene(scaling={"first_burst": 3})
-    scene.add(1)
-    placed = scene.add(1, state=State.STARTING) + scene.running(1, slot=Slot(AD, SMALL))
-    scene.jobs(3)
-    assert scene.cycle().plan.awaited == set()
-    scene.jobs(5000)
-    assert scene.cycle().plan.awaited == set(placed)
-    scene.running(1)
-    assert (scene.cycle().reasons["ramp"] > 0, scene.plan.awaited) == (True, set())
+@pytest.mark.parametrize("proven", [False, True])
+@pytest.mark.parametrize("models", [("T4",), ()])
+def test_pilots_that_wait_for_a_scarce_gpu_hold_back_no_job_that_another_serves(models, proven):
+    scene, shape = Scene(), Shape(1, 1024, 1024, 1)
+    scene.ended(proven, Cause.IDLE, jobs_run=1, busy=9000)
+    scene.add(20, shape, age=301, gpu_models=("A100",))
+    scene.jobs(500, shape, key="scarce", gpu_models=("A100",))
+    scene.jobs(10, shape, key="modest", gpu_models=models)
+    assert Counter(grant.pilot.job_class for grant in scene.cycle().plan.grants) == {"modest": 10}
 
 
 def test_a_trial_whose_ad_is_yet_to_be_fitted_earns_no_other():
@@ -222,18 +221,23 @@ def test_nor_does_a_job_that_is_slow_to_start_on_its_claim():
     assert scene.cycle(after=1).granted == {SMALL: 1}
 
 
-def test_one_short_job_stops_only_what_goes_beyond_a_leap_and_jobs_that_have_just_begun_do_not_hide_it():
-    scene = Scene()
-    [first] = scene.running(1)
-    scene.jobs(5001)
-    scene.cycle()
+def test_jobs_that_have_just_begun_do_not_hide_a_short_one_until_they_have_lasted():
+    scene = one_of_many_started()
+    [first] = scene.cycle().slots
     scene.slots[first] = Slot(AD, Shape(), 1, 2)
-    scene.jobs(5000)
-    assert scene.cycle(after=30).granted == {SMALL: 800 - 1}
-    scene.running(799, age=0)
+    assert scene.cycle(after=1).granted == {SMALL: 28 - 1}  # for 5,001 jobs of 4 s
+    scene.running(600, age=0)
     scene.cycle()
-    assert scene.cycle(after=59).reasons["short_jobs"] > 4900
-    assert scene.cycle(after=1).granted == {SMALL: 20 + 4 * 800 + 800}  # they are long after all
+    assert scene.cycle(after=59).granted == {SMALL: 20}  # one job could be a fluke
+    assert scene.cycle(after=1).granted == {SMALL: 20 + 4 * 601 + 600}
+
+
+def test_a_job_that_is_counted_later_than_its_claim_has_not_ended():
+    scene = Scene()
+    [name] = scene.running(1, slot=Slot(AD, SMALL))
+    for started in (0, 0, 1):
+        scene.cycle(after=1).slots[name] = Slot(AD, Shape(), 1, started)
+    assert [work.jobs for work in scene.cycle(after=1).evidence.work.values()] == [0]
 
 
 def test_short_jobs_get_fewer_pilots_until_they_turn_out_long():
@@ -379,13 +383,14 @@ def test_a_node_where_pilots_die_is_avoided_for_a_while_and_the_flavor_goes_on()
     assert (probe.suspect_nodes, probe.avoid_nodes) == (("bad",), ())
     scene.running(1, age=100, node="good")
     scene.ended(5, Cause.FAILED, node="bad")
-    assert scene.cycle().granted == {SMALL: 50}
+    assert scene.cycle().granted == {SMALL: 24}
     assert {grant.avoid_nodes for grant in scene.plan.grants} == {("bad",)}
     assert {grant.avoid_nodes for grant in scene.cycle(after=3601).plan.grants} == {()}
 
 
 @pytest.mark.parametrize(
-    ("lived", "first_job", "paused"), [(120, "1.0", True), (119, "1.0", False), (120, "0.7", False)]
+    ("lived", "first_job", "paused"),
+    [(120, "1.0", True), (120, "1.7", True), (119, "1.0", False), (120, "11.0", False), (120, "", False)],
 )
 def test_an_unclaimed_pilot_pauses_only_a_class_that_waited_through_two_cycles(lived, first_job, paused):
     scene = Scene()

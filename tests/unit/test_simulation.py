@@ -163,3 +163,12 @@ def test_short_jobs_of_an_hour_ago_do_not_hold_back_long_ones():
     short = [Job(0, 5, SMALL)] * 200
     long = [Job(3600, 4 * 3600, replace(SMALL, name="another submitter's"))] * 20
     assert outcome(Scenario(short + long)).p95_wait_s < 300
+
+
+@pytest.mark.parametrize("seconds", [1, 10])
+def test_a_burst_of_jobs_that_end_at_once_gets_few_pilots(seconds):
+    assert outcome(Scenario([Job(0, seconds, SMALL)] * 1000)).pilots_started <= 60
+
+
+def test_a_burst_of_long_jobs_starts_within_four_negotiation_cycles():
+    assert outcome(Scenario([Job(0, 3600, SMALL)] * 500)).p95_wait_s <= 4 * 60
