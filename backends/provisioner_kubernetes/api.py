@@ -1,7 +1,6 @@
 """A small client of the Kubernetes API: plain JSON, overall deadlines and retries."""
 
 import json
-import random
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -26,6 +25,7 @@ ATTEMPTS = 5
 PAGE = 500
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _GROUPS = {"jobs": "/apis/batch/v1", "leases": "/apis/coordination.k8s.io/v1"}
+_BACK_OFF = tenacity.wait_random_exponential(multiplier=0.2, min=0.05, max=3)
 
 
 class ApiError(BackendError):
@@ -70,20 +70,19 @@ class Api:
             return None
 
     def fetch(self, method: str, path: str, body: Json | None = None, **query: object) -> bytes:
-        in_doubt, attempts = False, 0
+        in_doubt = False
+
+        def attempt() -> bytes:
+            nonlocal in_doubt
+            try:
+                with self._open(method, path, body, query) as reply:
+                    return reply.read()
+            except ApiError as error:
+                error.in_doubt = in_doubt = in_doubt or error.status == 0 or error.status >= 500
+                raise
+
         with within(self.timeout):
-            while True:
-                try:
-                    with self._open(method, path, body, query) as reply:
-                        return reply.read()
-                except ApiError as error:
-                    error.in_doubt = in_doubt = in_doubt or error.status == 0 or error.status >= 500
-                    attempts += 1
-                    pause = error.retry_after or random.uniform(0.05, 0.1 * 2**attempts)
-                    cut = (line := LINE.get()) and line.is_cut
-                    if not error.passing or attempts >= ATTEMPTS or pause >= time_left() or cut:
-                        raise
-                time.sleep(pause)
+            return _RETRYING(attempt)
 
     def list_all(self, path: str, slim: Callable[[Json], T], **query: object) -> tuple[list[T], str]:
         """All the objects, each reduced as its page arrives, and the version of the list."""
@@ -174,6 +173,27 @@ class Api:
         )
         self.skew.note(reply.headers.get("Date", ""), time.monotonic() - began)
         return reply
+
+
+def _pause(state: tenacity.RetryCallState) -> float:
+    error = state.outcome.exception() if state.outcome else None
+    return getattr(error, "retry_after", None) or _BACK_OFF(state)
+
+
+def _give_up(state: tenacity.RetryCallState) -> bool:
+    line = LINE.get()
+    return (
+        state.attempt_number >= ATTEMPTS or state.upcoming_sleep >= time_left() or bool(line and line.is_cut)
+    )
+
+
+# One serves all threads, since tenacity keeps the state of a call for each thread.
+_RETRYING = tenacity.Retrying(
+    retry=tenacity.retry_if_exception(lambda error: isinstance(error, ApiError) and error.passing),
+    wait=_pause,
+    stop=_give_up,
+    reraise=True,
+)
 
 
 def _parse(data: bytes) -> Json:
