@@ -247,6 +247,7 @@ class JobClass:
     unmaterialized: int = 0  # more of its kind, which the schedd makes as these start
     fits: Mapping[FlavorId, Fit] = field(default_factory=dict)
     blocked: tuple[str, str] | None = None  # reason and detail, if no pilot could help it now
+    read_at: float | None = None  # if that was later than the rest of its queue
 
 
 @dataclass(frozen=True)

@@ -102,7 +102,7 @@ def gather(snapshot: Snapshot, settings: Settings) -> tuple[list[Demand], list[D
     unread: list[Demand] = []
     for queue in snapshot.queues:
         demands = [
-            Demand(each, queue.read_at, options(each), each.count + each.unmaterialized)
+            Demand(each, each.read_at or queue.read_at, options(each), each.count + each.unmaterialized)
             for each in queue.classes
         ]
         for demand in demands:

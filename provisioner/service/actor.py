@@ -88,6 +88,8 @@ class Actor:
         observation: Observation = await self._call("observe", backend.observe)
         if backend is not self.backend or self._term() not in (None, term):
             return await self._observe()
+        if term != self._read_in:  # what was granted in another term may no longer fit the quota
+            self.drop_unsent()
         self._read_in = term
         names = {pilot.name for pilot in observation.pilots} if self._sent else set()
         self._sent = {n: sent for n, sent in self._sent.items() if n not in names and sent.settled > began}
@@ -230,13 +232,13 @@ class Actor:
                 groups |= {launch.pilot.group for launch in self._unsent}
         pause = max(min(2 ** min(streak, 10), LONGEST_HOLD), min(refusal.retry_after or 0, 3600))
         self.refusals |= dict.fromkeys(groups, Hold(refusal.reason, str(refusal), now + pause))
-        self.drop_unsent(group if len(groups) == 1 else None)
+        self.drop_unsent(lambda pilot: len(groups) > 1 or pilot.group == group)
 
-    def drop_unsent(self, group: Group | None = None) -> None:
+    def drop_unsent(self, which: Callable[[Pilot], bool] = lambda _: True) -> None:
         """The next plan grants them again if it may."""
         with self._unsent_lock:
             for launch in self._unsent:
-                if group in (None, launch.pilot.group):
+                if which(launch.pilot):
                     self._sent.pop(launch.pilot.name, None)
             self._unsent = deque(launch for launch in self._unsent if launch.pilot.name in self._sent)
 

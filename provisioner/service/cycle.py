@@ -163,6 +163,7 @@ class Provisioner:
     def _act(self, snapshot: Snapshot, flavors: Mapping[FlavorId, Flavor]) -> None:
         period = snapshot.pool.negotiation_period
         for name, actor in self.actors.items():
+            actor.drop_unsent(lambda pilot: pilot.name in self._plan.surplus)
             launches = (
                 make_launch(grant, flavors[grant.pilot.group.flavor_id], self.settings, period, snapshot.now)
                 for grant in self._plan.grants

@@ -52,7 +52,7 @@ class Pace:
         places = {(each.key, each.ad): place for place, each in enumerate(classes)}
         for each in new.classes:
             if (place := places.get((each.key, each.ad))) is None:
-                classes.append(each)
+                classes.append(replace(each, read_at=new.read_at))
             else:
                 classes[place] = _sum(classes[place], each)
         return replace(new, read_at=whole.read_at, classes=tuple(classes))

@@ -46,7 +46,8 @@ def test_arrivals_join_their_class_and_replace_the_last_ones(clock):
     new = JobClass("a", 2, first_job="8.0", waited={60: 1}, unmaterialized=3), JobClass("b", 1)
     for _ in range(2):
         queue = pace.take_arrivals(reading(*new, read_at=2))
-    assert queue.classes == (JobClass("a", 7, first_job="1.0", waited={60: 5}, unmaterialized=3), new[1])
+    joined = JobClass("a", 7, first_job="1.0", waited={60: 5}, unmaterialized=3)
+    assert queue.classes == (joined, JobClass("b", 1, read_at=2))
     assert (queue.read_at, pace.arrivals()) == (1, (7, MOST_CLASSES - 1))
 
 
@@ -54,3 +55,14 @@ def test_nothing_is_added_to_a_reading_that_was_cut_short(clock):
     pace = pacing.Pace()
     pace.take_whole(reading(*[JobClass("a", 1)] * MOST_CLASSES))
     assert pace.arrivals() is None
+
+
+@pytest.mark.parametrize(
+    ("seconds", "resting"),
+    [([15], False), ([15, 0], False), ([0, 0, 15], False), ([0, 15, 15], False), ([15, 15], True)],
+)
+def test_a_slow_schedd_rests_but_one_stall_makes_none_slow(clock, seconds, resting):
+    pace = pacing.Pace()
+    for took in seconds:
+        pace.take_whole(reading(took=took))
+    assert pace.is_resting() is resting

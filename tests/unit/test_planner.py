@@ -80,7 +80,7 @@ class Scene:
 
     def cycle(self, after=0, pool=None, queue=None, **fields):
         self.now += after
-        queues = (Queue("ap", self.now, tuple(self.classes.values()), **(queue or {})),)
+        queues = (replace(Queue("ap", self.now, tuple(self.classes.values())), **(queue or {})),)
         backends = {"b": Observation(self.flavors, tuple(self.pilots.values()), self.ceilings)}
         snapshot = Snapshot(self.now, queues, PoolView(dict(self.slots), **(pool or {})), backends, **fields)
         self.evidence = learn(snapshot, self.settings, self.evidence, self.plan)
@@ -472,3 +472,12 @@ def test_many_classes_that_never_start_cost_no_more_than_one_and_recover_each_by
         grant.pilot.job_class for grant in scene.cycle(after=2).plan.grants if grant.pilot.purpose == "demand"
     )
     assert granted == {mended: 4}
+
+
+def test_claims_from_before_a_class_was_read_are_no_supply_for_it():
+    scene = Scene()
+    scene.running(1, slot=Slot(AD, Shape(), 1, 1, claims=((scene.now - 30, SMALL),)))
+    scene.jobs(1)
+    assert scene.cycle(queue={"read_at": scene.now - 60}).granted == {}
+    scene.classes[str(SMALL)] = replace(scene.classes[str(SMALL)], read_at=scene.now)
+    assert scene.cycle(queue={"read_at": scene.now - 60}).granted == {SMALL: 1}

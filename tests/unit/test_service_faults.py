@@ -2,16 +2,19 @@
 
 import asyncio
 import threading
+import time
 from types import SimpleNamespace
 
 import pytest
 
+from cycles import FLAVOR, Script, jobs
 from provisioner.backend import Backend, BackendError, NoCapacity, Rejected
 from provisioner.model import Group, JobClass, Launch, Observation, Pilot, Queue, Shape
 from provisioner.pool.access import Access
 from provisioner.pool.workers import Overdue
 from provisioner.service import fits
 from provisioner.service.actor import Actor
+from provisioner.service.cycle import Provisioner
 
 
 @pytest.mark.parametrize(("failures", "tried_at"), [(1, [0, 15]), (99, [0, 15, 90, 3705])])
@@ -132,3 +135,36 @@ def test_a_run_of_launches_stops_with_the_one_under_way(interruption):
 
     asyncio.run(run())
     assert backend.tried == [0, 1, 2]
+
+
+@pytest.mark.parametrize("change", ["the jobs are removed", "a new term begins"])
+def test_launches_that_wait_to_be_sent_are_called_back(change):
+    backend, term, waiting = Held(), [1], [jobs(5)]
+    backend.name, backend.observe = "k", lambda: Observation((FLAVOR,))
+
+    async def as_it_is(queues, *_):
+        return queues
+
+    async def run():
+        service = Provisioner(Script().settings, lambda: term[0])
+        actor = service.actors["k"] = Actor(backend, lambda: term[0])
+        service.pool.read = service.fits.attach = as_it_is
+        service.pool.is_complete = lambda: True
+        service.pool.queues = lambda: (Queue("ap1", time.time(), tuple(waiting)),)
+        await service.cycle(None)
+        while not backend.tried:
+            await asyncio.sleep(0.01)
+        assert len(actor.launching()) == 5
+        if change == "a new term begins":
+            term[0] = 2
+            actor.refresh()
+            await actor.source.task
+        else:
+            waiting.clear()
+            await service.cycle(None)
+        backend.go.release(5)
+        await service.finish()
+        await service.close()
+
+    asyncio.run(run())
+    assert len(backend.tried) == 1
