@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from provisioner.model import FlavorId, Group, Pilot, Slot, SlotAd, State
 
+LASTING = 10  # seconds
+
 
 class Live(NamedTuple):
     """A pilot that has not ended, as its backend and the collector show it together."""
@@ -17,12 +19,16 @@ class Live(NamedTuple):
     problem: str = ""  # it is stuck, or has not registered in time
     listed: bool = True  # False while only its launch is known
     missing_since: float | None = None  # from the collector
-    claimed_at: float = 0  # when it first was, as far as is known
+    claimed_at: float = 0  # when it first was; 0 if that was before it was first seen
 
     @property
     def jobs_ended(self) -> int:
         # A claim can show before its job is counted as started.
         return max(0, self.slot.jobs_started - self.slot.running) if self.slot else 0
+
+    def has_lasted(self, now: float) -> bool:
+        """Whether its first job has run long enough not to be one of a batch that fails at once."""
+        return self.claimed and now - self.claimed_at >= LASTING
 
 
 class Strike(NamedTuple):
@@ -67,7 +73,7 @@ class Evidence:
     ended: Mapping[str, Pilot] = field(default_factory=dict)  # those that backends still list
     just_ended: tuple[Pilot, ...] = ()  # since the last cycle
     revisions: Mapping[FlavorId, str] = field(default_factory=dict)  # what all below is evidence about
-    proven: frozenset[FlavorId] = frozenset()  # one of its pilots has run a job
+    proven: frozenset[FlavorId] = frozenset()  # one of its pilots has run a job, or has for `LASTING`
     ads: Mapping[FlavorId, Mapping[str, tuple[SlotAd, float]]] = field(default_factory=dict)  # and when seen
     strikes: Mapping[str, Strike] = field(default_factory=dict)
     successes: Mapping[Scope, float] = field(default_factory=dict)  # when the latest good pilot was created

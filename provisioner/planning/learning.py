@@ -30,7 +30,8 @@ def learn(snapshot: Snapshot, settings: Settings, before: Evidence, last_plan: P
     )
     proven, launched = set(evidence.proven), dict(evidence.launched)
     for group in evidence.groups:
-        if any(live.claimed for live in evidence.current(group)):
+        # Not at the claim itself: large pilots would then take a scarce cluster just ahead of a leap.
+        if any(live.has_lasted(snapshot.now) or live.jobs_ended for live in evidence.current(group)):
             proven.add(group.flavor_id)
     for pilot in (*evidence.just_ended, *(members[-1].pilot for members in evidence.groups.values())):
         if pilot.ending and pilot.ending.jobs_run and evidence.is_current(pilot):

@@ -15,7 +15,6 @@ from provisioner.planning.supply import Supply
 GROWTH = 4  # unclaimed pilots that each busy one earns
 LEAP = 30  # times `first_burst`: the CPUs that a leap adds
 CPUS_PER_GPU = 8  # what a GPU weighs in a leap
-LASTING = 10  # seconds that a job must have run before a leap: many a batch fails at once
 CLOCK_SLACK = 5  # backends round a pilot's creation time
 
 
@@ -81,6 +80,6 @@ class Ramp:
             return False
         timed = pace.run_time(self._evidence.work.get(group, Work())) is not None  # so rule 5 has its say
         return any(
-            timed or (self._snapshot.now - live.claimed_at >= LASTING and not live.jobs_ended)
+            timed or (live.has_lasted(self._snapshot.now) and not live.jobs_ended)
             for live in self._busy(group)
         )

@@ -65,7 +65,9 @@ def _live(pilot: Pilot, last: Live | None, snapshot: Snapshot, settings: Setting
         pilot = replace(pilot, started=now)
     retiring = pilot.terminating or now >= slot.retires
     state = State.RETIRING if retiring else State.BUSY if slot.running else State.IDLE
-    claimed_at = last.claimed_at if last and claimed else min([now, *(at for at, _ in slot.claims)])
+    claimed_at = last.claimed_at if last else 0
+    if last and not claimed:
+        claimed_at = min([now, *(at for at, _ in slot.claims)])
     return Live(
         pilot, state, slot, claimed or slot.running > 0 or slot.jobs_started > 0, claimed_at=claimed_at
     )

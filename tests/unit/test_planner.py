@@ -123,8 +123,9 @@ def one_of_many_started(shape=SMALL):
     """The first of 5,001 jobs has just started, on a pilot that was launched for it a minute ago."""
     scene = Scene()
     scene.jobs(5001, shape)
+    [name] = scene.running(1, shape, age=0, slot=Slot(AD, shape))
     scene.cycle().now += 60
-    scene.running(1, shape, age=60, slot=Slot(AD, Shape(), 1, 1, claims=((scene.now - 3, shape),)))
+    scene.slots[name] = Slot(AD, Shape(), 1, 1, claims=((scene.now - 3, shape),))
     scene.jobs(5000, shape)
     return scene
 
@@ -132,11 +133,18 @@ def one_of_many_started(shape=SMALL):
 @pytest.mark.parametrize(("shape", "leap"), [(SMALL, 600), (BIG, 75), (Shape(2, 1024, 1024, 2), 37)])
 def test_a_class_leaps_once_a_job_has_lasted_ten_seconds_and_no_other_with_it(shape, leap):
     scene = one_of_many_started(shape)
-    assert scene.cycle(after=6).granted == {shape: 20 + 4}
+    assert scene.cycle(after=6).reasons == {"pilot_on_its_way": 20, "first_burst": 4980}
     scene.jobs(5000, shape, key="new")
     granted = Counter(grant.pilot.job_class for grant in scene.cycle(after=1).plan.grants)
     assert (granted.total(), granted["new"]) == (20 + 4 + leap, 20 + 4)
     assert scene.cycle(pool={"ok": False}).granted == {shape: 20}
+
+
+def test_a_job_must_last_for_a_leap_on_a_proven_flavor_too():
+    scene = one_of_many_started()
+    scene.running(1, BIG)
+    assert scene.cycle(after=6).granted == {SMALL: 20 + 4}
+    assert scene.cycle(after=1).granted == {SMALL: 20 + 4 + 600}
 
 
 def test_no_leap_for_jobs_that_have_not_moved_or_on_what_went_before_a_restart():
@@ -226,7 +234,8 @@ def test_jobs_that_have_just_begun_do_not_hide_a_short_one_until_they_have_laste
     [first] = scene.cycle().slots
     scene.slots[first] = Slot(AD, Shape(), 1, 2)
     assert scene.cycle(after=1).granted == {SMALL: 28 - 1}  # for 5,001 jobs of 4 s
-    scene.running(600, age=0)
+    names = scene.running(600, age=0, slot=Slot(AD, SMALL))
+    scene.cycle().slots |= dict.fromkeys(names, Slot(AD, Shape(), 1, 1))
     scene.cycle()
     assert scene.cycle(after=59).granted == {SMALL: 20}  # one job could be a fluke
     assert scene.cycle(after=1).granted == {SMALL: 20 + 4 * 601 + 600}
