@@ -2,8 +2,8 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -135,19 +135,18 @@ def _run(cases: Sequence["Case"], scenarios: dict[str, list[Scenario]], seeds: i
     from rich.console import Console
     from rich.progress import Progress
 
+    from provisioner.simulation import runs
+
     console, rows = Console(stderr=True), []
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
         task = progress.add_task("", total=len(cases) * seeds)
-
-        def advance(before: int, done: float) -> None:
-            progress.update(task, completed=before + done)
-
-        for index, case in enumerate(cases):
-            label = f"{case.workload}: {case.policy}"
-            progress.update(task, description=f"{label:24}")
-            if not console.is_terminal:
-                print(f"simulating {index + 1} of {len(cases)}, {label}", file=sys.stderr, flush=True)
-            rows.append(case.run(scenarios[case.workload], partial(advance, index * seeds)))
+        with closing(runs.rows(cases, scenarios, lambda done: progress.update(task, completed=done))) as made:
+            for index, case in enumerate(cases):
+                label = f"{case.workload}: {case.policy}"
+                progress.update(task, description=f"{label:24}", completed=index * seeds)
+                if not console.is_terminal:
+                    print(f"simulating {index + 1} of {len(cases)}, {label}", file=sys.stderr, flush=True)
+                rows.append(next(made))
     return rows
 
 

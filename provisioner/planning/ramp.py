@@ -13,7 +13,7 @@ from provisioner.planning.sharing import Limit
 from provisioner.planning.supply import Supply
 
 GROWTH = 4  # unclaimed pilots that each busy one earns
-LEAP = 30  # times `first_burst`: the CPUs that a leap adds
+LEAP = 60  # times `first_burst`, over `work_per_pilot`: the CPUs that a leap adds
 CPUS_PER_GPU = 8  # what a GPU weighs in a leap
 CLOCK_SLACK = 5  # backends round a pilot's creation time
 
@@ -30,6 +30,7 @@ class Ramp:
     ) -> None:
         self._snapshot, self._burst, self._evidence = snapshot, scaling.first_burst, evidence
         self._supply, self._pauses, self._unclaimed = supply, pauses, unclaimed
+        self._leap = int(LEAP * scaling.first_burst / max(1, scaling.work_per_pilot))
         self._slow = {pilot.name for pilot in supply.long_queued}
         # Bids that share a limit must get the same object, and none of these changes within a plan.
         self._limit, self._others = cache(self._make_limit), cache(self._find_others)
@@ -43,7 +44,7 @@ class Ramp:
         if isinstance(scope, FlavorId):
             return [self._limit(scope, others, 0)]
         weight = max(1, group.shape.cpus, CPUS_PER_GPU * group.shape.gpus)
-        leap = self._limit(group, others, LEAP * self._burst // weight)
+        leap = self._limit(group, others, self._leap // weight)
         if self._has_had_a_job(pilot) and self._may_leap(group):
             return [leap]
         return list(dict.fromkeys([self._limit(group, others, 0), leap]))

@@ -1,8 +1,11 @@
 """Runs policies on workloads, and averages the seeds."""
 
-from collections.abc import Callable, Iterator, Sequence
+import os
+import signal
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
+from multiprocessing import get_context
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -16,6 +19,7 @@ from provisioner.simulation.world import Outcome, Policy, World
 
 OURS = "ours"
 CURVE = (0, 1, 2, 4, 8, 16)  # values of `scaling.work_per_pilot`
+MOST_PROCESSES = 8  # each holds a copy of its workload
 
 Row = dict[str, Any]
 
@@ -51,13 +55,29 @@ class Case:
     settings: Settings
     idle_timeout: float
 
-    def run(self, scenarios: Sequence[Scenario], on_progress: Callable[[float], None]) -> Row:
+    def run(
+        self, scenarios: Sequence[Scenario], on_progress: Callable[[float], None] = lambda _: None
+    ) -> Row:
         peer = partial(PEERS[self.policy], idle_timeout=self.idle_timeout) if self.policy != OURS else None
         outcomes = list(map(asdict, simulate(self.settings, scenarios, peer, on_progress)))
         row: Row = {"workload": self.workload, "policy": self.policy, "idle_timeout_s": self.idle_timeout}
         if self.policy == OURS:
             row["work_per_pilot"] = self.settings.scaling.work_per_pilot
         return row | {key: round(fmean(each[key] for each in outcomes), 2) for key in outcomes[0]}
+
+
+def rows(
+    cases: Sequence[Case], scenarios: Mapping[str, Sequence[Scenario]], on_progress: Callable[[float], None]
+) -> Generator[Row, None, None]:
+    """In order, with a process for each core. A lone case runs here instead, and tells its progress."""
+    if len(cases) == 1:
+        yield cases[0].run(scenarios[cases[0].workload], on_progress)
+        return
+    processes = min(len(cases), os.cpu_count() or 1, MOST_PROCESSES)
+    # Ctrl-C is for the parent, which ends them all as it leaves.
+    with get_context("spawn").Pool(processes, signal.signal, (signal.SIGINT, signal.SIG_IGN)) as pool:
+        results = [pool.apply_async(case.run, (scenarios[case.workload],)) for case in cases]
+        yield from (result.get() for result in results)
 
 
 def cases(workload: str, scenario: Scenario, settings: Settings, *, peers: bool) -> Iterator[Case]:

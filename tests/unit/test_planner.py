@@ -119,9 +119,9 @@ def test_each_busy_pilot_earns_four_unless_the_collector_is_unread():
     assert scene.cycle(pool={"ok": False}).granted == {SMALL: 20 - 3}
 
 
-def one_of_many_started(shape=SMALL):
+def one_of_many_started(shape=SMALL, **scaling):
     """The first of 5,001 jobs has just started, on a pilot that was launched for it a minute ago."""
-    scene = Scene()
+    scene = Scene(scaling)
     scene.jobs(5001, shape)
     [name] = scene.running(1, shape, age=0, slot=Slot(AD, shape))
     scene.cycle().now += 60
@@ -138,6 +138,11 @@ def test_a_class_leaps_once_a_job_has_lasted_ten_seconds_and_no_other_with_it(sh
     granted = Counter(grant.pilot.job_class for grant in scene.cycle(after=1).plan.grants)
     assert (granted.total(), granted["new"]) == (20 + 4 + leap, 20 + 4)
     assert scene.cycle(pool={"ok": False}).granted == {shape: 20}
+
+
+@pytest.mark.parametrize(("work_per_pilot", "leap"), [(0, 1200), (1, 1200), (8, 150)])
+def test_asking_more_work_of_each_pilot_makes_the_leap_smaller(work_per_pilot, leap):
+    assert one_of_many_started(work_per_pilot=work_per_pilot).cycle(after=7).granted == {SMALL: 24 + leap}
 
 
 def test_a_job_must_last_for_a_leap_on_a_proven_flavor_too():
