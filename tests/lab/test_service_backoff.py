@@ -169,3 +169,13 @@ def test_with_a_slow_negotiator_pilots_stay_for_their_first_match_and_are_not_bl
     wait_for(lambda: pool.condor("condor_reschedule") and pool.history(), "the job to run")
     assert "pilots_unclaimed" not in service.log()
     assert set(purposes(namespace)) == {"demand"}
+
+
+def test_a_class_whose_first_job_lasts_may_leap(pool, namespace, service):
+    service.configure({"scaling": {"first_burst": 1}})
+    pool.submit(jobs(100, seconds=600))
+    service.start("--dry-run")  # so that it shows its grant, and starts no more than the one pilot below
+    wait_for_reasons(service, pilot_on_its_way=1, first_burst=99)
+    service.json("run", "--once")
+    wait_for_reasons(service, pilot_on_its_way=1 + 4 + 30, ramp=99 - 35)
+    assert len(pilots(namespace)) == 1
