@@ -11,7 +11,7 @@ from provisioner.model import JobClass, Queue
 from provisioner.pool.schedd import MOST_CLASSES, Reading
 
 SCHEDD_SHARE = 0.05  # of a schedd's time, which our queries may take
-ARRIVALS_SHARE = 0.01  # the part of that which may go to looking for new jobs
+ARRIVALS_SHARE = 0.02  # the part of that which may go to looking for new jobs
 QUICK_QUERY = 0.25  # below this, the time is the network's more than the schedd's
 LONGEST_REST = 300
 
@@ -28,7 +28,8 @@ class Pace:
         """One stall does not make a schedd slow."""
         if len(self._took) < 2 or min(self._took) <= QUICK_QUERY:
             return False
-        rest = (min(self._took) + self._spent) / SCHEDD_SHARE
+        took = min(self._took[-1], 2 * min(self._took))  # nor does it lengthen a rest by much
+        rest = (took + self._spent) / SCHEDD_SHARE
         return time.monotonic() - self._whole_at < min(rest, LONGEST_REST)
 
     def arrivals(self) -> tuple[int, int] | None:

@@ -66,3 +66,14 @@ def test_a_slow_schedd_rests_but_one_stall_makes_none_slow(clock, seconds, resti
     for took in seconds:
         pace.take_whole(reading(took=took))
     assert pace.is_resting() is resting
+
+
+@pytest.mark.parametrize("latest", [2, 15])
+def test_a_schedd_that_grows_slower_rests_longer_at_once_but_at_most_twice_as_long(clock, latest):
+    pace = pacing.Pace()
+    for took in (1, 1, latest):
+        pace.take_whole(reading(took=took))
+    clock.now += 39
+    assert pace.is_resting()
+    clock.now += 1
+    assert not pace.is_resting()
