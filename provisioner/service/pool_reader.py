@@ -55,7 +55,7 @@ class PoolReader:
         """Slots before jobs: a job that starts in between is then missed, rather than counted twice."""
         self.question = question
         self._asked |= asked
-        await self.read_collectors(legacy, patience)
+        await self._read_collectors(legacy, patience)
         self._choose_schedds()
         for name, source in self._queues.items():
             if name not in self._schedds:
@@ -71,9 +71,9 @@ class PoolReader:
             # Keeping those of past jobs keeps the ads, and so the fits, the same from cycle to cycle.
             self._asked = wanted | (self._asked if len(self._asked) < MOST_ASKED else frozenset())
             if self.view().slots:
-                await self.read_collectors(legacy, patience)
+                await self._read_collectors(legacy, patience)
 
-    async def read_collectors(self, legacy: bool, patience: float | None) -> None:
+    async def _read_collectors(self, legacy: bool, patience: float | None) -> None:
         for source in self._collectors:
             source.refresh(partial(self._read_collector, source, legacy))
         await wait_for(self._collectors, patience)
