@@ -82,7 +82,7 @@ NODE = Debian(
     (
         "mount,hostname,procps,iproute2,iptables,openssl,tini,busybox-static",
         "containerd,runc,containernetworking-plugins,etcd-server",
-        "condor",
+        "condor,openssh-client",
         "slurmctld,slurmd,slurm-client,munge",
         "prometheus,promtool",
     ),

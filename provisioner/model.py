@@ -190,6 +190,7 @@ class Program:
     files: Mapping[str, str] = field(default_factory=dict)  # path in the container -> text
     containers: bool = False  # jobs run in nested containers, which need user namespaces
     leaves_record: bool = True  # it writes an exit record
+    separate_users: bool = False  # it starts as root, and runs each job under an account of its own
 
 
 @dataclass(frozen=True)
