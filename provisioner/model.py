@@ -127,6 +127,7 @@ class Ending:
     detail: str = ""
     jobs_run: int | None = None  # None: the pilot left no exit record
     busy_seconds: float = 0
+    overrun: str = ""  # "memory" or "disk", if it failed because it used more than it was given
 
 
 @dataclass(frozen=True)
