@@ -5,6 +5,8 @@ import pytest
 from lab import images, node
 from lab.sandbox import Sandbox
 
+REPORTED = pytest.StashKey[bool]()  # of a test's failed subtests, only the first prints the lab's state
+
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "htcondor(**settings): HTCondor settings for `pool`")
@@ -47,7 +49,8 @@ def pilot_image(sandbox):
 def pytest_runtest_makereport(item, call):
     report = yield
     sandbox = getattr(item, "funcargs", {}).get("sandbox")
-    if report.failed and sandbox and call.when == "call":
+    if report.failed and sandbox and call.when == "call" and REPORTED not in item.stash:
+        item.stash[REPORTED] = True
         try:
             report.sections.append(("the lab", sandbox.report()))
         except Exception as error:  # it must not hide the test's own failure
