@@ -232,6 +232,8 @@ class Fit:
     reserve: bool = False  # the shape is just the job's requests, rounded up
     learned: bool = False  # a no that rests on real slot ads, and so is tried again now and then
     refused_by: frozenset[str] = frozenset()  # ids of the real slot ads that do not match
+    avoids: frozenset[str] = frozenset()  # the job does not match a pilot that has one of these names
+    exact: bool = False  # the job may not match a pilot of a larger shape
 
 
 @dataclass(frozen=True)
@@ -285,6 +287,7 @@ class Slot:
     dies: float = float("inf")
     claims: tuple[tuple[float, Shape], ...] = ()  # recent ones: when, and how much
     changed: float = 0  # when a claim last began or ended; 0 if it does not say
+    names: tuple[str, ...] = ()  # its own and its host's, in lower case
 
 
 @dataclass(frozen=True)
