@@ -7,9 +7,20 @@ FLAVOR = "PilotFlavor"
 RESERVED = "PilotReserved"  # true while it takes only jobs of its own shape
 OWN_SHAPE = "PilotOwnShape"  # whether TARGET is such a job
 START_TIME = "PilotStartTime"  # when it was ready for jobs
-JOB_DURATION = "PilotJobDuration"  # the seconds that TARGET declares, or 0
+JOB_DURATION = "PilotJobDuration"  # the seconds for which TARGET says it will hold a slot, or 0
 RETIRES = "GLIDEIN_ToRetire"
 DIES = "GLIDEIN_ToDie"
+
+# All true if the pilot runs container jobs, and all false if not.
+CONTAINERS = (
+    "HasSingularity",
+    "HasContainer",
+    "HasSIF",
+    "HasSandboxImage",
+    "HasDockerURL",
+    "HAS_SINGULARITY",
+    "SINGULARITY_CAN_USE_SIF",
+)
 
 # What images made for the legacy provisioner advertise instead.
 LEGACY_NAME = "K8SPodName"

@@ -7,21 +7,9 @@ from dataclasses import dataclass
 from provisioner import sizes, slot_names
 from provisioner.config.pilot import PilotSettings
 from provisioner.config.settings import Settings
-from provisioner.expressions import about_target, all_of, literal, one_line
+from provisioner.expressions import about_target, all_of, literal
 from provisioner.model import Flavor, Pilot, Shape, SlotTemplate
-
-# XLong has no published limit: this serves jobs that give no OriginalTime.
-CATEGORY_HOURS = {"Medium": 20, "Long": 40, "XLong": 72}
-
-CONTAINER_ATTRIBUTES = (
-    "HasSingularity",
-    "HasContainer",
-    "HasSIF",
-    "HasSandboxImage",
-    "HasDockerURL",
-    "HAS_SINGULARITY",
-    "SINGULARITY_CAN_USE_SIF",
-)
+from provisioner.pilot.duration import job_duration
 
 _CPUS = "(TARGET.RequestCpus ?: 1)"
 _GPUS = "(TARGET.RequestGPUs ?: 0)"
@@ -40,6 +28,11 @@ _BUILT_IN = {
     "HasJobTransferPlugins": "true",
     "HasSelfCheckpointTransfers": "true",
     "PartitionableSlot": "true",
+}
+# HTCondor no longer advertises these, but many submit files and condor_submit's `cuda_version` ask for them.
+_CUDA_NAMES = {
+    f"CUDA{name}": f"MY.GPUs_{name}"
+    for name in ("DeviceName", "Capability", "GlobalMemoryMb", "DriverVersion", "MaxSupportedVersion")
 }
 
 
@@ -105,50 +98,41 @@ def describe(
     """A flavor's slot. The keywords are what its profile adds."""
     policy = settings.policy(flavor.id)
     pilot = policy.pilot
+    declared = {name: literal(value) for name, value in pilot.attributes.items()}
+    domain = {name.upper(): text for name, text in pilot.htcondor_config.items()}.get("FILESYSTEM_DOMAIN")
+    shares_files = domain is not None or "filesystemdomain" in map(str.lower, (*declared, *flavor.attributes))
     clauses = all_of(
         f"time() < MY.{slot_names.RETIRES}",
         f"{_GPUS} > 0" if flavor.max.gpus else None,
         about_target(policy.job_filter) if pilot.start_includes_job_filter else None,
         pilot.start,
         *start,
+        None if shares_files else '(TARGET.ShouldTransferFiles == "NO") =!= true',
         '(TARGET.SingularityImage ?: "") =?= "" || MY.HAS_SINGULARITY =?= true',
         f"MY.{slot_names.JOB_DURATION} <= MY.{slot_names.DIES} - time()",
         f"!MY.{slot_names.RESERVED} || MY.{slot_names.OWN_SHAPE}",
     )
     containers = {
-        "off": dict.fromkeys(CONTAINER_ATTRIBUTES, "false"),
+        "off": dict.fromkeys(slot_names.CONTAINERS, "false"),
         "auto": {},
-        "required": dict.fromkeys(CONTAINER_ATTRIBUTES, "true"),
+        "required": dict.fromkeys(slot_names.CONTAINERS, "true"),
     }[pilot.containers]
     ours = {
         slot_names.SERVICE: literal(settings.service.name),
         slot_names.BACKEND: literal(flavor.backend),
         slot_names.FLAVOR: literal(flavor.name),
-        slot_names.JOB_DURATION: _job_duration(pilot),
+        slot_names.JOB_DURATION: job_duration(pilot.job_duration),
         slot_names.RESERVED: "false",
         slot_names.OWN_SHAPE: "true",
         "WithinResourceLimits": _WITHIN_LIMITS,
         "START": clauses,
     }
-    declared = {name: literal(value) for name, value in pilot.attributes.items()}
     common = {"IS_GLIDEIN": "true", "HasDocker": "false", **containers}
-    if "FILESYSTEM_DOMAIN" not in map(str.upper, pilot.htcondor_config):
+    if flavor.max.gpus and pilot.profile == "native":
+        common |= _CUDA_NAMES
+    built_in = dict(_BUILT_IN)
+    if domain is None:
         common["FileSystemDomain"] = '"pilot.invalid"'  # it shares files with no access point
-    return Slot(merge(common, told or {}, flavor.attributes, declared, ours), _BUILT_IN, assumed)
-
-
-def _job_duration(pilot: PilotSettings) -> str:
-    if pilot.job_duration:
-        return _positive(f"({about_target(one_line(pilot.job_duration))})", "0")
-    text = "0"
-    for category, hours in reversed(CATEGORY_HOURS.items()):
-        seconds = str(hours * 3600)
-        if category == "XLong":
-            seconds = _positive("TARGET.OriginalTime", seconds)
-        text = f'ifThenElse((TARGET.JobDurationCategory == "{category}") =?= true, {seconds}, {text})'
-    return _positive("TARGET.AllowedExecuteDuration", _positive("TARGET.MaxWallTimeMins * 60", text))
-
-
-def _positive(value: str, otherwise: str) -> str:
-    """`value` if it is a positive number, and never undefined or an error."""
-    return f"ifThenElse(({value} > 0) =?= true, {value}, {otherwise})"
+    elif domain and "$" not in domain:  # only a real pilot can show the value of a macro
+        built_in["FileSystemDomain"] = literal(domain)
+    return Slot(merge(common, told or {}, flavor.attributes, declared, ours), built_in, assumed)

@@ -8,12 +8,13 @@ import math
 from dataclasses import replace
 from importlib.resources import files
 
+from provisioner import slot_names
 from provisioner.config.pilot import PilotSettings
 from provisioner.config.settings import Settings
 from provisioner.expressions import literal
 from provisioner.model import Flavor, Program
 from provisioner.pilot import condor_config
-from provisioner.pilot.slot import CONTAINER_ATTRIBUTES, Order, Slot, describe
+from provisioner.pilot.slot import Order, Slot, describe
 
 HOOK = "/etc/osg/image-init.d/90-provisioner.sh"
 _TOKEN_PATHS = {
@@ -23,6 +24,9 @@ _TOKEN_PATHS = {
 # After SIGTERM, supervisord gives HTCondor 10 seconds, and the derived image's `su` gives it 2.
 _VACATE_TIMES = {"osg": 5, "prp": 1}
 _ASSUMED = {
+    # From 25.12, the Requirements of an ordinary job are an error on a slot with no version.
+    # The images are newer than this one, so a job that needs a newer one gets a trial pilot.
+    "CondorVersion": '"$CondorVersion: 23.9.6 2024-08-08 $"',
     "HasFileTransferPluginMethods": '"https,http,dav,davs,data,ftp,file,s3,gs,osdf,stash,pelican"',
     "Has_MPI": "false",
 }
@@ -67,7 +71,7 @@ def slot(settings: Settings, flavor: Flavor) -> Slot:
             start.append("regexp(TARGET.RequestK8SNamespace, MY.K8SNamespace)")
     described = describe(settings, flavor, assumed=assumed, told=told, start=start)
     # These images test Apptainer in their own way, and we must not overrule a failure.
-    hoped = {name: "true" for name in CONTAINER_ATTRIBUTES if described.told.get(name) == "true"}
+    hoped = {name: "true" for name in slot_names.CONTAINERS if described.told.get(name) == "true"}
     told = {name: text for name, text in described.told.items() if name not in hoped}
     return replace(described, told=told, assumed={**described.assumed, **hoped})
 

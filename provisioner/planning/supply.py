@@ -151,7 +151,7 @@ class Supply:
                 # Most rooms are scraps that every class looks at, so this is spelt out for speed.
                 if free[1] < memory or free[0] < cpus or free[3] < gpus or free[2] < disk:
                     continue
-                if not self._in_time(room, demand, option):
+                if not self._in_time(room, demand, option) or _is_avoided(room, option):
                     continue
                 taken = min(jobs, free.copies_of(need))
                 room.free = free.minus(need, taken)
@@ -185,9 +185,14 @@ class Supply:
         return len(spares)
 
 
+def _is_avoided(room: _Room, option: Option) -> bool:
+    slot = room.live.slot
+    return slot is not None and not option.fit.avoids.isdisjoint(slot.names)
+
+
 def _serves(kind: _Kind, option: Option, own_group: bool) -> bool:
     fit = option.fit
-    if kind.group != option.group and (own_group or kind.reserved):
+    if kind.group != option.group and (own_group or kind.reserved or fit.exact):
         return False
     if kind.ad:
         # A pilot that has just registered may not have been fitted yet: it is no cause for another.

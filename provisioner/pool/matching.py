@@ -13,17 +13,25 @@ import classad2
 from provisioner import slot_names
 from provisioner.expressions import clauses
 from provisioner.model import Shape
-from provisioner.pool import ads
+from provisioner.pool import ads, names
 from provisioner.pool.slots import SIZE_AND_CLOCK
 
 REQUESTS = ("RequestCpus", "RequestMemory", "RequestDisk", "RequestGPUs")
 _RESOURCES = ("Cpus", "Memory", "Disk", "GPUs")
-_UNITS = (1, 1, 1024, 1)  # HTCondor counts disk in KiB
+UNITS = (1, 1, 1024, 1)  # HTCondor counts disk in KiB
 _LARGEST_REQUEST = 2**50
 _LONGEST_CLAUSE = 300
 
 # A job gets these once it has run. Until then they look like attributes of the slot.
-_SET_LATER = frozenset({"memoryusage", "residentsetsize", "currenttime", "numjobstarts", "lastremotehost"})
+_SET_LATER = re.compile(
+    r"machineattr\w+\d|lastmatch(name\d+|time)|lastremote(host|pool|wallclocktime)|match_\w+"
+    r"|num(job(starts|matches|completions|reconnects)|shadow(starts|exceptions)|restarts|(system)?holds)"
+    r"|num(holds|vacates)byreason|numvacates|(last)?(hold|vacate)reason(code|subcode)?|lastvacatetime"
+    r"|exit(code|signal|bysignal)|jobruncount|remotewallclocktime|memoryusage|residentsetsize|currenttime"
+)
+# Where an expression can be cut into the values that it compares.
+_OPERATORS = re.compile(r"&&|\|\||=[?!]=|[<>=!]=|[<>?:,{}]|\bis(?:nt)?\b", re.IGNORECASE)
+_MOST_OPERANDS = 50
 
 _NO_SLOT = classad2.ClassAd()  # MY means nothing unless there is a TARGET too
 _parse = lru_cache(maxsize=4096)(classad2.ExprTree)
@@ -43,6 +51,8 @@ class Failure:
     detail: str
     unknown: tuple[str, ...]  # slot attributes that it reads and that no pilot has shown
     reads: frozenset[str]  # all slot attributes that it reads
+    clause: str = ""
+    of_pilot: bool = False  # the clause is the pilot's, not the job's
 
 
 def _value(text: str, my: ads.ClassAd, target: ads.ClassAd) -> Any:
@@ -73,6 +83,7 @@ def _short(text: str) -> str:
 
 class Job:
     def __init__(self, text: str) -> None:
+        self.text = text
         self.ad = classad2.ClassAd(text)
         self._names = {name.lower() for name in self.ad}
 
@@ -83,7 +94,7 @@ class Job:
         return ads.source(self.ad, name) if name in self else None
 
     def slot_references(self, text: str) -> dict[str, str]:
-        return {k: v for k, v in ads.reach([text], self.source)[1].items() if k not in _SET_LATER}
+        return {k: v for k, v in ads.reach([text], self.source)[1].items() if not _SET_LATER.fullmatch(k)}
 
     def passes(self, job_filter: str) -> str | None:
         """The clause of a filter that leaves this job out."""
@@ -98,7 +109,7 @@ class Job:
         value = _value(name, self.ad, slot.ad if slot else _NO_SLOT)
         number = _number(value)
         if number is not None and number >= 0:
-            return math.ceil(min(number, _LARGEST_REQUEST) / _UNITS[dimension])
+            return math.ceil(min(number, _LARGEST_REQUEST) / UNITS[dimension])
         if value is classad2.Value.Undefined and name == "RequestGPUs":
             return 0
         source = _short(self.source(name) or "")
@@ -120,13 +131,18 @@ class Slot:
         gpu: Mapping[str, str],
         known: frozenset[str],
         life: tuple[float, float],
+        declared: frozenset[str],
     ) -> None:
+        """`known` attributes need no trial pilot. `declared` ones are the same on every pilot."""
         self._attributes = {name: text for name, text in attributes.items() if name not in SIZE_AND_CLOCK}
         self._known = known | SIZE_AND_CLOCK
+        self._unique = names.ATTRIBUTES.intersection(attributes) - declared
+        self._reads_names = any(map(names.are_read_by, self._attributes.values()))
         self._gpu = ads.ad_text(gpu)
         self._shape: Shape | None = None
         self.ad = classad2.ClassAd(ads.ad_text(self._attributes | {f"gpus_{k}": v for k, v in gpu.items()}))
         self.ad[slot_names.RESERVED] = False
+        self.ad["MyCurrentTime"] = _parse("time()")
         self._life = life
         self.set_clock()
 
@@ -136,33 +152,65 @@ class Slot:
     def sized(self, shape: Shape) -> "Slot":
         if shape != self._shape:
             self._shape = shape
-            for name, size, unit in zip(_RESOURCES, shape, _UNITS, strict=True):
+            for name, size, unit in zip(_RESOURCES, shape, UNITS, strict=True):
                 self.ad[name] = self.ad[f"Total{name}"] = self.ad[f"TotalSlot{name}"] = size * unit
             self.ad["AvailableGPUs"] = _parse("{" + ",".join([self._gpu] * shape.gpus) + "}")
         return self
 
-    def unknown(self, names: Mapping[str, str]) -> tuple[str, ...]:
-        return tuple(sorted(spelling for name, spelling in names.items() if name not in self._known))
+    def unknown(self, reads: Mapping[str, str]) -> tuple[str, ...]:
+        return tuple(sorted(spelling for name, spelling in reads.items() if name not in self._known))
+
+    def source(self, name: str) -> str | None:
+        return self._attributes.get(name.lower())
 
     def duration(self, job: Job) -> int:
         declared = _number(_value(slot_names.JOB_DURATION, self.ad, job.ad))
         return max(0, math.ceil(min(declared or 0, _LARGEST_REQUEST)))
 
+    def matches(self, job: Job) -> bool:
+        return bool(job.ad.symmetricMatch(self.ad))
+
     def failures(self, job: Job) -> list[Failure]:
         """Why the two do not match; nothing if they do."""
-        found = list(self._gpu_failures(job)) if self._shape and self._shape.gpus else []
-        if not found and job.ad.symmetricMatch(self.ad):
+        of_gpu = list(self._gpu_failures(job)) if self._shape and self._shape.gpus else []
+        if not of_gpu and self.matches(job):
             return []
+        found = list(of_gpu)
         for clause in _expanded("Requirements", job.source):
+            if of_gpu and clause.lower().startswith("countmatches(my.requiregpus,"):
+                continue  # it only repeats them
             if not _number(value := _value(clause, job.ad, self.ad)):
-                found.append(
-                    self._failure(f"{_short(clause)} is {_shown(value)}", job.slot_references(clause))
-                )
+                found.append(self._job_failure(f"{_short(clause)} is {_shown(value)}", clause, job))
         for clause in _expanded("Requirements", self._attributes.get):
             if not _number(value := _value(clause, self.ad, job.ad)):
                 detail = f"the pilot's requirement {_short(clause)} is {_shown(value)}"
-                found.append(self._failure(detail, self._own_references(clause, job)))
+                reads = self._own_references(clause, job)
+                found.append(Failure(detail, self.unknown(reads), frozenset(reads), clause, of_pilot=True))
         return found or [Failure("the job and the pilot do not match", (), frozenset())]
+
+    def avoided(self, job: Job) -> frozenset[str]:
+        """The names with which this slot would no longer match the job. Only those in the job's ad are
+        tried, so the cost does not depend on the number of pilots."""
+        if not (self._reads_names or names.are_read_by(job.text)):
+            return frozenset()
+        found = set()
+        for name, values in names.in_job(ads.lines(job.ad)):
+            for attribute in self._unique:
+                self.ad[attribute] = values[attribute]
+            if not self.matches(job):
+                found.add(name)
+        for attribute in self._unique:
+            self.ad[attribute] = _parse(self._attributes[attribute])
+        return frozenset(found)
+
+    def operands(self, job: Job, failure: Failure) -> set[float]:
+        """The numbers that a clause compares, such as 5120 in `TARGET.Memory <= 5 * 1024`."""
+        my, target = (self, job) if failure.of_pilot else (job, self)
+        own, _ = ads.reach([failure.clause], my.source)
+        texts = (failure.clause, *(my.source(name) or "" for name in sorted(own)))
+        parts = [part for text in texts for part in _OPERATORS.split(text)][:_MOST_OPERANDS]
+        values = (_number(_value(ads.parsable(_balanced(part)), my.ad, target.ad)) for part in parts)
+        return {value for value in values if value}
 
     def _gpu_failures(self, job: Job) -> Iterator[Failure]:
         # The startd applies RequireGPUs even where the job's Requirements do not.
@@ -175,9 +223,7 @@ class Slot:
             ):
                 own = (name for _, name in ads.references(clause) if name in job)
                 values = "".join(f", with {name} = {_short(job.source(name) or '')}," for name in own)
-                yield self._failure(
-                    f"{_short(clause)}{values} is not true of the GPU", job.slot_references(clause)
-                )
+                yield self._job_failure(f"{_short(clause)}{values} is not true of the GPU", clause, job)
 
     def _own_references(self, clause: str, job: Job) -> dict[str, str]:
         own, _ = ads.reach([clause], self._attributes.get)
@@ -186,11 +232,30 @@ class Slot:
             name.lower(): name
             for text in texts
             for scope, name in ads.references(text)
-            if scope == "my" or (not scope and name.lower() not in _SET_LATER and name not in job)
+            if scope == "my" or (not scope and not _SET_LATER.fullmatch(name.lower()) and name not in job)
         }
 
-    def _failure(self, detail: str, reads: Mapping[str, str]) -> Failure:
-        return Failure(detail, self.unknown(reads), frozenset(reads))
+    def _job_failure(self, detail: str, clause: str, job: Job) -> Failure:
+        reads = job.slot_references(clause)
+        for name in reads.keys() & self._attributes.keys():  # CUDACapability reads GPUs_Capability
+            reads |= self._own_references(self._attributes[name], job)
+        # A new pilot's name equals none that the job has, but only a real name can be tested for a pattern.
+        compared = self._unique if names.are_only_compared(clause, job.source) else frozenset()
+        unknown = self.unknown({name: spelling for name, spelling in reads.items() if name not in compared})
+        return Failure(detail, unknown, frozenset(reads), clause)
+
+
+def _balanced(text: str) -> str:
+    """What is left of a piece of an expression without the brackets that begin or end outside it."""
+    opened = []
+    for index, character in enumerate(text):
+        if character == "(":
+            opened.append(index)
+        elif character == ")" and not opened:
+            return text[:index]
+        elif character == ")":
+            opened.pop()
+    return text[opened[-1] + 1 :] if opened else text
 
 
 def _expanded(text: str, source: Callable[[str], str | None], depth: int = 0) -> Iterator[str]:

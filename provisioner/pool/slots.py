@@ -7,7 +7,7 @@ from itertools import pairwise
 from provisioner import slot_names
 from provisioner.expressions import literal
 from provisioner.model import Shape, Slot, SlotAd
-from provisioner.pool import ads
+from provisioner.pool import ads, names
 
 PAGE = 1000  # ads in one reply, each of which takes some 20 KiB until it has been read
 _HEARD = "ifThenElse(isInteger(LastHeardFrom) || isReal(LastHeardFrom), LastHeardFrom, 0)"
@@ -17,11 +17,11 @@ _RESOURCES = ("cpus", "memory", "disk", "gpus")
 SIZE_AND_CLOCK = frozenset(
     {prefix + name for name in _RESOURCES for prefix in ("", "total", "totalslot")}
     | {name.lower() for name in (slot_names.RETIRES, slot_names.DIES, slot_names.RESERVED)}
-    | {"availablegpus"}
+    | {"availablegpus", "mycurrenttime"}
 )
 _NAMES = (slot_names.NAME, slot_names.LEGACY_NAME)
 _STATE = [
-    *(*_NAMES, slot_names.RETIRES, slot_names.DIES),
+    *(*_NAMES, "Machine", slot_names.RETIRES, slot_names.DIES),
     *("State", "PartitionableSlot", "NumDynamicSlots", "NumDynamicSlotsTime", "JobStarts", "DaemonStartTime"),
     *("ChildEnteredCurrentState", *_RESOURCES, *(f"child{name}" for name in _RESOURCES)),
 ]
@@ -95,19 +95,21 @@ class _AdReader:
     def __init__(self, asked: frozenset[str], wanted: frozenset[str]) -> None:
         self._asked = asked
         self._wanted = wanted
-        self._names: dict[object, list[str]] = {}
+        self._read: dict[object, tuple[list[str], list[str]]] = {}
         self._ads: dict[object, SlotAd] = {}
 
     def shared_ad(self, lines: dict[str, str]) -> SlotAd:
         layout = (lines.get("start"), lines.get("requirements"), *lines)
-        if (names := self._names.get(layout)) is None:
+        if (read := self._read.get(layout)) is None:
             roots = ["Requirements", "START", *(name for name in self._wanted if name in lines)]
             own, _ = ads.reach(roots, lambda name: None if name in SIZE_AND_CLOCK else lines.get(name))
-            names = self._names[layout] = sorted(own)
-        content = (*names, *[lines[name] for name in names])
+            read = self._read[layout] = (sorted(own - names.ATTRIBUTES), sorted(own & names.ATTRIBUTES))
+        common, unique = read
+        content = (*unique, *common, *[lines[name] for name in common])
         if content not in self._ads:
-            attributes = {name: ads.parsable(lines[name]) for name in names}
-            key = ads.digest(ads.ad_text(attributes) + " ".join(sorted(self._asked)))
+            attributes = {name: ads.parsable(lines[name]) for name in common}
+            key = ads.digest(ads.ad_text(attributes) + " ".join([*sorted(self._asked), "/", *unique]))
+            attributes |= {name: names.similar(name, lines[name]) for name in unique}
             self._ads[content] = SlotAd(key, attributes, self._asked)
         return self._ads[content]
 
@@ -130,6 +132,7 @@ def _slot(lines: dict[str, str], ad: SlotAd) -> Slot:
         ads.number(lines.get(slot_names.DIES.lower()), float("inf")),
         _claims(lines) if running else (),
         ads.number(lines.get("numdynamicslotstime")),
+        names.of_pilot(lines),
     )
 
 

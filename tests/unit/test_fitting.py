@@ -1,19 +1,18 @@
 """Sizes and verdicts for real forms of job, against the slot ad that a pilot would advertise."""
 
-from pathlib import Path
+import time
 
 import classad2
 import pytest
 
-from provisioner import pilot, sizes
-from provisioner.config.loading import validate
+from offers import OSG, fit_of
+from provisioner import sizes
 from provisioner.model import Shape, SlotAd
-from provisioner.pool import ads
-from provisioner.pool.fitting import Offer, fit_all
-from provisioner.service.cycle import make_backend
+from provisioner.pool import ads, slots
 
 USUAL = (
-    '(TARGET.Arch == "X86_64") && (TARGET.OpSys == "LINUX") && (TARGET.Disk >= RequestDisk)'
+    '(TARGET.Arch == "X86_64") && (TARGET.OpSys == "LINUX")'
+    ' && (versionGE(split(TARGET.CondorVersion)[1], "25.12.0") || (TARGET.Disk >= RequestDisk))'
     " && (TARGET.Memory >= RequestMemory) && (TARGET.HasFileTransfer)"
 )
 ON_GPU = "countMatches(MY.RequireGPUs, TARGET.AvailableGPUs) >= RequestGPUs"
@@ -22,22 +21,11 @@ A100 = {"name": "NVIDIA A100", "capability": 8.0, "memory": "40Gi", "runtime": 1
 
 
 def fit(job="", needs="true", real=(), **flavor):
-    document = {
-        "pool": {"collectors": ["localhost"]},
-        "pilot": {"image": "pilot"},
-        "backends": {"b": {"type": "kubernetes", "flavors": {"f": flavor}}},
-    }
-    settings = validate(document, Path("provisioner.toml"))
-    [offered] = make_backend(settings, "b").flavors()
-    policy = settings.policy(offered.id)
-    life = policy.pilot.lifetime, policy.pilot.retirement
-    offer = Offer(offered, pilot.slot_template(settings, offered), policy.job_filter, *life, tuple(real))
     ad = classad2.ClassAd(
         f"[RequestCpus=1; RequestMemory=128; RequestDisk=1024; Requirements=({needs}) && {USUAL}]"
     )
     ad.update(classad2.ClassAd(f"[{job}]"))
-    [fits] = fit_all([(repr(ad), [offered.id])], [offer])
-    return fits[offered.id]
+    return fit_of(ad, real, **flavor)
 
 
 def real_ad(*asked, **attributes):
@@ -316,3 +304,223 @@ def test_odd_jobs():
     assert "dedicated slot" in fit("JobUniverse = 11").detail
     assert 'containers = "auto"' in fit(needs="TARGET.HasContainer").detail
     assert fit('Project = "p"', job_filter='TARGET.Project == "p"').verdict == "yes"
+
+
+@pytest.mark.parametrize("profile", [{}, OSG, {**OSG, "profile": "prp"}])
+def test_an_ordinary_job_of_the_newest_condor_submit_needs_no_trial(profile):
+    assert fit('ProjectName = "P"', pilot=profile).verdict == "yes"
+
+
+def test_a_job_that_needs_a_newer_htcondor_gets_a_trial():
+    needs = 'versionGE(split(TARGET.CondorVersion)[1], "25.0.0")'
+    assert fit('ProjectName = "P"', needs, pilot=OSG).verdict == "unknown"
+
+
+def read_slots(hosts, *asked):
+    """What the service makes of the pilots on these hosts."""
+    found = [
+        classad2.ClassAd(
+            {"PilotName": host.split(".")[0], "Machine": host, "Name": f"slot1@{host}"}
+            | {"MyAddress": f"<10.0.0.{number}:9618>", "MyCurrentTime": number}
+        )
+        for number, host in enumerate(hosts)
+    ]
+    return slots.read(lambda *_: found, slots.Request("s", frozenset(asked)), {}).slots
+
+
+@pytest.mark.parametrize(
+    ("needs", "history", "avoided"),
+    [
+        ("Machine =!= MachineAttrMachine0", 'MachineAttrMachine0 = "p1.org"', {"p1"}),
+        (
+            "TARGET.Machine =!= MY.MachineAttrMachine0 && Machine =!= MachineAttrMachine1",
+            'MachineAttrMachine0 = "p1.org"; MachineAttrMachine1 = "p2.org"; MachineAttrMachine2 = "p3.org"',
+            {"p1", "p2"},
+        ),
+        ("TARGET.Machine =!= splitSlotName(LastRemoteHost)[1]", 'LastRemoteHost = "slot1_1@p1.org"', {"p1"}),
+        ("TARGET.Name =!= LastMatchName0", 'LastMatchName0 = "slot1@p1.org"', {"p1"}),
+        ("Name =!= MachineAttrName0", 'MachineAttrName0 = "slot1@p2.org"', {"p2"}),
+        # The negotiator matches the partitionable slot, whose name is not that of the dynamic one.
+        ("Name =!= LastRemoteHost", 'LastRemoteHost = "slot1_1@p1.org"', set()),
+        ("PilotName =!= MachineAttrPilotName0", 'MachineAttrPilotName0 = "p3"', {"p3"}),
+        ("MyAddress =!= MachineAttrMyAddress0", 'MachineAttrMyAddress0 = "<10.0.0.1:9618>"', {"p2"}),
+        ('!stringListIMember(Machine, MY.Bad ?: "")', 'Bad = "P1.org, p3.org"', {"p1", "p3"}),
+    ],
+)
+def test_a_job_that_avoids_its_last_machine_fits_every_other_pilot(needs, history, avoided):
+    live = read_slots(["p1.org", "p2.org", "p3.org"], "machine", "name", "pilotname", "myaddress")
+    for real in ([], [live["p1"].ad]):
+        first, again = fit("", needs, real), fit(history, needs, real)
+        assert (first.verdict, first.avoids) == ("yes", set())
+        assert (again.verdict, again.refused_by) == ("yes", set())
+        assert {name for name, slot in live.items() if again.avoids.intersection(slot.names)} == avoided
+
+
+def test_the_pilots_start_may_refuse_a_job_by_name_too():
+    start = {"start": "MY.Machine =!= TARGET.MachineAttrMachine0"}
+    found = fit('MachineAttrMachine0 = "p1"; Owner = "p2"', pilot=start)
+    assert (found.verdict, found.avoids) == ("yes", {"p1"})
+
+
+def test_pilots_that_differ_only_by_name_share_one_ad():
+    live = read_slots([f"p{number}.org" for number in range(50)], "machine", "name", "mycurrenttime")
+    assert len({slot.ad.id for slot in live.values()}) == 1
+
+
+def test_a_job_that_wants_one_machine_gets_no_pilot_and_a_pattern_gets_a_trial():
+    real = [read_slots(["p1.example.org"], "machine")["p1"].ad]
+    for known in ([], real):
+        found = fit(needs='Machine == "p1.example.org" || Machine == "other"', real=known)
+        assert (found.verdict, found.learned) == ("no", False)
+    pattern = 'regexp("^p[0-9]+[.]example[.]org$", Machine)'
+    assert fit(needs=pattern).verdict == "unknown"
+    assert fit(needs=pattern, real=real).verdict == "yes"
+    assert fit(needs='regexp("^gpu", Machine)', real=real).learned
+    assert fit(needs="K8SPodName is undefined").verdict == "yes"
+
+
+def test_a_job_that_avoids_its_last_site_gets_no_pilot_there():
+    needs, site = "GLIDEIN_Site =!= MachineAttrGLIDEIN_Site0", {"attributes": {"GLIDEIN_Site": "Here"}}
+    assert fit("", needs, pilot=site).verdict == "yes"
+    assert fit('MachineAttrGLIDEIN_Site0 = "Here"', needs, pilot=site).verdict == "no"
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        "AllowedJobDuration = 216000",
+        "MaxRuntime = 200000",
+        "JOB_EXPECTED_MAX_LIFETIME = 306000",
+        'JobFlavour = "nextweek"',
+        'GPUJobLength = "long"',
+    ],
+)
+def test_a_long_job_gets_no_pilot_even_if_one_of_an_earlier_release_takes_it(job):
+    assert fit(job).reason == "too_long"
+    assert fit(job, real=[real_ad(pilotjobduration="0")]).reason == "too_long"
+
+
+def test_a_deferred_job_counts_the_longest_wait_that_it_can_have_on_a_pilot():
+    job = f"DeferralTime = {int(time.time()) + 10**6}; ScheddInterval = 300; MaxRuntime = 3600;"
+    assert fit(job + "DeferralPrepTime = 300").duration == 4200
+    found = fit(job + "DeferralPrepTime = 172800")
+    assert (found.reason, "with its wait for DeferralTime" in found.detail) == ("too_long", True)
+
+
+@pytest.mark.parametrize(
+    ("job", "needs", "shape"),
+    [
+        ("RequestMemory = 5000", "TARGET.Memory <= 5000", (1, 5000, 1024, 0)),
+        ("RequestMemory = 4500", "TARGET.Memory < 5000", (1, 4999, 1024, 0)),
+        ("RequestMemory = 5000", "TARGET.Memory == RequestMemory", (1, 5000, 1024, 0)),
+        ("RequestMemory = 4500", "Memory <= RequestMemory + 100", (1, 4600, 1024, 0)),
+        ("", "TotalMemory == 7 * 1000", (1, 7000, 1024, 0)),
+        ("Limit = 7000; Fits = TARGET.Memory == Limit", "Fits =?= true", (1, 7000, 1024, 0)),
+        ("", "Memory >= 4500 && Memory <= 4800", (1, 4500, 1024, 0)),
+        ("", "Memory == 5000 || Memory == 32768", (1, 5000, 1024, 0)),
+        ("", "Memory <= 500", (1, 500, 1024, 0)),
+        ("", "Cpus == 7", (7, 1024, 1024, 0)),
+        ("RequestCpus = 9", "Cpus < 10", (9, 1024, 1024, 0)),
+        ("RequestDisk = 5000 * 1024", "TARGET.Disk <= 5000 * 1024", (1, 1024, 5000, 0)),
+        ("", "TARGET.Disk > 4500000 && TARGET.Disk < 4600000", (1, 1024, 4395, 0)),
+        ("RequestCpus = 2; RequestMemory = 5000", "Memory / Cpus <= 2500", (2, 5000, 1024, 0)),
+        ("RequestCpus = 7; RequestMemory = 5000", "Cpus == 7 && Memory == 5000", (7, 5000, 1024, 0)),
+        ("RequestCpus = 7; RequestMemory = 5000", "Cpus == 7 && Memory == 5000 || false", (7, 5000, 1024, 0)),
+    ],
+)
+def test_a_bound_between_two_steps_of_the_ladder_is_met(job, needs, shape):
+    found = fit(job, needs)
+    assert (found.verdict, found.shape, found.exact) == ("yes", shape, True)
+    assert found.shape.holds(found.need)
+
+
+def test_other_bounds():
+    assert fit("RequestGPUs = 1", "TotalGPUs == 3", gpu=T4, max={"gpus": 4}).shape.gpus == 3
+    assert fit("RequestMemory = 5000", pilot={"start": "TARGET.RequestMemory == MY.Memory"}).shape[1] == 5000
+    assert not fit("RequestMemory = 5000", "Cpus >= 2").exact
+    assert fit("RequestMemory = 5000", "Memory <= 4000").detail == "Memory <= 4000 is false"
+
+
+GPUS = [
+    {"name": "T4", "memory": "15Gi", "capability": 7.5, "runtime": 12.2},
+    {"name": "A100", "memory": "40Gi", "capability": 8.0, "runtime": 12.2},
+]
+
+
+def test_the_clause_that_fails_on_every_pilot_is_blamed():
+    needs, blamed = 'TARGET.Arch == "ppc64le"', 'TARGET.Arch == "ppc64le" is false'
+    job = "RequestGPUs = 1; RequireGPUs = GlobalMemoryMb >= 30000"
+    assert fit(job, f"{ON_GPU} && {needs}", gpu=GPUS).detail == blamed
+    shapes = [{"cpus": 4, "memory": "8Gi"}, {"cpus": 16, "memory": "32Gi"}]
+    assert fit("", f"Cpus >= 8 && {needs}", shapes=shapes).detail == blamed
+    assert fit("RequestMemory = 5000", f"Memory <= 5000 && {needs}").detail == blamed
+    assert fit(f"{job} && Capability < 8", ON_GPU, gpu=GPUS).detail == (
+        "for T4, GlobalMemoryMb >= 30000 is not true of the GPU,"
+        " and for A100, Capability < 8 is not true of the GPU"
+    )
+
+
+@pytest.mark.parametrize(
+    ("required", "needs", "verdict"),
+    [
+        ("DriverVersion >= 12.6", ON_GPU, "no"),
+        ("DriverVersion == 12.2", ON_GPU, "yes"),
+        ("undefined", "TARGET.GPUs_DriverVersion >= 11.8", "yes"),
+        ("undefined", "TARGET.CUDADriverVersion >= 12.0", "yes"),
+        ("undefined", "TARGET.CUDADriverVersion >= 12.6", "no"),
+        ("undefined", "12001 <= TARGET.CUDAMaxSupportedVersion", "yes"),
+        ("undefined", 'CUDACapability >= 8 && CUDAGlobalMemoryMb > 30000 && CUDADeviceName == "A100"', "yes"),
+    ],
+)
+def test_the_settings_settle_a_gpus_versions(required, needs, verdict):
+    job = f"RequestGPUs = 1; RequireGPUs = {required}"
+    assert fit(job, needs, gpu=GPUS).verdict == verdict
+    assert fit(job, needs, gpu="nvidia.com/gpu").verdict == "unknown"
+
+
+@pytest.mark.parametrize("models", [GPUS[1:], [{**GPUS[0], "capability": 7.0, "runtime": 11.0}, GPUS[1]]])
+@pytest.mark.parametrize("name", ["MaxSupportedVersion", "Capability"])
+def test_a_property_that_a_real_gpu_lacks_is_not_taken_from_the_settings(models, name):
+    job = f"RequestGPUs = 1; RequireGPUs = {name} >= {8 if name == 'Capability' else 12000}"
+    mig = {"gpus_devicename": '"A100 MIG 7g.40gb"', "gpus_globalmemorymb": "40192"}
+    found = fit(job, ON_GPU, [real_ad(name.lower(), **mig)], gpu=models)
+    assert (found.verdict, found.learned) == ("no", True)
+    assert fit(job, ON_GPU, [real_ad(**mig)], gpu=models).verdict == "yes"  # it was not asked
+
+
+SAME_FILES = "TARGET.FileSystemDomain == MY.FileSystemDomain"
+NO_TRANSFER = 'ShouldTransferFiles = "NO"; FileSystemDomain = "example.org"'
+
+
+@pytest.mark.parametrize("needs", [SAME_FILES, 'TARGET.FileSystemDomain =!= ""'])
+def test_a_job_that_transfers_no_files_needs_a_pilot_that_shares_them(needs):
+    for real in ([], [real_ad(start="true")]):  # the second is a pilot of an earlier release
+        found = fit(NO_TRANSFER, needs, real)
+        assert (found.verdict, found.detail.endswith("set should_transfer_files = yes)")) == ("no", True)
+    for domain, verdict in (("example.org", "yes"), ("$(DEFAULT_DOMAIN_NAME)", "unknown")):
+        found = fit(NO_TRANSFER, needs, pilot={"htcondor_config": {"FILESYSTEM_DOMAIN": domain}})
+        assert found.verdict == (verdict if needs == SAME_FILES else "yes")
+
+
+def test_a_job_filter_leaves_out_jobs_that_may_expect_shared_files():
+    only = 'ShouldTransferFiles =!= "IF_NEEDED"'
+    assert fit('ShouldTransferFiles = "IF_NEEDED"').verdict == "yes"
+    assert fit('ShouldTransferFiles = "IF_NEEDED"', job_filter=only).reason == "filtered"
+    assert fit('ShouldTransferFiles = "YES"', job_filter=only).verdict == "yes"
+
+
+@pytest.mark.parametrize(
+    ("needs", "containers", "real", "hint"),
+    [
+        ("TARGET.HasSandboxImage", "off", [], 'container jobs need the setting containers = "auto"'),
+        ("TARGET.HasContainer", "auto", [real_ad(hascontainer="false")], "the pilot found no working"),
+        ("TARGET.HasSingularity =!= true", "required", [], None),
+        ("TARGET.HasDocker", "required", [], "pilots have no Docker; use the container universe)"),
+        ("TARGET.HasDocker", "off", [], "pilots have no Docker; use the container universe, which needs"),
+        ('TARGET.FileSystemDomain == "example.org"', "off", [], None),
+    ],
+)
+def test_a_hint_is_true_for_the_settings(needs, containers, real, hint):
+    found = fit('ShouldTransferFiles = "YES"', needs, real, pilot={"containers": containers})
+    assert found.verdict == "no"
+    assert f"is false ({hint}" in found.detail if hint else found.detail.endswith("is false")

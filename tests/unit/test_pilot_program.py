@@ -69,10 +69,36 @@ def starts(settings, job="", flavor=CPU, left=48 * HOUR, **slot):
         ("AllowedExecuteDuration = 10800; MaxWallTimeMins = 6000", 3),
         ('AllowedExecuteDuration = "soon"; MaxWallTimeMins = 1 / 0; JobDurationCategory = 3', 0),
         ("AllowedExecuteDuration = -5; MaxWallTimeMins = 60", 1),
+        ("AllowedJobDuration = 7200", 2),
+        ("BatchRuntime = 7200", 2),
+        ("MaxRuntime = 2 * 3600", 2),
+        ("RequestRuntime = 7200", 2),
+        ("RequestWalltime = 7200.5", 2),
+        ("JOB_EXPECTED_MAX_LIFETIME = 7200", 2),
+        ('JobFlavour = "espresso"', 1 / 3),
+        ('JobFlavour = "microcentury"', 1),
+        ('JobFlavour = "longlunch"', 2),
+        ('JobFlavour = "workday"', 8),
+        ('JobFlavour = "tomorrow"', 24),
+        ('JobFlavour = "testmatch"', 72),
+        ('JobFlavour = "nextweek"', 168),
+        ('GPUJobLength = "short"', 12),
+        ('GPUJobLength = "medium"', 24),
+        ('GPUJobLength = "long"', 168),
+        ('JobFlavour = "other"; GPUJobLength = {}; MaxRuntime = true; BatchRuntime = [a = 1]', 0),
+        # The smallest number; without one, the longest category.
+        ("AllowedJobDuration = 360000; MaxRuntime = 7200", 2),
+        ('MaxRuntime = 36000; JobFlavour = "espresso"', 10),
+        ('JobDurationCategory = "Medium"; GPUJobLength = "long"', 168),
+        # The wait on the slot.
+        ("DeferralTime = time() + 7200; DeferralPrepTime = 36000; ScheddInterval = 300", 2),
+        ("DeferralTime = time() + 7200; DeferralPrepTime = 36000; MaxRuntime = 3600", 3),
+        ("DeferralTime = time() - 7200; DeferralPrepTime = 36000; MaxRuntime = 3600", 1),
+        ('DeferralTime = "noon"; MaxRuntime = 3600', 1),
     ],
 )
 def test_a_declared_duration_must_fit(job, hours):
-    assert starts(load(), job, left=hours * HOUR + 600)
+    assert starts(load(), job, left=int(hours * HOUR) + 600)
     assert not starts(load(), job, left=hours * HOUR - 600)
 
 
@@ -80,6 +106,15 @@ def test_the_operators_duration_replaces_the_built_in_one():
     settings = load({"job_duration": "Hours * 3600"})
     assert not starts(settings, "Hours = 49")
     assert starts(settings, 'Hours = "many"; AllowedExecuteDuration = 1000000')
+    assert not starts(settings, "Hours = 47; DeferralTime = time() + 7200")
+
+
+@pytest.mark.parametrize("pilot", [{}, OSG])
+def test_only_a_pilot_that_shares_files_starts_a_job_that_transfers_none(pilot):
+    for mode, expected in (("NO", False), ("no", False), ("YES", True), ("IF_NEEDED", True)):
+        job = f'ProjectName = "P"; ShouldTransferFiles = "{mode}"'
+        assert starts(load(pilot), job) is expected
+        assert starts(load({**pilot, "htcondor_config": {"filesystem_domain": "example.org"}}), job)
 
 
 def test_start():

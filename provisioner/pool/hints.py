@@ -1,0 +1,32 @@
+"""Remedies for clauses that condor_submit or the pilot writes, and that mean little to a job's owner."""
+
+from collections.abc import Mapping
+
+from provisioner import slot_names
+from provisioner.pool.matching import Failure, Job, Slot
+
+_CONTAINERS = frozenset(name.lower() for name in slot_names.CONTAINERS)
+_SETTING = 'the setting containers = "auto"'
+
+
+def explained(failure: Failure, job: Job, slot: Slot, template: Mapping[str, str]) -> str:
+    """The failure's detail, with a remedy if one applies. `template` is the ad that the settings give."""
+    hint = _hint(failure, job, slot, template)
+    return f"{failure.detail} ({hint})" if hint else failure.detail
+
+
+def _hint(failure: Failure, job: Job, slot: Slot, template: Mapping[str, str]) -> str | None:
+    off = all(template.get(name) == "false" for name in _CONTAINERS)
+    lacking = [name for name in failure.reads & _CONTAINERS if slot.source(name) != "true"]
+    if lacking and off:
+        return f"container jobs need {_SETTING}"
+    if any(template.get(name) != "false" for name in lacking):
+        return "the pilot found no working Apptainer; its log says why"
+    if "hasdocker" in failure.reads and slot.source("HasDocker") != "true":
+        return "pilots have no Docker; use the container universe" + f", which needs {_SETTING}" * off
+    about_files = "filesystemdomain" in failure.reads or (
+        failure.of_pilot and "shouldtransferfiles" in failure.clause.lower()
+    )
+    if about_files and (job.source("ShouldTransferFiles") or "").upper() == '"NO"':
+        return "pilots do not share the job's files; set should_transfer_files = yes"
+    return None
