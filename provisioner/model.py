@@ -236,6 +236,22 @@ class Fit:
     exact: bool = False  # the job may not match a pilot of a larger shape
 
 
+class Timing(NamedTuple):
+    """When some jobs that are deferred, or in a cool-down, can be matched."""
+
+    jobs: int
+    opens: float = 0
+    closes: float = float("inf")
+    start: float | None = None  # their deferral time; infinite for a cron job that has none yet
+    prep: float = 0  # they want their slot for this long before it
+    cool_down: float = 0  # their schedd asks for no match until then
+    first_job: str = ""
+
+
+Place = tuple[int, ...]
+"""Sorts a submitter's jobs into the order in which their schedd asks for matches."""
+
+
 @dataclass(frozen=True)
 class JobClass:
     """Idle jobs of one schedd that matchmaking cannot tell apart."""
@@ -252,6 +268,20 @@ class JobClass:
     fits: Mapping[FlavorId, Fit] = field(default_factory=dict)
     blocked: tuple[str, str] | None = None  # reason and detail, if no pilot could help it now
     read_at: float | None = None  # if that was later than the rest of its queue
+    timings: tuple[Timing, ...] = ()  # its other jobs can be matched at any time
+    running_limits: tuple[str, ...] = ()  # those of its queue that it counts against
+    places: tuple[Place, Place] | None = None  # of its first and last job, if its queue has a match limit
+
+
+class RunningLimit(NamedTuple):
+    """A schedd's limit on the running jobs of a user or a project."""
+
+    most: int
+    running: int
+
+    @property
+    def room(self) -> int:
+        return max(0, self.most - self.running)
 
 
 @dataclass(frozen=True)
@@ -264,6 +294,8 @@ class Queue:
     ok: bool = True  # False: the schedd cannot be read now, and this is its last known demand
     headroom: int | None = None  # how many more jobs it will start; None if that is no limit
     took: float = 0
+    running_limits: Mapping[str, RunningLimit] = field(default_factory=dict)  # by a name such as "user a@b"
+    match_limit: int | None = None  # the matches that it asks for, for a submitter in a negotiation cycle
 
 
 @dataclass(frozen=True)
@@ -298,6 +330,11 @@ class PoolView:
     ok: bool = True
     steady_since: float = 0  # the collector has had no known outage since then
     negotiation_period: float | None = None
+
+    @property
+    def period(self) -> float:
+        """The negotiation period, or HTCondor's default if the pool does not tell."""
+        return self.negotiation_period or 60
 
 
 @dataclass(frozen=True)

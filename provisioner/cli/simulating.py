@@ -72,6 +72,10 @@ def simulate(
     start_up: Annotated[float | None, _duration("From getting a node to a running pilot.")] = None,
     negotiation_period: Annotated[float | None, _duration("Between negotiation cycles.")] = None,
     cpus: Annotated[int | None, typer.Option(min=1, help="The capacity of each backend.")] = None,
+    match_limit: Annotated[
+        int | None,
+        typer.Option(min=1, help="Matches for a submitter in a negotiation cycle: 20 from HTCondor 25.11."),
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Run the planner on a workload, with no pool or cluster."""
@@ -81,7 +85,10 @@ def simulate(
         raise Failure(f"--plot {plot}: name a file that ends in .svg, in a folder that exists", 2)
     settings, seeds = load(config) if config else runs.default_settings(), seeds or (1 if history else 5)
     scenarios = {
-        name: [_adjusted(make(seed), start_up, negotiation_period, cpus) for seed in range(1, seeds + 1)]
+        name: [
+            replace(_adjusted(make(seed), start_up, negotiation_period, cpus), match_limit=match_limit)
+            for seed in range(1, seeds + 1)
+        ]
         for name, make in _workloads(workload or [], history).items()
     }
     peers = compare or bool(plot)

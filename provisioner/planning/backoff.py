@@ -10,7 +10,6 @@ from provisioner.planning.evidence import Evidence, Scope, Strike, Wait
 from provisioner.planning.states import collector_was_there
 
 FAILURES_TO_PAUSE = 3
-DEFAULT_NEGOTIATION_PERIOD = 60  # HTCondor's
 SETTLED = 60  # a registered pilot that has run this long did not die at once
 MOST_STRIKES = 16  # of one job class on one node: enough to reach any cap
 
@@ -75,12 +74,12 @@ def _strike(pilot: Pilot, snapshot: Snapshot, evidence: Evidence) -> Strike | No
         return Strike(pilot, ending.at, ending.detail or ending.cause, failed=True)
     wait = evidence.waits.get(pilot.job_class)
     started = pilot.started or pilot.created
-    period = snapshot.pool.negotiation_period or DEFAULT_NEGOTIATION_PERIOD
     unclaimed = ending.cause in (Cause.IDLE, Cause.LIFETIME) and ending.jobs_run == 0
     # After a restart, only a job of the same submission shows that the class has waited all along.
     cluster = pilot.first_job.partition(".")[0] + "."
     waited = wait and (wait.since <= started or any(job.startswith(cluster) for job in wait.first_jobs))
-    if unclaimed and waited and ending.at - started >= 2 * period and collector_was_there(pilot, snapshot):
+    had_time = wait and ending.at - max(started, wait.opened) >= 2 * snapshot.pool.period
+    if unclaimed and waited and had_time and collector_was_there(pilot, snapshot):
         return Strike(pilot, ending.at, f"it had no job in {ending.at - started:.0f} s", failed=False)
     return None
 

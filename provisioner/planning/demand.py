@@ -1,8 +1,9 @@
 """The jobs of each class that still need a pilot, and the flavors that could serve them."""
 
 from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import NamedTuple
 
 from provisioner.config.settings import FlavorPolicy, Settings
@@ -11,6 +12,7 @@ from provisioner.planning.results import Waiting, Why
 
 # Of several flavors' reasons for a no, the one that came closest to a match says the most.
 _CLOSEST_FIRST = ("unsizable", "no_match", "too_long", "too_large", "filtered", "other_kind")
+_SCHEDD_POLICY = "MY.START_VANILLA_UNIVERSE"  # how a schedd's own rule shows in a job's Requirements
 
 
 class Option(NamedTuple):
@@ -18,6 +20,15 @@ class Option(NamedTuple):
     fit: Fit
     flavor: Flavor
     policy: FlavorPolicy
+
+
+class Early(NamedTuple):
+    """Deferred jobs that need a pilot now, although they cannot be matched yet."""
+
+    jobs: int
+    opens: float  # when the last of them can
+    lead: float  # the time that is allowed for getting a pilot
+    why: Why
 
 
 @dataclass(eq=False)
@@ -36,6 +47,38 @@ class Demand:
         default_factory=dict
     )  # jobs with a long-queued pilot
     denied: tuple[Group, Why] | None = None  # the first option that turned jobs away
+    early: Early | None = None
+    examples: dict[Why, str] = field(default_factory=dict)  # for reasons that its first job may not have
+    beyond: int = 0  # jobs that earn no pilot now, but that its pilots will run after their first ones
+
+    @property
+    def is_servable(self) -> bool:
+        return any(not option.fit.learned for option in self.options)
+
+    @cached_property
+    def is_deferred(self) -> bool:
+        return any(each.start is not None for each in self.job_class.timings)
+
+    @property
+    def group(self) -> Group | None:
+        """The one that it would be offered to first."""
+        return self.options[0].group if self.options else None
+
+    @property
+    def idle(self) -> int:
+        """Its materialized jobs that are not barred."""
+        return max(0, self.job_class.count - sum(jobs for jobs, _, _ in self.barred))
+
+    def bar(self, jobs: int, group: Group | None, why: Why) -> None:
+        self.barred.append((jobs, group, why))
+        self.left -= jobs
+
+    def cap(self, most: int, group: Group | None, why: Why) -> None:
+        """Only so many of its jobs earn a pilot."""
+        if most < self.left:
+            self.barred.append((max(0, self.idle - most), group, why))
+            self.beyond += self.left - most
+            self.left = most
 
     def settle(self, jobs: int, group: Group | None, why: Why) -> None:
         if jobs := min(jobs, self.left):
@@ -49,16 +92,33 @@ class Demand:
         self.settle(self.left, *(self.denied or (None, why_unserved(self.job_class.fits))))
         totals: dict[tuple[Group | None, Why], int] = defaultdict(int)
         idle = self.job_class.count
-        for jobs, group, why in self.barred + self.settled:
+        for jobs, group, why in (*self.barred, *self._settled_with_early()):
             totals[group, why] += min(jobs, idle)
             idle -= min(jobs, idle)
-        return [Waiting(self.job_class, jobs, *key) for key, jobs in totals.items() if jobs]
+        return [Waiting(self._with_example(key[1]), jobs, *key) for key, jobs in totals.items() if jobs]
+
+    def _with_example(self, why: Why) -> JobClass:
+        example = self.examples.get(why)
+        return replace(self.job_class, first_job=example) if example else self.job_class
+
+    def _settled_with_early(self) -> Iterator[tuple[int, Group | None, Why]]:
+        """A deferred job that has a pilot still waits for its time."""
+        early = self.early.jobs if self.early else 0
+        for jobs, group, why in reversed(self.settled) if early else self.settled:
+            deferred = min(jobs, early) if why.reason in ("pilot_ready", "pilot_on_its_way") else 0
+            if self.early and deferred:
+                early -= deferred
+                state = "ready" if why.reason == "pilot_ready" else "on its way"
+                yield deferred, group, Why("deferred", f"{self.early.why.detail}; a pilot is {state}")
+            yield jobs - deferred, group, why
 
 
 def why_unserved(fits: Mapping[FlavorId, Fit]) -> Why:
     if not fits:
         return Why("no_flavor")
     reason = min((fit.reason for fit in fits.values()), key=(*_CLOSEST_FIRST, "trial", "").index)
+    if reason == "no_match" and any(fit.detail.startswith(_SCHEDD_POLICY) for fit in fits.values()):
+        return Why("schedd_policy", "it is not true for this job and a pilot that fits it")
     by_detail = defaultdict(list)
     for flavor, fit in fits.items():
         if fit.reason == reason:
@@ -70,8 +130,7 @@ def why_unserved(fits: Mapping[FlavorId, Fit]) -> Why:
     return Why(reason, next(iter(by_detail)) if reason == "unsizable" else "; ".join(parts[:3]))
 
 
-def gather(snapshot: Snapshot, settings: Settings) -> tuple[list[Demand], list[Demand]]:
-    """The demand that earns pilots, and that of unread schedds, which only keeps queued ones."""
+def demands_of(snapshot: Snapshot, settings: Settings) -> Iterator[tuple[Queue, list[Demand]]]:
     order = {
         name: (backend.preference, index) for index, (name, backend) in enumerate(settings.backends.items())
     }
@@ -98,8 +157,6 @@ def gather(snapshot: Snapshot, settings: Settings) -> tuple[list[Demand], list[D
         ]
         return sorted(found, key=preference)
 
-    read: list[Demand] = []
-    unread: list[Demand] = []
     for queue in snapshot.queues:
         demands = [
             Demand(each, each.read_at or queue.read_at, options(each), each.count + each.unmaterialized)
@@ -110,21 +167,4 @@ def gather(snapshot: Snapshot, settings: Settings) -> tuple[list[Demand], list[D
                 demand.settle(demand.left, None, Why(*demand.job_class.blocked))
             elif not queue.ok:
                 demand.barred.append((demand.left, None, Why("schedd_unread", queue.schedd)))
-        if queue.ok:
-            _apply_headroom(queue, demands)
-        (read if queue.ok else unread).extend(demands)
-    return read, unread
-
-
-def _apply_headroom(queue: Queue, demands: list[Demand]) -> None:
-    """Shares the jobs that a schedd will still start among its classes. Small classes are served whole."""
-    if (room := queue.headroom) is None:
-        return
-    servable = [demand for demand in demands if any(not option.fit.learned for option in demand.options)]
-    for index, demand in enumerate(sorted(servable, key=lambda demand: demand.left)):
-        share = min(demand.left, -(-room // (len(servable) - index)))
-        room -= share
-        demand.barred.append(
-            (max(0, demand.job_class.count - share), None, Why("schedd_saturated", queue.schedd))
-        )
-        demand.left = min(demand.left, share)
+        yield queue, demands

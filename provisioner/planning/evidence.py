@@ -47,6 +47,7 @@ class Wait(NamedTuple):
     jobs: int
     first_jobs: frozenset[str]
     moved: float  # when some of its jobs last left the queue
+    opened: float = 0  # if they are all deferred or had a cool-down: since when one of them can be matched
 
     @property
     def has_moved(self) -> bool:
@@ -81,6 +82,9 @@ class Evidence:
     waits: Mapping[str, Wait] = field(default_factory=dict)
     work: Mapping[Group, Work] = field(default_factory=dict)
     surplus: Mapping[str, int] = field(default_factory=dict)
+
+    def start_up(self, group: Group) -> float:
+        return self.work.get(group, Work()).start_up
 
     def is_current(self, pilot: Pilot) -> bool:
         """Whether a pilot is like those that its flavor would start now."""

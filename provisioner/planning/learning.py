@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from provisioner.config.settings import Settings
 from provisioner.model import FlavorId, Group, JobClass, SlotAd, Snapshot
-from provisioner.planning import backoff, pace, states
+from provisioner.planning import backoff, pace, states, timing
 from provisioner.planning.evidence import Evidence, Scope, Wait
 from provisioner.planning.results import Plan
 
@@ -87,16 +87,19 @@ def _ads(now: float, evidence: Evidence) -> dict[FlavorId, dict[str, tuple[SlotA
 
 def _waits(snapshot: Snapshot, before: Evidence) -> dict[str, Wait]:
     """Only jobs that could have started count as having waited."""
-    classes: dict[str, list[JobClass]] = defaultdict(list)
+    classes: dict[str, list[tuple[JobClass, int, float]]] = defaultdict(list)
     for queue in snapshot.queues:
         if queue.ok and queue.headroom != 0:
             for job_class in queue.classes:
-                if not job_class.blocked:
-                    classes[job_class.key].append(job_class)
+                jobs, opened = timing.matchable(job_class, snapshot.now)
+                limits = (queue.running_limits.get(name) for name in job_class.running_limits)
+                if jobs and not job_class.blocked and all(limit.room for limit in limits if limit):
+                    classes[job_class.key].append((job_class, jobs, opened))
     waits = {}
     for key, alike in classes.items():
-        jobs, first_jobs = sum(each.count for each in alike), frozenset(each.first_job for each in alike)
+        jobs, opened = sum(jobs for _, jobs, _ in alike), min(opened for _, _, opened in alike)
+        first_jobs = frozenset(each.first_job for each, _, _ in alike)
         last = before.waits.get(key, Wait(snapshot.now, jobs, first_jobs, snapshot.now))
         moved = jobs < last.jobs or not last.first_jobs <= first_jobs
-        waits[key] = Wait(last.since, jobs, first_jobs, snapshot.now if moved else last.moved)
+        waits[key] = Wait(last.since, jobs, first_jobs, snapshot.now if moved else last.moved, opened)
     return waits

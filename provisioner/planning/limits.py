@@ -104,8 +104,8 @@ class Limits:
         left = self._settings.scaling.trial_pilots - on_their_way
         return Limit(Why("trial", fit.detail), left, spills=group in self._supply.slow_groups)
 
-    def pace(self, group: Group, fits: Sequence[Fit], jobs: int, pilots: int) -> Limit:
-        """Rule 5, for `jobs` that would fill so many `pilots`."""
+    def pace(self, group: Group, fits: Sequence[Fit], jobs: int, pilots: int, beyond: int) -> Limit:
+        """Rule 5, for `jobs` that would fill so many `pilots`. Those then have `beyond` more to run."""
         refused = frozenset().union(*(fit.refused_by for fit in fits))
         needed_until = self._snapshot.now + max(fit.duration for fit in fits)
         under_way = self._supply.jobs_served[group] + sum(
@@ -120,10 +120,8 @@ class Limits:
         idle_timeout = self._settings.policy(group.flavor_id).idle_timeout(
             self._snapshot.pool.negotiation_period
         )
-        more = (
-            pace.jobs_at_once(jobs + under_way, work, idle_timeout, self._settings.scaling.work_per_pilot)
-            - under_way
-        )
+        in_all, work_per_pilot = jobs + under_way + beyond, self._settings.scaling.work_per_pilot
+        more = pace.jobs_at_once(in_all, work, idle_timeout, work_per_pilot) - under_way
         why = Why("short_jobs", f"jobs take about {pace.run_time(work) or 0:.0f} s")
         left = math.ceil(pilots * more / jobs)
         if work.jobs < pace.FEWEST_JOBS:  # so few could be flukes

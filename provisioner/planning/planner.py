@@ -7,11 +7,12 @@ from dataclasses import dataclass, field, replace
 from provisioner.config.settings import Settings
 from provisioner.model import Group, Pilot, Purpose, Shape, Snapshot, Verdict
 from provisioner.planning import removal, spares
-from provisioner.planning.demand import Demand, Option, gather
+from provisioner.planning.demand import Demand, Option
 from provisioner.planning.evidence import Evidence
 from provisioner.planning.limits import Limits
 from provisioner.planning.packing import pack
 from provisioner.planning.results import Grant, GroupPlan, Plan, Why
+from provisioner.planning.schedd_limits import gather
 from provisioner.planning.sharing import Bid, Limit, Quotas
 from provisioner.planning.supply import Supply
 
@@ -37,7 +38,7 @@ class _Planner:
         self._had_a_first: set[Group] = set()
 
     def plan(self) -> Plan:
-        demands, unread = gather(self._snapshot, self._settings)
+        demands, unread = gather(self._snapshot, self._settings, self._evidence)
         servable = sorted((demand for demand in demands if demand.options), key=self._place_in_line)
         self._supply.subtract(servable)
         self._supply.subtract(unread)
@@ -62,7 +63,9 @@ class _Planner:
             self._limits.pauses.on(first.group, key, first.fit)
         )
         models = len(first.fit.gpu_models or first.flavor.gpus)
-        return doubtful, len(demand.options), models, [-size for size in first.fit.need or ()], key
+        size = [-size for size in first.fit.need or ()]
+        # Others must not be given the pilots that wait for a deferred job, which can count on few.
+        return doubtful, not demand.early, len(demand.options), models, size, key
 
     def _offer(self, offers: Sequence[tuple[Demand, Option]]) -> None:
         """Each demand asks one flavor. What that turns away goes on to the next, unless it is to wait."""
@@ -105,7 +108,16 @@ class _Planner:
             pilot = Pilot(
                 "", group, purpose, job_class.key, gpu_models=fit.gpu_models, first_job=job_class.first_job
             )
-            yield _Bid(group, pilots, limits, grant=Grant(pilot, fit.reserve), jobs=content)
+            wait = max(self._wait_for(each, group) for each in content)
+            yield _Bid(group, pilots, limits, grant=Grant(pilot, fit.reserve, wait), jobs=content)
+
+    def _wait_for(self, demand: Demand, group: Group) -> float:
+        """How long a pilot must wait for a deferred job: also for a later one, as they may swap pilots."""
+        if not demand.early:
+            return 0
+        policy, snapshot = self._settings.policy(group.flavor_id), self._snapshot
+        idle_timeout = policy.idle_timeout(snapshot.pool.negotiation_period)
+        return demand.early.opens - snapshot.now + max(idle_timeout, demand.early.lead)
 
     def _add_ramp_and_pace(self, bids: list[_Bid], options: dict[Demand, Option]) -> None:
         by_group = defaultdict(list)
@@ -115,10 +127,13 @@ class _Planner:
         for group, some in by_group.items():
             fits = [options[demand].fit for bid in some for demand in bid.jobs]
             jobs = sum(bid.count * sum(bid.jobs.values()) for bid in some)
-            pace = self._limits.pace(group, fits, jobs, sum(bid.count for bid in some))
+            beyond = sum(demand.beyond for demand in {demand for bid in some for demand in bid.jobs})
+            pace = self._limits.pace(group, fits, jobs, sum(bid.count for bid in some), beyond)
             for bid in some:
                 pilot = bid.grant.pilot
                 paced = pilot.purpose is Purpose.DEMAND and self._limits.has_run(pilot.job_class)
+                # Deferred jobs must start at their time, and cannot take turns on a few pilots.
+                paced = paced and not any(demand.is_deferred for demand in bid.jobs)
                 bid.limits += [pace] * paced + self._limits.ramp.limits(pilot)
             if self._limits.ramp.needs_a_first(group) and group not in self._had_a_first:
                 self._had_a_first.add(group)

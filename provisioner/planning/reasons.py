@@ -105,12 +105,33 @@ REASONS = {
         "The job's expressions take too long to evaluate.", "Simplify its Requirements and requests."
     ),
     "not_evaluated": Reason("There are so many job classes that this one has not had its turn yet."),
-    "not_flocking": Reason("The schedd does not offer the submitter's jobs to this pool at present."),
+    "not_flocking": Reason("The schedd does not offer the job to this pool at present."),
     "schedd_saturated": Reason(
         "The schedd will start no more jobs, whatever is provisioned.",
         "Use another access point.",
         "Look at its MAX_JOBS_RUNNING and CURB_MATCHMAKING.",
     ),
+    "schedd_policy": Reason(
+        "The schedd's START_VANILLA_UNIVERSE does not let the job start.",
+        "See `condor_config_val -schedd START_VANILLA_UNIVERSE`.",
+        "If it asks for a slot attribute that pilots should have, add that to `pilot.attributes`.",
+    ),
+    "running_limit": Reason(
+        "The schedd limits the running jobs of the job's user or project.",
+        "Ask the access point's administrator for a higher limit.",
+        "See MaxJobsRunning in `condor_qusers -long`, on the access point.",
+    ),
+    "match_limit": Reason(
+        "The schedd asks for only a few matches in each negotiation cycle, and pilots come at that rate.",
+        "If jobs that get no pilot are ahead, hold them or lower their priority.",
+        "Set MAX_CONCURRENT_UPLOADS_PER_USER = 0 on the schedd, or give the flavor large `shapes`.",
+    ),
+    "deferred": Reason("The job has asked to start later. A pilot is started in time for that."),
+    "deferral_missed": Reason(
+        "The time in which the job had to start has passed, so HTCondor no longer matches it.",
+        "Change DeferralTime or DeferralWindow with `condor_qedit`. A cron job gets its next time by itself.",
+    ),
+    "cool_down": Reason("The job's last try failed, and the schedd waits before the next."),
     "schedd_unread": Reason(
         "The schedd cannot be read; this is its last known demand.", "", "Run `provisioner check`."
     ),

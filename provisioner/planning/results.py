@@ -34,7 +34,7 @@ class Grant:
 
     pilot: Pilot
     reserve: bool = False  # it waits for a job of its own shape
-    wait: float = 0  # for a spare: how long it waits for a first job
+    wait: float = 0  # for a spare, or a deferred job: how long it waits for a first job
     avoid_nodes: tuple[str, ...] = ()
     suspect_nodes: tuple[str, ...] = ()
 

@@ -21,7 +21,9 @@ class Schedd:
     name: str
     identity: str
     ad: str
-    submitters: frozenset[str] | None  # if it flocks here: those whose jobs reach this pool now
+    # If it flocks here: the submitters whose jobs reach this pool now, each with the schedd's name for it.
+    submitters: Mapping[str, str] | None
+    version: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -69,19 +71,26 @@ def _schedds(collector: str, here: set[str]) -> tuple[Schedd, ...]:
     # A schedd that only seems to flock here, under an alias of the collector, waits for its submitter ads.
     homes = {name: _hosts(ads.string(ad, "CollectorHost")) for name, ad in found.items()}
     flocking = {name for name, home in homes.items() if home and not home & here}
-    submitters = defaultdict(set)
+    submitters: dict[str, dict[str, str]] = defaultdict(dict)
     if flocking:
-        for ad in _query(collector, "Submitter", ["Name", "ScheddName"], "IdleJobs > 0"):
-            submitters[ads.string(ad, "ScheddName")].add(ads.string(ad, "Name").rsplit("@", 1)[0].lower())
+        for ad in _query(collector, "Submitter", ["Name", "ScheddName", "SubmitterTag"], "IdleJobs > 0"):
+            submitter = ads.string(ad, "Name").rsplit("@", 1)[0].lower()
+            submitters[ads.string(ad, "ScheddName")][submitter] = ads.string(ad, "SubmitterTag")
     return tuple(
         Schedd(
             name,
             ads.string(ad, "AuthenticatedIdentity"),
             repr(ad),
-            frozenset(submitters[name]) if name in flocking else None,
+            submitters[name] if name in flocking else None,
+            _version(ads.string(ad, "CondorVersion")),
         )
         for name, ad in sorted(found.items())
     )
+
+
+def _version(text: str) -> tuple[int, ...]:
+    found = re.search(r"(\d{1,4})\.(\d{1,4})\.(\d{1,4})", text)
+    return tuple(map(int, found.groups())) if found else ()
 
 
 def negotiation_period(collector: str) -> float | None:

@@ -3,20 +3,32 @@
 import re
 import time
 from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import classad2
 import htcondor2
 
 from provisioner.expressions import all_of, references
 from provisioner.model import JobClass, Queue
-from provisioner.pool import ads
+from provisioner.pool import ads, timing, vanilla_start
 from provisioner.pool.access import diagnosed
+from provisioner.pool.classes import (
+    FACTORY,
+    NO_LATER,
+    OVERWRITTEN,
+    PRIORITIES,
+    Maker,
+    Part,
+    first_and_last,
+    merged,
+)
 from provisioner.pool.collector import Schedd
+from provisioner.pool.policy import Policy
 
-MOST_CLASSES = 10_000  # of one schedd; its other jobs are served once these have started
-LARGEST_CLASS = 256 * 1024  # characters
+MOST_CLASSES = 10_000  # grouped ads in one reply; the other jobs are served once these have started
+SOON = 3600  # in a queue with more, the deferred jobs that can be matched within this time are read apart
 SLOTLESS_UNIVERSES = {7: "scheduler", 9: "grid", 12: "local"}
 
 IDLE = "JobStatus == 1 && " + " && ".join(f"JobUniverse =!= {number}" for number in SLOTLESS_UNIVERSES)
@@ -24,16 +36,8 @@ _MATCHING = (
     *("JobStatus", "JobUniverse", "Requirements", "RequestCpus", "RequestMemory", "RequestDisk"),
     *("RequestGPUs", "RequireGPUs", "ConcurrencyLimits", "ConcurrencyLimitsExpr", "Owner", "AccountingGroup"),
 )
-# Only the jobs of a factory have the first, so that only they are split by it.
-_FACTORY = "JobMaterializeDigestFile"
-# The schedd writes these into a grouped ad, over any attribute of the same name that its jobs have.
-_OVERWRITTEN = ("id", "jobcount", "jobids")
-_NAMES_OVERWRITTEN = re.compile(rf"\b({'|'.join(_OVERWRITTEN)})\b", re.IGNORECASE)
-_BOOKKEEPING = frozenset({*_OVERWRITTEN, "autoclusterid", "servertime", "mytype", "targettype"})
-# These differ from job to job, and matter only through the size, which back-off looks at anyway.
-_USAGE = frozenset({"diskusage", "imagesize", "memoryusage", "residentsetsize", "transferinputsizemb"})
-_NO_LATER = 2**31 - 1  # the last cluster there can be
-_SIZES = _USAGE | {"requestmemory", "requestdisk"}
+_NAMES_OVERWRITTEN = re.compile(rf"\b({'|'.join(OVERWRITTEN)})\b", re.IGNORECASE)
+_IS_GROUPED = " && ".join(f"{name} isnt undefined" for name in OVERWRITTEN)
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,7 @@ class Question:
     def projection(self) -> list[str]:
         # The constraint is applied to the grouped ad too, which must hold all that it names.
         filtered = (name for _, name in references(self.job_filter or ""))
-        names = (*self.attributes, *filtered, *_MATCHING, _FACTORY)
+        names = (*self.attributes, *filtered, *_MATCHING, FACTORY)
         return sorted({name.lower(): name for name in names}.values())
 
 
@@ -58,7 +62,7 @@ class Reading:
 
 def _query(schedd: Schedd, constraint: str, projection: list[str], option: str, limit: int = -1) -> list[Any]:
     if option == "GroupBy" and _NAMES_OVERWRITTEN.search(constraint):  # it must not judge the grouped ads
-        constraint = f"{' && '.join(f'{name} isnt undefined' for name in _OVERWRITTEN)} || ({constraint})"
+        constraint = f"{_IS_GROUPED} || ({constraint})"
     opts = getattr(htcondor2.QueryOpt, option)
     location = classad2.ClassAd(schedd.ad)
     try:
@@ -67,63 +71,113 @@ def _query(schedd: Schedd, constraint: str, projection: list[str], option: str, 
         raise diagnosed(error, ads.string(location, "MyAddress")) from None
 
 
-def read_queue(schedd: Schedd, question: Question, after: int = 0, most: int = MOST_CLASSES) -> Reading:
+def read_queue(
+    schedd: Schedd, question: Question, policy: Policy, after: int = 0, most: int = MOST_CLASSES
+) -> Reading:
     """The jobs of the clusters `after` one. Passing over the others costs the schedd very little."""
-    read_at, began = time.time(), time.monotonic()
+    reader, began = _Reader(schedd, question, policy), time.monotonic()
     later = f"ClusterId is undefined || ClusterId > {after}" if after else None  # a grouped ad has none
-    constraint = all_of(later, IDLE, question.job_filter)
-    groups = _groups(schedd, constraint, question, most)
-    if question.waits and groups:
-        groups = _with_waits(groups, schedd, constraint, question)
-    if any(group.factory for group in groups):
-        groups = _with_unmaterialized(groups, schedd)
-    classes = [group.job_class for group in groups]
-    if len(classes) >= most:
-        classes += _the_rest(schedd, constraint, question, sum(job_class.count for job_class in classes))
+    parts, rest = reader.read(all_of(later, IDLE, question.job_filter), most)
+    if any(part.factory for part in parts):
+        parts = _with_unmaterialized(parts, schedd)
     queue = Queue(
-        schedd.name, read_at, tuple(classes), headroom=_headroom(schedd), took=time.monotonic() - began
+        schedd.name,
+        reader.now,
+        (*(part.job_class for part in parts), *rest),
+        headroom=_headroom(schedd),
+        took=time.monotonic() - began,
+        running_limits=policy.records.limits,
+        match_limit=policy.config.match_limit,
     )
-    return Reading(queue, max((group.last_cluster for group in groups), default=after))
+    # Jobs that were only counted may be of any cluster, so none can be told to be new.
+    last = NO_LATER if rest else max((part.last_cluster for part in parts), default=after)
+    return Reading(queue, last)
 
 
-class _Group(NamedTuple):
-    job_class: JobClass
-    factory: str  # if it has one
-    last_cluster: int
+class _Reader:
+    def __init__(self, schedd: Schedd, question: Question, policy: Policy) -> None:
+        self._schedd, self._question, self.now = schedd, question, time.time()
+        self._maker = Maker(schedd, policy, question.projection, self.now)
+        # Each attribute makes the grouping slower, so those for a rule are asked only where it applies.
+        config, records = policy.config, policy.records
+        self._projection = [
+            *question.projection,
+            *vanilla_start.job_attributes(config.start),
+            *["User"] * bool(records.limits or records.owners),
+            *["ProjectName"] * bool(records.limits),
+            *["FlockTo"] * (schedd.submitters is not None and not config.flock_by_default),
+        ]
+        self._priorities = PRIORITIES if config.match_limit else ()
 
+    def read(self, constraint: str, most: int) -> tuple[list[Part], list[JobClass]]:
+        """The jobs that were read, and those that could only be counted."""
+        details = (timing.COOL_DOWN, *self._priorities)
+        parts = self.parts(constraint, most, details)
+        if (groups := sum(part.groups for part in parts)) < most:
+            return self._with_waits(parts, constraint, details), []
+        full = ("not_evaluated", f"{self._schedd.name} has more than {MOST_CLASSES} job classes")
+        if groups == len(parts):
+            return self._with_waits(parts, constraint, details), self._rest(constraint, parts, full)
+        # Times or priorities have split the classes. Jobs that cannot start soon must not crowd out others.
+        found: list[Part] = []
+        rest: list[JobClass] = []
+        for only, details, blocked in self._sections(full):
+            # A grouped ad may lack the times, and must pass all the same.
+            section = all_of(constraint, f"{_IS_GROUPED} || ({only})")
+            parts = self.parts(section, most, details)
+            found += self._with_waits(parts, section, details)
+            if sum(part.groups for part in parts) >= most:
+                rest += self._rest(section, parts, blocked)
+        return merged(found), rest
 
-_seen: dict[object, JobClass] = {}
+    def _sections(self, full: tuple[str, str]) -> Iterator[tuple[str, tuple[str, ...], tuple[str, str]]]:
+        """Each job is in one. With each come more attributes to read, and the reason for jobs left unread."""
+        cooling = f"{timing.COOL_DOWN} >= {self.now:.0f}"
+        others = "true"
+        for test, blocked in (
+            (timing.closed_by(self.now), ("deferral_missed", "their times have passed")),
+            (timing.opens_after(self.now + SOON), ("deferred", "they start in more than an hour")),
+            (cooling, ("cool_down", "they are too many to read their times")),
+            ("DeferralTime isnt undefined", full),
+        ):
+            yield all_of(others, f"({test}) =?= true"), (timing.COOL_DOWN,), blocked
+            others = all_of(others, f"({test}) =!= true")
+        yield others, (), full
 
+    def parts(self, constraint: str, limit: int, details: Sequence[str]) -> list[Part]:
+        projection = list({name.lower(): name for name in (*self._projection, *details)}.values())
+        grouped = _query(self._schedd, constraint, projection, "GroupBy", limit)
+        found = [(ad, ads.lines(ad)) for ad in grouped]
+        own = _overwritten(self._schedd, projection, [lines for _, lines in found])
+        ordered = all(name in details for name in PRIORITIES)
+        return merged(
+            self._maker.part(ad, lines, own.get(first_and_last(lines)[0], ()), ordered=ordered)
+            for ad, lines in found
+        )
 
-def _groups(schedd: Schedd, constraint: str, question: Question, limit: int) -> list[_Group]:
-    if len(_seen) > 2 * MOST_CLASSES:
-        _seen.clear()
-    projection = question.projection
-    found = [(ad, ads.lines(ad)) for ad in _query(schedd, constraint, projection, "GroupBy", limit)]
-    own = _overwritten(schedd, projection, [lines for _, lines in found])
-    groups = []
-    for ad, lines in found:
-        count, factory = int(ads.number(lines.get("jobcount"))), lines.pop(_FACTORY.lower(), "")
-        first_job, last_job = _first_and_last(lines)
-        content = tuple(item for item in lines.items() if item[0] not in _BOOKKEEPING)
-        content += own.get(first_job) or ()
-        if content not in _seen:
-            _seen[content] = _job_class(ad, dict(content))
-        job_class = _seen[content]
-        blocked = job_class.blocked
-        if own.get(first_job, ()) is None:
-            blocked = ("not_evaluated", f"job {first_job} left the queue while it was being read")
-        if schedd.submitters is not None and job_class.submitter.lower() not in schedd.submitters:
-            blocked = ("not_flocking", f"{schedd.name} is not flocking {job_class.submitter}'s jobs here now")
-        if count > 0:
-            each = replace(job_class, count=count, schedd=schedd.name, first_job=first_job, blocked=blocked)
-            groups.append(_Group(each, factory, int(ads.number(last_job.partition(".")[0], _NO_LATER))))
-    return groups
+    def _with_waits(self, parts: list[Part], constraint: str, details: Sequence[str]) -> list[Part]:
+        if not (parts and self._question.waits):
+            return parts
+        counts = {}
+        for wait in self._question.waits:
+            # Grouping by the time would split every class. The grouped ad lacks it, and so passes.
+            aged = f"EnteredCurrentStatus is undefined || EnteredCurrentStatus <= time() - {wait:.0f}"
+            found = self.parts(all_of(constraint, aged), MOST_CLASSES, details)
+            counts[wait] = {(part.job_class.ad, part.factory): part.job_class.count for part in found}
 
+        def counted(part: Part) -> JobClass:
+            waited = {wait: jobs.get((part.job_class.ad, part.factory), 0) for wait, jobs in counts.items()}
+            return replace(part.job_class, waited=waited)
 
-def _first_and_last(lines: dict[str, str]) -> tuple[str, str]:
-    ids = lines.get("jobids", "").strip('"').split(" ")
-    return ids[0], ids[-1]
+        return [part._replace(job_class=counted(part)) for part in parts]
+
+    def _rest(self, constraint: str, read: list[Part], blocked: tuple[str, str]) -> list[JobClass]:
+        filtered = (name for _, name in references(self._question.job_filter or ""))
+        names = ["JobStatus", "JobUniverse", *filtered]
+        totals = _query(self._schedd, constraint, names, "GroupBy", MOST_CLASSES)
+        jobs = sum(int(ads.number(ads.lines(ad).get("jobcount"))) for ad in totals)
+        jobs -= sum(part.job_class.count for part in read)
+        return [JobClass("", jobs, self._schedd.name, blocked=blocked)] if jobs > 0 else []
 
 
 def _overwritten(
@@ -134,70 +188,38 @@ def _overwritten(
     named: dict[str, set[str]] = {}
     for lines in groups:
         names = _NAMES_OVERWRITTEN.findall(" ".join([ours, *lines.values()]).lower())
-        if names and re.fullmatch(r"\d+\.\d+", job := _first_and_last(lines)[0]):
+        if names and re.fullmatch(r"\d+\.\d+", job := first_and_last(lines)[0]):
             named[job] = set(names)
     found: dict[str, tuple[tuple[str, str], ...] | None] = dict.fromkeys(named)
     if named:
         # Unlike a list, a record takes no longer to search as it grows.
         record = "; ".join(f"j{job.replace('.', '_')} = true" for job in named)
         firsts = f'[{record}][strcat("j", ClusterId, "_", ProcId)] =?= true'
-        for ad in _query(schedd, firsts, ["ClusterId", "ProcId", *_OVERWRITTEN], "Default"):
+        for ad in _query(schedd, firsts, ["ClusterId", "ProcId", *OVERWRITTEN], "Default"):
             lines = ads.lines(ad)
             job = f"{lines['clusterid']}.{lines['procid']}"
             found[job] = tuple((name, lines[name]) for name in sorted(named[job] & lines.keys()))
     return found
 
 
-def _job_class(ad: ads.ClassAd, attributes: dict[str, str]) -> JobClass:
-    key = ads.digest(ads.ad_text({name: text for name, text in attributes.items() if name not in _SIZES}))
-    submitter = (ads.string(ad, "AccountingGroup") or ads.string(ad, "Owner")).rsplit("@", 1)[0]
-    if len(text := ads.ad_text(attributes)) > LARGEST_CLASS:
-        blocked = ("set_aside", f"its expressions are longer than {LARGEST_CLASS} characters")
-        return JobClass(key, 0, submitter=submitter, blocked=blocked)
-    _, other = ads.reach(attributes.values(), attributes.get)
-    asked = frozenset(name for name in other.keys() - _USAGE if name.isidentifier() and name.isascii())
-    return JobClass(key, 0, ad=text, submitter=submitter, slot_attributes=asked)
-
-
-def _with_waits(groups: list[_Group], schedd: Schedd, constraint: str, question: Question) -> list[_Group]:
-    counts = {}
-    for wait in question.waits:
-        # Grouping by the time would split every class. The grouped ad lacks it, and so passes.
-        aged = f"EnteredCurrentStatus is undefined || EnteredCurrentStatus <= time() - {wait:.0f}"
-        found = _groups(schedd, all_of(constraint, aged), question, MOST_CLASSES)
-        counts[wait] = {(job_class.ad, factory): job_class.count for job_class, factory, _ in found}
-    return [
-        _Group(replace(each, waited={w: counts[w].get((each.ad, factory), 0) for w in counts}), factory, last)
-        for each, factory, last in groups
-    ]
-
-
-def _with_unmaterialized(groups: list[_Group], schedd: Schedd) -> list[_Group]:
-    names = [_FACTORY, "TotalSubmitProcs", *(f"JobMaterialize{n}" for n in ("NextProcId", "Limit", "Paused"))]
+def _with_unmaterialized(parts: list[Part], schedd: Schedd) -> list[Part]:
+    names = [FACTORY, "TotalSubmitProcs", *(f"JobMaterialize{n}" for n in ("NextProcId", "Limit", "Paused"))]
     coming = {}
-    for ad in _query(schedd, f"ProcId is undefined && {_FACTORY} isnt undefined", names, "IncludeClusterAd"):
+    for ad in _query(schedd, f"ProcId is undefined && {FACTORY} isnt undefined", names, "IncludeClusterAd"):
         lines = ads.lines(ad)
         total, made, limit, paused = (ads.number(lines.get(name.lower())) for name in names[1:])
         # With `max_materialize`, a new job comes when one ends, and takes its slot.
         if not paused and not 0 < limit < total:
-            coming[lines.get(_FACTORY.lower())] = max(0, int(total - made))
+            coming[lines.get(FACTORY.lower())] = max(0, int(total - made))
     idle: Counter[str] = Counter()
-    for each, factory, _ in groups:
-        idle[factory] += each.count
-    return [
-        _Group(
-            replace(each, unmaterialized=coming.get(factory, 0) * each.count // idle[factory]), factory, last
-        )
-        for each, factory, last in groups
-    ]
+    for part in parts:
+        idle[part.factory] += part.job_class.count
 
+    def with_share(part: Part) -> JobClass:
+        share = coming.get(part.factory, 0) * part.job_class.count // idle[part.factory]
+        return replace(part.job_class, unmaterialized=share)
 
-def _the_rest(schedd: Schedd, constraint: str, question: Question, read: int) -> list[JobClass]:
-    names = ["JobStatus", "JobUniverse", *(name for _, name in references(question.job_filter or ""))]
-    totals = _query(schedd, constraint, names, "GroupBy", MOST_CLASSES)
-    rest = sum(int(ads.number(ads.lines(ad).get("jobcount"))) for ad in totals) - read
-    blocked = ("not_evaluated", f"{schedd.name} has more than {MOST_CLASSES} job classes")
-    return [JobClass("", rest, schedd.name, blocked=blocked)] if rest > 0 else []
+    return [part._replace(job_class=with_share(part)) for part in parts]
 
 
 def _headroom(schedd: Schedd) -> int | None:
@@ -216,16 +238,18 @@ class Job:
     universe: int
     note: str  # why it is held, or was last passed over by the negotiator
     job_class: JobClass | None  # if it counts as demand
+    slot: str = ""  # where it runs, or last ran
 
 
-def find_job(schedd: Schedd, question: Question, cluster: int, proc: int) -> Job | None:
+def find_job(schedd: Schedd, question: Question, policy: Policy, cluster: int, proc: int) -> Job | None:
     this = f"ClusterId == {cluster} && ProcId == {proc}"
-    names = ["JobStatus", "JobUniverse", "HoldReason", "LastRejMatchReason"]
+    names = ["JobStatus", "JobUniverse", "HoldReason", "LastRejMatchReason", "RemoteHost", "LastRemoteHost"]
     found = _query(schedd, this, names, "Default", 1)
     if not found:
         return None
     status, universe = (int(ads.number(ads.lines(found[0]).get(name.lower()))) for name in names[:2])
-    only = f"ClusterId is undefined || ProcId is undefined || ({this})"
-    groups = _groups(schedd, all_of(IDLE, question.job_filter, only), question, 1)
+    only = all_of(IDLE, question.job_filter, f"ClusterId is undefined || ProcId is undefined || ({this})")
+    parts = _Reader(schedd, question, policy).parts(only, 1, [timing.COOL_DOWN])
     note = ads.string(found[0], names[2] if status == 5 else names[3]).strip()
-    return Job(status, universe, note, groups[0].job_class if groups else None)
+    slot = ads.string(found[0], "RemoteHost") or ads.string(found[0], "LastRemoteHost")
+    return Job(status, universe, note, parts[0].job_class if parts else None, slot)

@@ -1,13 +1,14 @@
 """Tests every connection, credential and right, and gives the remedy for each failure."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from provisioner.backend import Finding
 from provisioner.config.settings import Settings
 from provisioner.pool import collector
 from provisioner.pool.access import UNREACHABLE, PoolError, read_tokens, tokens_in
+from provisioner.pool.policy import MATCH_LIMIT
 from provisioner.pool.workers import Workers
 from provisioner.service import sources
 from provisioner.service.actor import Actor
@@ -44,7 +45,9 @@ async def check_online(settings: Settings) -> list[Finding]:
     finally:
         await provisioner.close()
     notes = [Finding("service", text, warning=True) for text in warnings(cycle)]
-    return [*_pool(cycle), *(finding for some in found for finding in some), *notes, *_election(settings)]
+    schedds = _schedd_limits(cycle, {name: each.problem for name, each in provisioner.pool.policies.items()})
+    backends = (finding for some in found for finding in some)
+    return [*_pool(cycle), *schedds, *backends, *notes, *_election(settings)]
 
 
 def _pool(cycle: Cycle) -> Iterator[Finding]:
@@ -62,6 +65,27 @@ def _pool(cycle: Cycle) -> Iterator[Finding]:
                 ' authentication = "optional", or leave it out with exclude_schedds'
             )
         yield Finding(f"{source.kind} {source.name}", error, remedy if error else "")
+
+
+def _schedd_limits(cycle: Cycle, problems: Mapping[str, str]) -> Iterator[Finding]:
+    for queue in cycle.snapshot.queues:
+        subject = f"schedd {queue.schedd}: limits"
+        if most := queue.match_limit:
+            yield Finding(
+                subject,
+                f"{MATCH_LIMIT} is {most}, so it claims at most {most} pilots for a submitter in each"
+                f" negotiation cycle of {cycle.snapshot.pool.period:.0f} s; pilots are started at that rate",
+                f"set {MATCH_LIMIT} = 0, or to a larger number, on the schedd; or give flavors large"
+                " `shapes`, as one match fills a whole pilot",
+                warning=True,
+            )
+        if problem := problems.get(queue.schedd):
+            yield Finding(
+                subject,
+                f"{problem}; so pilots may be started that it will not use",
+                "give [pool] token_file a token with which the schedd grants READ",
+                warning=True,
+            )
 
 
 async def _backend(actor: Actor, cycle: Cycle) -> list[Finding]:

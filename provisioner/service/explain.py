@@ -5,8 +5,9 @@ from collections import Counter
 from functools import partial
 
 from provisioner.model import JobClass
+from provisioner.planning import timing
 from provisioner.planning.reasons import describe
-from provisioner.planning.results import Why
+from provisioner.planning.results import Waiting, Why
 from provisioner.pool.schedd import SLOTLESS_UNIVERSES, Job
 from provisioner.service import sources
 from provisioner.service.cycle import Cycle, Provisioner
@@ -77,12 +78,26 @@ def _why_no_demand(job: Job, cycle: Cycle) -> str:
     return f"The operator's job filter leaves it out: {cycle.settings.pool.job_filter}"
 
 
+def _for_its_time(job_class: JobClass, rows: list[Waiting], now: float) -> list[Waiting]:
+    """Of the rows of a class whose jobs have different times, those that can be about this one job."""
+    own = next((timing.why(each, now, now) for each in job_class.timings), None)
+    others = [row for row in rows if row.why.reason not in timing.REASONS]
+    if not own:
+        return others or rows
+    same = [row for row in rows if row.why.reason == own.reason]
+    if others and not same and own.reason != "deferral_missed":  # no flavor fits it, say
+        return others
+    first = next(iter(same or rows), Waiting(job_class, 1, None, own))
+    return [first._replace(jobs=1, why=own)]
+
+
 def _about_class(job_class: JobClass, cycle: Cycle) -> Json:
     rows = [
         w
         for w in cycle.plan.waiting
         if (w.job_class.schedd, w.job_class.ad) == (job_class.schedd, job_class.ad)
     ]
+    rows = _for_its_time(job_class, rows, cycle.snapshot.now)
     if not rows:
         summary = "It is newer than the service's last look at the queue. Ask again in a moment."
         return {"summary": summary, "size": None, "flavors": [], "waiting": []}

@@ -8,6 +8,7 @@ import time
 from dataclasses import replace
 
 from provisioner.model import JobClass, Queue
+from provisioner.pool.classes import NO_LATER
 from provisioner.pool.schedd import MOST_CLASSES, Reading
 
 SCHEDD_SHARE = 0.05  # of a schedd's time, which our queries may take
@@ -35,9 +36,8 @@ class Pace:
     def arrivals(self) -> tuple[int, int] | None:
         """If a look for new jobs is due: the cluster that they come after, and how many classes may."""
         room = MOST_CLASSES - len(self._whole.queue.classes)
-        return (
-            (self._whole.last_cluster, room) if room > 0 and time.monotonic() >= self._arrivals_due else None
-        )
+        due = room > 0 and self._whole.last_cluster < NO_LATER and time.monotonic() >= self._arrivals_due
+        return (self._whole.last_cluster, room) if due else None
 
     def take_whole(self, reading: Reading) -> Queue:
         self._whole, self._whole_at = reading, time.monotonic()
@@ -60,10 +60,13 @@ class Pace:
 
 
 def _sum(old: JobClass, new: JobClass) -> JobClass:
+    places = (*old.places, *new.places) if old.places and new.places else ()
     return replace(
         new,
         count=old.count + new.count,
         first_job=old.first_job,
         waited={wait: jobs + old.waited.get(wait, 0) for wait, jobs in new.waited.items()},
         unmaterialized=old.unmaterialized + new.unmaterialized,
+        timings=old.timings + new.timings,
+        places=(min(places), max(places)) if places else None,
     )

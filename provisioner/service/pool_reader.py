@@ -17,6 +17,7 @@ from provisioner.pool.collector import Listing, Schedd
 from provisioner.pool.schedd import Job, Question
 from provisioner.pool.workers import Workers
 from provisioner.service.pacing import Pace
+from provisioner.service.policies import PolicyReader
 from provisioner.service.sources import Source, SourceState, cancel, wait_for
 
 DEMAND_EXPIRES = 600  # an unread schedd's last demand stands for this long
@@ -38,6 +39,7 @@ class PoolReader:
         self._failed_at: dict[str, float] = {}
         self._adless_since: dict[str, float] = {}
         self._paces: dict[str, Pace] = defaultdict(Pace)
+        self.policies: dict[str, PolicyReader] = defaultdict(PolicyReader)
         self._negotiator = Source[tuple[float | None]]("negotiator", "")
         self._negotiator_due = 0.0
         self._schedds: dict[str, Schedd] = {}
@@ -105,12 +107,15 @@ class PoolReader:
 
     async def _read_queue(self, location: Schedd, failing: bool) -> Queue:
         async with self._failing_lanes if failing else contextlib.nullcontext(), self._lanes:
-            found = await self.workers.call(self.settings.timeout, schedd.read_queue, location, self.question)
+            policy = self.policies[location.name]
+            await policy.refresh(self.workers, self.settings.timeout, location)
+            arguments = (location, self.question, policy.latest)
+            found = await self.workers.call(self.settings.timeout, schedd.read_queue, *arguments)
         return self._paces[location.name].take_whole(found)
 
     async def _read_arrivals(self, location: Schedd, after: int, most: int) -> Queue:
         async with self._lanes:
-            arguments = (location, self.question, after, most)
+            arguments = (location, self.question, self.policies[location.name].latest, after, most)
             found = await self.workers.call(self.settings.timeout, schedd.read_queue, *arguments)
         return self._paces[location.name].take_arrivals(found)
 
@@ -134,6 +139,7 @@ class PoolReader:
                 if source.age > DEMAND_EXPIRES or not (source.value and source.value.classes):
                     del self._queues[name]
                     self._paces.pop(name, None)
+                    self.policies.pop(name, None)
 
     def _is_chosen(self, each: Schedd) -> bool:
         pool = self.settings
@@ -176,7 +182,7 @@ class PoolReader:
 
         async def ask(location: Schedd) -> Job | None:
             async with self._failing_lanes, self._lanes:
-                arguments = (location, self.question, cluster, proc)
+                arguments = (location, self.question, self.policies[location.name].latest, cluster, proc)
                 return await self.workers.call(self.settings.timeout, schedd.find_job, *arguments)
 
         if name in self._schedds:

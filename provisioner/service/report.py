@@ -19,7 +19,8 @@ TOKEN_WARNING = 7 * 86400  # before a token is too short for a new pilot's life
 
 _KINDS = {
     "coming": {"pilot_on_its_way", "pilot_ready"},
-    "paced": {"trial", "first_burst", "ramp", "short_jobs", "min_job_wait", "not_evaluated"},
+    "paced": {"trial", "first_burst", "ramp", "short_jobs", "min_job_wait", "not_evaluated"}
+    | {"deferred", "cool_down"},
     "fault": {"rejected", "refused", "launch_failed", "backend_unread", "schedd_unread", "no_flavor"}
     | {"pilots_failing", "pilots_unclaimed", "billing"},
 }

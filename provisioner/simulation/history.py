@@ -55,7 +55,7 @@ def read_history(path: Path) -> History:
                 skipped["never ran"] += 1
             else:
                 key = (_text(ad.get("owner")), _need(ad))
-                kind = kinds.setdefault(key, Kind(f"class-{len(kinds)}", key[1]))
+                kind = kinds.setdefault(key, Kind(f"class-{len(kinds)}", key[1], submitter=key[0] or "user"))
                 found.append((submitted, seconds, kind))
         except matching.Unsizable:
             skipped["has a request that is no number"] += 1

@@ -45,6 +45,7 @@ class Ours:
     def __init__(self, world: World, settings: Settings, *, skip: bool = True) -> None:
         self.world, self.settings = world, settings
         self.interval = settings.service.poll_interval
+        self.match_limit = world.scenario.match_limit  # as the service has read it
         self._flavors = list(world.flavors.values())
         policies = [settings.policy(flavor) for flavor in world.flavors]
         self._skip = skip and not any(policy.flavor.spares for policy in policies)
@@ -109,7 +110,9 @@ class Ours:
             classes[kind.schedd].append(self._job_class(kind))
         for schedd in self._schedds:
             if not world.suffers(Trouble.SCHEDD_UNREAD, schedd):
-                self._queues[schedd] = Queue(schedd, now, tuple(classes[schedd]))
+                self._queues[schedd] = Queue(
+                    schedd, now, tuple(classes[schedd]), match_limit=self.match_limit
+                )
                 yield self._queues[schedd]
             elif (last := self._queues.get(schedd)) and now - last.read_at < DEMAND_EXPIRES:
                 yield replace(last, ok=False)
@@ -117,7 +120,15 @@ class Ours:
     def _job_class(self, kind: Kind) -> JobClass:
         idle, now = self.world.pool.idle[kind], self.world.clock.now
         waited = {wait: sum(now - entry.since >= wait for entry in idle) for wait in self._waits}
-        return JobClass(kind.name, len(idle), kind.schedd, first_job=f"{idle[0].number}.0", waited=waited)
+        return JobClass(
+            kind.name,
+            len(idle),
+            kind.schedd,
+            first_job=f"{idle[0].number}.0",
+            submitter=kind.submitter,
+            waited=waited,
+            places=((idle[0].number,), (max(idle).number,)) if self.match_limit else None,
+        )
 
     def _fitted(self, queue: Queue) -> Queue:
         kinds = [self._kinds[each.key] for each in queue.classes]

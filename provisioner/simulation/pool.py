@@ -5,6 +5,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from itertools import chain, zip_longest
 from typing import Any
 
 from provisioner import sizes
@@ -110,7 +111,9 @@ class Pool:
             return
         self._last_cycle, self._next_cycle = due, math.inf
         self.negotiate_by(due + self._scenario.negotiation_period)
-        if kinds := [kind for kind in self.idle if kind.matchable]:
+        if self._scenario.match_limit:
+            self._negotiate_within(self._scenario.match_limit)
+        elif kinds := [kind for kind in self.idle if kind.matchable]:
             by_room = defaultdict(list)
             for worker in self._open:
                 by_room[worker.free].append(worker)
@@ -119,6 +122,28 @@ class Pool:
             turns = [self._matches(kind, rooms) for kind in kinds]
             while turns:
                 turns = [turn for turn in turns if next(turn, False)]
+
+    def _negotiate_within(self, limit: int) -> None:
+        """Only a submitter's first jobs are offered, whether or not they can match."""
+        kinds = defaultdict(list)
+        for kind in self.idle:
+            kinds[kind.schedd, kind.submitter].append(kind)
+        offers = [
+            heapq.nsmallest(limit, (entry for kind in some for entry in self.idle[kind]))
+            for some in kinds.values()
+        ]
+        for entry in filter(None, chain.from_iterable(zip_longest(*offers))):  # submitters take turns
+            kind = entry.job.kind
+            fitting = (worker for worker in self._open if kind.matchable and self._accepts(worker, kind))
+            if worker := min(fitting, key=lambda worker: worker.free, default=None):
+                if kind in self.idle:
+                    self._start(worker, kind, self._clock.now)
+                self._fill(worker, kinds[kind.schedd, kind.submitter])
+
+    def _fill(self, worker: Worker, kinds: list[Kind]) -> None:
+        """The schedd claims the rest of a matched slot itself, which the limit does not count."""
+        while fitting := [k for k in kinds if k.matchable and k in self.idle and self._accepts(worker, k)]:
+            self._start(worker, min(fitting, key=lambda kind: self.idle[kind][0].number), self._clock.now)
 
     def _matches(self, kind: Kind, rooms: list[tuple[Shape, list[Worker]]]) -> Iterator[bool]:
         for room, workers in rooms:

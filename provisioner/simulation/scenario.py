@@ -29,6 +29,7 @@ class Kind:
     asks: Asks = Asks.NOTHING
     capability: float = 0  # the least that its GPU must have
     schedd: str = "ap1"
+    submitter: str = "user"  # matters only to a match limit
 
     @property
     def matchable(self) -> bool:
@@ -79,3 +80,4 @@ class Scenario:
     faults: Sequence[Fault] = ()
     lasts: float = 0  # jobs that can never run are removed after this, or when the others are done
     start: float = MONDAY_MORNING
+    match_limit: int | None = None  # the jobs of a submitter that a schedd offers in one negotiation cycle

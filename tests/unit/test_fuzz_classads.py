@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from provisioner import expressions
 from provisioner.pool import ads, matching
-from provisioner.pool.schedd import LARGEST_CLASS
+from provisioner.pool.classes import LARGEST_CLASS
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)
 

@@ -172,3 +172,14 @@ def test_a_burst_of_jobs_that_end_at_once_gets_few_pilots(seconds):
 
 def test_a_burst_of_long_jobs_starts_within_four_negotiation_cycles():
     assert outcome(Scenario([Job(0, 3600, SMALL)] * 500)).p95_wait_s <= 4 * 60
+
+
+def test_a_match_limit_paces_claims_and_the_planner_starts_no_pilot_in_vain():
+    scenario = Scenario([Job(0, 4 * 3600, SMALL)] * 300, match_limit=20)
+    world = World(scenario, flavors_of(SETTINGS), 1)
+    unaware = Ours(world, SETTINGS)
+    unaware.match_limit = None
+    before, after = world.run(unaware), outcome(scenario)
+    assert after.p95_wait_s >= 14 * 60  # 20 jobs start in each minute
+    assert after.mean_wait_s <= before.mean_wait_s
+    assert (after.useless_pilots, before.useless_pilots > 100) == (0, True)

@@ -1,0 +1,162 @@
+"""Makes job classes of the ads that a schedd has grouped. Runs in a worker."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import NamedTuple
+
+from provisioner.model import JobClass, Place
+from provisioner.pool import ads, policy, timing, vanilla_start
+from provisioner.pool.collector import Schedd
+from provisioner.pool.policy import Policy
+
+LARGEST_CLASS = 256 * 1024  # characters
+MOST_REMEMBERED = 20_000
+# Only the jobs of a factory have this, so that only they are split by it.
+FACTORY = "JobMaterializeDigestFile"
+# The schedd writes these into a grouped ad, over any attribute of the same name that its jobs have.
+OVERWRITTEN = ("id", "jobcount", "jobids")
+# A submitter's jobs are offered to the negotiator in this order, the highest first, and then by their ids.
+PRIORITIES = ("PreJobPrio1", "PreJobPrio2", "JobPrio", "PostJobPrio1", "PostJobPrio2")
+
+_BOOKKEEPING = frozenset({*OVERWRITTEN, "autoclusterid", "servertime", "mytype", "targettype"})
+# These differ from job to job, and matter only through the size, which back-off looks at anyway.
+_USAGE = frozenset({"diskusage", "imagesize", "memoryusage", "residentsetsize", "transferinputsizemb"})
+_SIZES = _USAGE | {"requestmemory", "requestdisk"}
+NO_LATER = 2**31 - 1  # the last cluster there can be
+
+_Content = tuple[tuple[str, str], ...]
+
+
+class Part(NamedTuple):
+    """The jobs of a class that one factory makes, or that none does."""
+
+    job_class: JobClass
+    factory: str
+    last_cluster: int
+    groups: int = 1  # how many grouped ads it took
+
+
+_seen: dict[object, tuple[JobClass, frozenset[str]]] = {}
+
+
+def first_and_last(lines: dict[str, str]) -> tuple[str, str]:
+    ids = lines.get("jobids", "").strip('"').split(" ")
+    return ids[0], ids[-1]
+
+
+def _id(job: str) -> Place:
+    cluster, _, proc = job.partition(".")
+    return int(ads.number(cluster, NO_LATER)), int(ads.number(proc))
+
+
+class Maker:
+    def __init__(self, schedd: Schedd, rules: Policy, needed: Iterable[str], now: float) -> None:
+        """`needed` are the attributes that matching reads in every job."""
+        self._schedd, self._rules, self._now = schedd, rules, now
+        self._needed = frozenset(name.lower() for name in needed)
+        if len(_seen) > MOST_REMEMBERED:
+            _seen.clear()
+
+    def part(self, ad: ads.ClassAd, lines: dict[str, str], own: _Content | None, *, ordered: bool) -> Part:
+        """`own` is what the grouping overwrote, or None if that is gone. `ordered`: it read priorities."""
+        schedd, rules = self._schedd, self._rules
+        count, factory = int(ads.number(lines.get("jobcount"))), lines.pop(FACTORY.lower(), "")
+        first_job, last_job = first_and_last(lines)
+        times, apart = timing.split(lines, count, self._now)
+        places = None
+        if ordered:
+            apart |= {name: lines.pop(name) for name in map(str.lower, PRIORITIES) if name in lines}
+            priority = tuple(-int(ads.number(apart.get(name.lower()))) for name in PRIORITIES)
+            places = (priority + _id(first_job), priority + _id(last_job))
+        user = ads.string(ad, "User") if "user" in lines else ""
+        refusal, required = vanilla_start.for_owner(rules.config.start, rules.records.owners.get(user))
+        content = tuple(item for item in lines.items() if item[0] not in _BOOKKEEPING) + (own or ())
+        job_class, reads = _known(ad, content, required)
+        # A time or a priority stays in the ad if something else reads it.
+        if kept := tuple(item for item in apart.items() if item[0] in reads or item[0] in self._needed):
+            job_class, _ = _known(ad, content + kept, required)
+        blocked = job_class.blocked
+        if own is None:
+            blocked = ("not_evaluated", f"job {first_job} left the queue while it was being read")
+        if refusal:
+            blocked = ("schedd_policy", f"{refusal} is not true on {schedd.name}")
+        if why := self._why_not_flocking(ad, job_class.submitter):
+            blocked = ("not_flocking", why)
+        limits: tuple[str, ...] = ()
+        if rules.records.limits:
+            names = (policy.user_limit(user), policy.project_limit(ads.string(ad, "ProjectName")))
+            limits = tuple(name for name in names if name in rules.records.limits)
+        job_class = replace(
+            job_class,
+            count=count,
+            schedd=schedd.name,
+            first_job=first_job,
+            blocked=blocked,
+            timings=(times._replace(first_job=first_job),) if times else (),
+            running_limits=limits,
+            places=places,
+        )
+        return Part(job_class, factory, _id(last_job)[0])
+
+    def _why_not_flocking(self, ad: ads.ClassAd, submitter: str) -> str:
+        schedd = self._schedd
+        if schedd.submitters is None:
+            return ""
+        if (pool := schedd.submitters.get(submitter.lower())) is None:
+            return f"{schedd.name} is not flocking {submitter}'s jobs here now"
+        if not pool or self._rules.config.flock_by_default:
+            return ""
+        named = ads.string(ad, "FlockTo")
+        is_expression = not named and ads.lines(ad).get("flockto", '""') not in ('""', "undefined")
+        if is_expression or pool.lower() in re.split(r"[,\s]+", named.lower()):
+            return ""
+        return f"{schedd.name} has FLOCK_BY_DEFAULT = false, and the job's FlockTo does not name {pool}"
+
+
+def _known(ad: ads.ClassAd, content: _Content, required: str) -> tuple[JobClass, frozenset[str]]:
+    if (content, required) not in _seen:
+        _seen[content, required] = _job_class(ad, dict(content), required)
+    return _seen[content, required]
+
+
+def _job_class(ad: ads.ClassAd, attributes: dict[str, str], required: str) -> tuple[JobClass, frozenset[str]]:
+    """The class, and the names that its expressions read."""
+    key = ads.digest(ads.ad_text({name: text for name, text in attributes.items() if name not in _SIZES}))
+    submitter = (ads.string(ad, "AccountingGroup") or ads.string(ad, "Owner")).rsplit("@", 1)[0]
+    if required:
+        attributes = vanilla_start.with_requirement(attributes, required)
+    if len(text := ads.ad_text(attributes)) > LARGEST_CLASS:
+        blocked = ("set_aside", f"its expressions are longer than {LARGEST_CLASS} characters")
+        return JobClass(key, 0, submitter=submitter, blocked=blocked), frozenset()
+    _, other = ads.reach(attributes.values(), attributes.get)
+    asked = frozenset(name for name in other.keys() - _USAGE if name.isidentifier() and name.isascii())
+    reads = {name.lower() for value in attributes.values() for _, name in ads.references(value)}
+    job_class = JobClass(key, 0, ad=text, submitter=submitter, slot_attributes=asked)
+    return job_class, frozenset(reads - attributes.keys())
+
+
+def merged(parts: Iterable[Part]) -> list[Part]:
+    """Joins those that differ only in their times or priorities."""
+    alike = defaultdict(list)
+    for part in parts:
+        each = part.job_class
+        if each.count > 0:
+            alike[each.key, each.ad, each.blocked, part.factory].append(part)
+    return [some[0] if len(some) == 1 else _sum(some) for some in alike.values()]
+
+
+def _sum(parts: list[Part]) -> Part:
+    classes = [part.job_class for part in parts]
+    places = [place for each in classes for place in each.places or ()]
+    job_class = replace(
+        classes[0],
+        count=sum(each.count for each in classes),
+        first_job=min((each.first_job for each in classes), key=_id),
+        timings=tuple(times for each in classes for times in each.timings),
+        places=(min(places), max(places)) if places else None,
+        waited={wait: sum(each.waited.get(wait, 0) for each in classes) for wait in classes[0].waited},
+    )
+    last_cluster = max(part.last_cluster for part in parts)
+    return Part(job_class, parts[0].factory, last_cluster, sum(part.groups for part in parts))
