@@ -9,6 +9,7 @@ from typing import NamedTuple
 from provisioner import sizes
 from provisioner.config.settings import Settings
 from provisioner.model import FlavorId, Group, Pilot, Purpose, Shape, Slot, Snapshot, State, Verdict
+from provisioner.planning import timing
 from provisioner.planning.demand import Demand, Option
 from provisioner.planning.evidence import Evidence, Live
 from provisioner.planning.results import Why
@@ -165,6 +166,8 @@ class Supply:
 
     def _in_time(self, room: _Room, demand: Demand, option: Option) -> bool:
         slot = room.live.slot
+        if demand.early and not timing.will_wait(room.live, demand, option, self._snapshot):
+            return False
         if not slot:
             return True
         if room.claimed_at != float("inf"):
