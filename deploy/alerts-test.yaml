@@ -115,6 +115,19 @@ tests:
         exp_samples:
           - {labels: 'ALERTS{alertname="ProvisionerPilotsFailing", alertstate="firing", severity="warning", job="a", backend="k"}', value: 1}
           - {labels: 'ALERTS{alertname="ProvisionerPilotsFailing", alertstate="firing", severity="warning", job="b", backend="k"}', value: 1}
+  - name: a job that ends a pilot with each lease; one overrun is no pattern
+    interval: 1m
+    input_series:
+      - {series: 'provisioner_pilot_overruns_total{job="a", backend="k", resource="memory"}', values: 0x10 1x45 2x10}
+      - {series: 'provisioner_pilot_overruns_total{job="a", backend="k", resource="disk"}', values: 0x10 1x56}
+    promql_expr_test:
+      - eval_time: 50m
+        expr: ALERTS{alertstate="firing", job!=""}
+        exp_samples: []
+      - eval_time: 60m
+        expr: ALERTS{alertstate="firing", job!=""}
+        exp_samples:
+          - {labels: 'ALERTS{alertname="ProvisionerPilotsOverrun", alertstate="firing", severity="warning", job="a", backend="k", resource="memory"}', value: 1}
   - name: unclaimed pilots, in spite of a probe in between
     interval: 1m
     input_series:
@@ -134,6 +147,7 @@ tests:
       - {series: 'provisioner_idle_jobs{job="a", backend="k", reason="quota.pilots"}', values: 2x370}
       - {series: 'provisioner_idle_jobs{job="a", reason="no_match"}', values: 2x370}
       - {series: 'provisioner_idle_jobs{job="a", reason="filtered"}', values: 2x370}
+      - {series: 'provisioner_idle_jobs{job="a", reason="deferred"}', values: 2x370}
     promql_expr_test:
       - eval_time: 5h
         expr: ALERTS{alertstate="firing", job!=""}

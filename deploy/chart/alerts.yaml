@@ -86,6 +86,13 @@ groups:
         annotations:
           summary: Pilots on backend {{ $labels.backend }} keep failing.
 
+      - alert: ProvisionerPilotsOverrun
+        # A job that ends pilot after pilot comes back only when its lease is over, by default after 40 minutes.
+        expr: round(sum by (job, backend, resource) (increase(provisioner_pilot_overruns_total[3h]))) >= 2
+        labels: {severity: warning}
+        annotations:
+          summary: Pilots on backend {{ $labels.backend }} keep running out of {{ $labels.resource }}.
+
       - alert: ProvisionerPilotsUnclaimed
         # While a probe is out the jobs have another reason, which must not reset the alert.
         expr: sum by (job, backend) (max_over_time(provisioner_idle_jobs{reason="pilots_unclaimed"}[15m])) > 0
@@ -103,7 +110,7 @@ groups:
 
       - alert: ProvisionerJobsUnserved
         expr: |
-          max by (job, reason) (provisioner_idle_jobs{backend="", reason!~"filtered|not_flocking|schedd_unread"}) > 0
+          max by (job, reason) (provisioner_idle_jobs{backend="", reason!~"filtered|not_flocking|schedd_unread|deferred|cool_down"}) > 0
         for: 6h
         labels: {severity: info}
         annotations:

@@ -66,6 +66,9 @@ def _print_job(answer: Json) -> None:
     say(f"Job {answer['job']} is {answer['status']}. {answer['summary']}")
     if answer["note"]:
         say(f"HTCondor says: {answer['note']}")
+    if last := answer.get("last_pilot"):  # an older service does not say
+        detail = f": {last['detail']}" if last["detail"] else ""
+        say(f"Its last pilot, {last['name']}, ended as {last['cause']}{detail}")
     if size := answer["size"]:
         duration = f", for {size['duration_s']} s" if size["duration_s"] else ""
         say(f"It needs {common.shape_text(size)}{duration}.")

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from provisioner.config.settings import ScalingSettings
 from provisioner.model import FAILURES, Cause, Fit, FlavorId, Group, Hold, Pilot, Purpose, Snapshot, Verdict
-from provisioner.planning.evidence import Evidence, Scope, Strike, Wait
+from provisioner.planning import overruns
+from provisioner.planning.evidence import Evidence, Overruns, Scope, Strike, Wait
 from provisioner.planning.states import collector_was_there
 
 FAILURES_TO_PAUSE = 3
@@ -33,7 +34,10 @@ def learn(snapshot: Snapshot, evidence: Evidence) -> Evidence:
             strikes.setdefault(pilot.name, strike)
         if pilot.ending.cause in (Cause.IDLE, Cause.LIFETIME):
             _succeed(successes, pilot.group, [(pilot, bool(pilot.ending.jobs_run))], evidence)
-    return replace(evidence, strikes=_latest(strikes.values()), successes=successes)
+    evidence = replace(evidence, strikes=_latest(strikes.values()))
+    for scope, pilot in overruns.good_pilots(snapshot.now, evidence):
+        successes[scope] = max(pilot.created, successes.get(scope, -1))
+    return replace(evidence, successes=successes)
 
 
 def _succeed(
@@ -68,6 +72,8 @@ def _has_moved(wait: Wait | None, pilot: Pilot) -> bool:
 def _strike(pilot: Pilot, snapshot: Snapshot, evidence: Evidence) -> Strike | None:
     ending = pilot.ending
     assert ending
+    if overruns.is_due_to_its_class(pilot, evidence):
+        return Strike(pilot, ending.at, ending.detail or f"out of {ending.overrun}", False, overrun=True)
     if ending.cause in FAILURES:
         if ending.cause is Cause.NO_COLLECTOR and not collector_was_there(pilot, snapshot):
             return None
@@ -88,7 +94,7 @@ def _latest(strikes: Iterable[Strike]) -> dict[str, Strike]:
     alike = defaultdict(list)
     for strike in sorted(strikes, key=lambda strike: strike.at):
         pilot = strike.pilot
-        alike[pilot.group, pilot.node if strike.failed else pilot.job_class].append(strike)
+        alike[pilot.group, pilot.node if strike.failed else pilot.job_class, strike.overrun].append(strike)
     return {strike.pilot.name: strike for some in alike.values() for strike in some[-MOST_STRIKES:]}
 
 
@@ -101,7 +107,8 @@ class Pauses:
         self._unclaimed: dict[Group, list[Strike]] = defaultdict(list)  # each group's latest
         self.avoided: dict[FlavorId, list[str]] = defaultdict(list)  # while other nodes are known to work
         self.suspect: dict[FlavorId, list[str]] = defaultdict(list)  # the fault may be the flavor's
-        strikes = sorted(evidence.strikes.values(), key=lambda strike: strike.at)
+        self._overruns = overruns.holds(scaling, evidence)
+        strikes = sorted((s for s in evidence.strikes.values() if not s.overrun), key=lambda s: s.at)
         failures = [strike for strike in strikes if strike.failed]
         excused = self._find_bad_nodes(now, failures)
         streaks: dict[Scope, list[Strike]] = defaultdict(list)
@@ -157,6 +164,8 @@ class Pauses:
         for scope in (group.flavor_id, group):
             if scope in self._holds:
                 return scope, self._holds[scope]
+        if self._overruns and (hold := self._overruns.get(overrun := Overruns(group, job_class))):
+            return overrun, hold
         if not fit or group not in self._unclaimed:
             return None
         strikes = {strike.pilot.name: strike for strike in self._streaks.get((group, job_class), ())}

@@ -117,7 +117,7 @@ def why_unserved(fits: Mapping[FlavorId, Fit]) -> Why:
     if not fits:
         return Why("no_flavor")
     reason = min((fit.reason for fit in fits.values()), key=(*_CLOSEST_FIRST, "trial", "").index)
-    if reason == "no_match" and any(fit.detail.startswith(_SCHEDD_POLICY) for fit in fits.values()):
+    if reason == "no_match" and any(_SCHEDD_POLICY in fit.detail for fit in fits.values()):
         return Why("schedd_policy", "it is not true for this job and a pilot that fits it")
     by_detail = defaultdict(list)
     for flavor, fit in fits.items():

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from provisioner.model import FlavorId, Group, Pilot, Slot, SlotAd, State
 
 LASTING = 10  # seconds
+CLOCK_SLACK = 5  # backends round a pilot's creation time
 
 
 class Live(NamedTuple):
@@ -38,6 +39,7 @@ class Strike(NamedTuple):
     at: float
     detail: str
     failed: bool
+    overrun: bool = False  # neither: a job of its class ran it out of memory or disk
 
 
 class Wait(NamedTuple):
@@ -62,7 +64,15 @@ class Work(NamedTuple):
     start_up: float = 60  # from getting a node to joining the pool
 
 
-Scope = FlavorId | Group | tuple[FlavorId, str] | tuple[Group, str]
+@dataclass(frozen=True)
+class Overruns:
+    """A job class in one group, as the cause of overruns."""
+
+    group: Group
+    job_class: str
+
+
+Scope = FlavorId | Group | tuple[FlavorId, str] | tuple[Group, str] | Overruns
 """A flavor, a group, a flavor on one node, or a job class in one group."""
 
 

@@ -8,7 +8,7 @@ from typing import TypeVar
 from provisioner.config.settings import Settings
 from provisioner.model import FlavorId, Group, JobClass, SlotAd, Snapshot
 from provisioner.planning import backoff, pace, states, timing
-from provisioner.planning.evidence import Evidence, Scope, Wait
+from provisioner.planning.evidence import Evidence, Overruns, Scope, Wait
 from provisioner.planning.results import Plan
 
 MEMORY = 86400  # evidence older than this is forgotten
@@ -70,6 +70,8 @@ def _without_outdated(snapshot: Snapshot, settings: Settings, before: Evidence) 
 def _flavor_of(scope: Scope) -> FlavorId:
     if isinstance(scope, FlavorId):
         return scope
+    if isinstance(scope, Overruns):
+        return scope.group.flavor_id
     return scope.flavor_id if isinstance(scope, Group) else _flavor_of(scope[0])
 
 

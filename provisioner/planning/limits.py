@@ -8,7 +8,7 @@ from provisioner.config.settings import Settings
 from provisioner.model import Fit, FlavorId, Group, Hold, Purpose, Snapshot, State, Verdict
 from provisioner.planning import pace
 from provisioner.planning.backoff import Pauses
-from provisioner.planning.evidence import Evidence, Live, Scope, Work
+from provisioner.planning.evidence import Evidence, Live, Overruns, Scope, Work
 from provisioner.planning.ramp import Ramp
 from provisioner.planning.results import Why
 from provisioner.planning.sharing import Limit
@@ -73,6 +73,10 @@ class Limits:
             return self._once((scope, "paused"), lambda: Limit(why, 0))
         if isinstance(scope, FlavorId | Group):
             return self._once(scope, lambda: Limit(why, int(not self._is_probed(scope))))
+        if isinstance(scope, Overruns):  # a probe is a test until its job has ended, not just begun
+            pilots = (live.pilot for live in self._evidence.groups.get(group, ()))
+            probed = any(p.purpose is Purpose.PROBE and p.job_class == scope.job_class for p in pilots)
+            return self._once(scope, lambda: Limit(why, int(not probed)))
         # Any unclaimed pilot of the group is a test for all of its paused classes.
         return self._once((group, "unclaimed"), lambda: Limit(why, int(not self._unclaimed[group])))
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from provisioner.config.settings import Settings
 from provisioner.model import Group, Pilot, Purpose, Shape, Snapshot, Verdict
-from provisioner.planning import removal, spares
+from provisioner.planning import overruns, removal, spares
 from provisioner.planning.demand import Demand, Option
 from provisioner.planning.evidence import Evidence
 from provisioner.planning.limits import Limits
@@ -48,9 +48,10 @@ class _Planner:
         # A shape that is never placed must not keep the quota from those that would be.
         in_the_way = set() if unread else self._quotas.in_the_way(self._supply.long_queued)
         surplus = removal.surplus(self._snapshot, self._evidence, self._supply, in_the_way)
+        waiting = (each for demand in demands + unread for each in demand.waiting())
         return Plan(
             dict(self._groups),
-            tuple(waiting for demand in demands + unread for waiting in demand.waiting()),
+            tuple(overruns.noted(waiting, self._evidence)),
             tuple(self._grants),
             tuple(removal.removals(self._snapshot, self._settings, self._evidence, surplus)),
             surplus,

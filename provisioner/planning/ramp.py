@@ -7,7 +7,7 @@ from provisioner.config.settings import ScalingSettings
 from provisioner.model import FlavorId, Group, Pilot, Snapshot, State
 from provisioner.planning import pace
 from provisioner.planning.backoff import Pauses
-from provisioner.planning.evidence import Evidence, Live, Scope, Work
+from provisioner.planning.evidence import CLOCK_SLACK, Evidence, Live, Scope, Work
 from provisioner.planning.results import Why
 from provisioner.planning.sharing import Limit
 from provisioner.planning.supply import Supply
@@ -15,7 +15,6 @@ from provisioner.planning.supply import Supply
 GROWTH = 4  # unclaimed pilots that each busy one earns
 LEAP = 60  # times `first_burst`, over `work_per_pilot`: the CPUs that a leap adds
 CPUS_PER_GPU = 8  # what a GPU weighs in a leap
-CLOCK_SLACK = 5  # backends round a pilot's creation time
 
 
 class Ramp:

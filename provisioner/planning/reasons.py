@@ -76,6 +76,11 @@ REASONS = {
         "Run `condor_q -better-analyze`: a concurrency limit or a group quota may apply.",
         "Check that the negotiator runs, and that the schedd can reach pilots through CCB.",
     ),
+    "pilots_overrun": Reason(
+        "Pilots for such jobs keep running out of memory or disk, so only a probe is started now and then.",
+        "Raise RequestMemory or RequestDisk with `condor_qedit`.",
+        "Read a failed one with `provisioner explain --pilot NAME`, and tell the job's owner.",
+    ),
     "no_match": Reason(
         "The job's Requirements, or the pilot's, are not met.",
         "Change or drop the clause that is named.",

@@ -27,6 +27,7 @@ class Accounts:
             return Counter(f"provisioner_{name}", text, ("backend", *labels), registry=registry)
 
         self._ended = counter("pilots_ended", "Pilots that have ended.", "cause")
+        self._overruns = counter("pilot_overruns", "Pilots that ran out of memory or disk.", "resource")
         self._jobs = counter("jobs_run", "Jobs run by pilots that have ended.")
         self._held = counter("held_seconds", "CPU and GPU time held by pilots that have a node.", "resource")
         self._used = counter("used_seconds", "CPU and GPU time claimed by jobs on pilots.", "resource")
@@ -67,6 +68,8 @@ class Accounts:
         self._first_job.labels(backend)
         for cause in Cause:
             self._ended.labels(backend, cause)
+        for resource in ("memory", "disk"):
+            self._overruns.labels(backend, resource)
         for resource in _RESOURCES:
             self._held.labels(backend, resource)
             self._used.labels(backend, resource)
@@ -99,6 +102,8 @@ class Accounts:
         ending, (backend, _, shape) = pilot.ending, pilot.group
         assert ending
         self._ended.labels(backend, ending.cause).inc()
+        if ending.overrun:
+            self._overruns.labels(backend, ending.overrun).inc()
         self._jobs.labels(backend).inc(ending.jobs_run or 0)
         held = round(max(0, ending.at - (pilot.placed or pilot.started or ending.at)))
         fields = pilot_json(pilot)

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from functools import partial
 
-from provisioner.model import JobClass
+from provisioner.model import JobClass, Pilot
 from provisioner.planning import timing
 from provisioner.planning.reasons import describe
 from provisioner.planning.results import Waiting, Why
@@ -14,6 +14,9 @@ from provisioner.service.cycle import Cycle, Provisioner
 from provisioner.service.report import Json, group_json, pilot_json
 
 _STATUSES = {1: "idle", 2: "running", 3: "removed", 4: "completed", 5: "held", 6: "running", 7: "suspended"}
+_LOST = (
+    "Its pilot has ended. HTCondor shows it as running until its lease is over, by default for 40 minutes."
+)
 
 
 class NotFound(Exception):
@@ -43,10 +46,18 @@ async def explain_job(provisioner: Provisioner, cycle: Cycle, text: str) -> Json
         "job": f"{name}#{cluster}.{proc}",
         "status": _STATUSES.get(job.status, "unknown"),
         "note": job.note or None,
+        "last_pilot": pilot_json(last) if (last := _ended_pilot(job.slot, cycle)) else None,
     }
-    if not job.job_class:
-        return about | {"summary": _why_no_demand(job, cycle), "size": None, "flavors": [], "waiting": []}
-    return about | _about_class(job.job_class, cycle)
+    if job.job_class:
+        return about | _about_class(job.job_class, cycle)
+    summary = _LOST if last and job.status == 2 else _why_no_demand(job, cycle)
+    return about | {"summary": summary, "size": None, "flavors": [], "waiting": []}
+
+
+def _ended_pilot(slot: str, cycle: Cycle) -> Pilot | None:
+    """The pilot of a slot, if it has ended and is still known. A slot's name holds that of its pilot."""
+    known = (*cycle.evidence.ended.values(), *(strike.pilot for strike in cycle.evidence.strikes.values()))
+    return next((p for p in known if p.ending and re.search(rf"\b{re.escape(p.name)}\b", slot)), None)
 
 
 def _why_not_found(job: str, schedd: str | None, asked: list[str], cycle: Cycle, excluded: list[str]) -> str:

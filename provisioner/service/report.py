@@ -22,7 +22,7 @@ _KINDS = {
     "paced": {"trial", "first_burst", "ramp", "short_jobs", "min_job_wait", "not_evaluated"}
     | {"deferred", "cool_down"},
     "fault": {"rejected", "refused", "launch_failed", "backend_unread", "schedd_unread", "no_flavor"}
-    | {"pilots_failing", "pilots_unclaimed", "billing"},
+    | {"pilots_failing", "pilots_unclaimed", "pilots_overrun", "billing"},
 }
 
 
@@ -129,6 +129,7 @@ def pilot_json(pilot: Pilot, state: State | None = None) -> Json:
         "ended": ending and ending.at,
         "cause": ending and ending.cause,
         "detail": (ending.detail if ending else pilot.detail) or None,
+        "overrun": (ending and ending.overrun) or None,
         "jobs_run": ending and ending.jobs_run,
         "busy_seconds": ending and ending.busy_seconds,
     }

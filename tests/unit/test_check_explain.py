@@ -6,8 +6,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from cycles import schedd
+from cycles import ended, jobs, schedd
+from provisioner.cli.explaining import _print_job
 from provisioner.config.loading import validate
+from provisioner.model import Cause
+from provisioner.pool.schedd import Job
 from provisioner.service.check import check_online
 from provisioner.service.explain import NotFound, explain_job
 
@@ -45,3 +48,19 @@ def test_check_tests_the_pilots_token_even_of_a_backend_that_is_down(tmp_path, t
     problems = {finding.subject: finding.problem for finding in findings}
     assert problem in problems["backend s: the pilots' token"]
     assert "exit code 1" in problems["backend s: Slurm"]
+
+
+@pytest.mark.parametrize("status", [1, 2])
+def test_explain_says_how_a_jobs_last_pilot_ended(script, capsys, status):
+    pilots = [ended("p1", script.now), ended("p10", script.now, Cause.FAILED, "out of memory: OOMKilled")]
+    cycle = script.next([jobs(1)], pilots)
+
+    async def find_job(*_):
+        return {"ap1": Job(status, 5, "", jobs(1) if status == 1 else None, "slot1_1@p10@node")}
+
+    _print_job(
+        asyncio.run(explain_job(SimpleNamespace(pool=SimpleNamespace(find_job=find_job)), cycle, "1.0"))
+    )
+    text = capsys.readouterr().out
+    assert "Its last pilot, p10, ended as failed: out of memory: OOMKilled" in text
+    assert ("until its lease is over" in text) is (status == 2)

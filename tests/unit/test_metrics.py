@@ -67,6 +67,19 @@ def test_a_pilots_life_is_counted_once(script, server):
     assert series(server, "jobs_run_total") == {"": 4}
 
 
+def test_overruns_are_counted_by_resource(script, server):
+    server.show(script.next())
+    pilot = ended("p", script.now, Cause.FAILED)
+    pilots = [
+        replace(pilot, ending=replace(pilot.ending, overrun="disk")),
+        ended("q", script.now, Cause.FAILED),
+    ]
+    for _ in range(2):
+        server.show(script.next(pilots=pilots))
+    assert series(server, "pilot_overruns_total", "resource") == {"disk": 1}
+    assert series(server, "pilots_ended_total", "cause") == {"failed": 2}
+
+
 def test_a_standby_counts_nothing(script, server):
     pilot = running("p", script.now)
     for pilots in ([pilot], [pilot], [ended("p", script.now)]):
