@@ -14,6 +14,7 @@ from queues import (
     reasons,
     settled_pilots,
     stored,
+    wait_for_history,
     wait_for_readings,
     wait_for_reasons,
 )
@@ -62,6 +63,63 @@ def test_a_trial_settles_an_attribute_that_nobody_declared(pool, namespace, serv
     assert [each for each in started if each[0] == "1"] == [("1", "trial")]
     assert started.count(("2", "trial")) == 1
     assert started.count(("2", "demand")) >= 3
+
+
+def test_a_job_that_avoids_its_last_machine_gets_a_second_pilot(pool, namespace, service):
+    again = ("on_exit_remove = NumJobStarts >= 2", "job_machine_attrs = Machine")
+    history = "job_machine_attrs_history_length = 3"
+    pool.submit(jobs(1, *again, history, "requirements = Machine =!= MachineAttrMachine0", seconds=0))
+    service.start()
+    [job] = wait_for_history(pool, 1)
+    machines = {job[name] for name in job if name.startswith("MachineAttrMachine")} - {None}
+    assert (job["NumJobStarts"], len(machines)) == (2, 2)
+    assert [stored(pod, "purpose") for pod in pilots(namespace)] == ["demand"] * 2
+
+
+def test_real_pilots_agree_with_the_verdicts(pool, namespace, service):
+    """The jobs that get no pilot would fit on the one CPU pilot, whose START must refuse them."""
+    gpu = {"name": "GeForce GT 330", "capability": 1.2, "runtime": 6.0}
+    simulated = {"htcondor_config": {"GPU_DISCOVERY_EXTRA": "-simulate:0,1"}}
+    namespace.add_resource("nvidia.com/gpu")
+    service.configure(backend(flavors={"cpu": {}, "gpu": {"gpu": gpu, "pilot": simulated}}))
+    late = f"deferral_time = {int(time.time()) + 49 * 3600}"
+    refused = [
+        pool.submit(jobs(1, *lines))
+        for lines in (
+            ["allowed_job_duration = 216000"],
+            ['+JobFlavour = "nextweek"'],
+            [late, "deferral_prep_time = 200000"],
+            ["should_transfer_files = no", 'requirements = TARGET.FileSystemDomain =!= ""'],
+        )
+    ]
+    pool.submit(jobs(1, "request_gpus = 1", "requirements = TARGET.CUDACapability >= 1.2"))
+    exact = ("request_memory = 1100", "requirements = TARGET.Memory <= 1100")
+    pool.submit(jobs(1, *exact, "+MaxRuntime = 3600", '+JobFlavour = "nextweek"'))
+    service.start()
+    wait_for_history(pool, 2)
+    started = {(stored(pod, "shape"), stored(pod, "purpose")) for pod in pilots(namespace)}
+    assert started == {("1-1100-1024-0", "demand"), ("1-1024-1024-1", "demand")}
+
+    # Like a MIG slice, HTCondor's simulated GPU does not tell its CUDA version, whatever the settings say.
+    refused.append(pool.submit(jobs(1, "request_gpus = 1", "gpus_minimum_runtime = 5.0")))
+    report = wait_for_reasons(service, too_long=3, no_match=2)
+    assert any("real pilots show that MaxSupportedVersion" in row["detail"] for row in report["unserved"])
+
+    # The negotiator takes a user's jobs in order, so it has passed over the others once this one has run.
+    wait_for(lambda: pool.slots("PartitionableSlot && Memory == 1100"), "the pilot to be free")
+    pool.submit(jobs(1))
+    wait_for_history(pool, 3)
+    assert sorted((job["ClusterId"], job.get("NumJobMatches", 0)) for job in pool.jobs()) == [
+        (cluster, 0) for cluster in refused
+    ]
+
+
+def test_a_pilot_with_a_file_system_domain_runs_a_job_that_transfers_no_files(pool, namespace, service):
+    domain = '+FileSystemDomain = "example.org"'
+    pool.submit(jobs(1, "should_transfer_files = no", domain, "initialdir = /tmp", seconds=0))
+    service.configure({"pilot": {"htcondor_config": {"FILESYSTEM_DOMAIN": "example.org"}}}).start()
+    wait_for_history(pool, 1)
+    assert [stored(pod, "purpose") for pod in pilots(namespace)] == ["demand"]
 
 
 def test_live_pilots_are_supply_only_for_jobs_that_fit_them(pool, namespace, service):
