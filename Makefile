@@ -6,7 +6,7 @@ LAB_JOBS ?= 4
 QUICK := fitting planner pilot_program kubernetes_pods kubernetes_reading docs
 PROGRAMS := chromium fonts-dejavu-core git systemd
 
-.PHONY: demo test quick unit lint lab-test bench chaos programs constraints
+.PHONY: demo test quick unit lint lab-test bench chaos cgroup-v2 programs constraints
 
 demo: $(READY)  ## real jobs in real pilots; needs root
 	$(BIN)/python -m lab demo
@@ -34,6 +34,9 @@ bench: $(READY)  ## speed and memory at scale; needs root, and the lab to itself
 
 chaos: $(READY)  ## faults, with jobs flowing; needs root, and the lab to itself
 	$(BIN)/python -m lab run $(BIN)/python -m benchmarks.chaos $(OPTIONS)
+
+cgroup-v2: $(READY)  ## the demo and the tests of overruns, in a QEMU guest; needs root, and is slow
+	$(BIN)/python -m lab guest
 
 programs:  ## those that the tests need on the host; the lab fetches its own
 	@dpkg -s $(PROGRAMS) >/dev/null 2>&1 || { apt-get update -q && \

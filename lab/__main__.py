@@ -2,13 +2,14 @@
 
 import argparse
 import os
+import shlex
 import signal
 import subprocess
 import sys
 from contextlib import suppress
 from types import FrameType
 
-from lab import host, images, lifecycle, node, programs
+from lab import guest, host, images, lifecycle, node, programs
 from lab.cluster import Namespace
 from lab.host import RUN, LabError
 from lab.pool import Pool
@@ -17,6 +18,10 @@ from lab.service import Service
 PLAY = RUN / "play"
 POOL = Pool(PLAY / "pool", 9618)
 NAMESPACE = Namespace("pilots", PLAY)
+GUEST_TESTS = (
+    "tests/lab/test_lab.py::test_kubelet_sets_oom_group_on_a_pilot",
+    "tests/lab/test_pilot_slot.py::test_jobs_over_their_memory_or_disk_are_held",
+)
 
 
 def up() -> int:
@@ -98,6 +103,15 @@ def demo() -> int:
         return main()
 
 
+def in_guest(*command: str) -> int:
+    """run a command on cgroup v2, in a QEMU guest; by default, the demo and the tests of overruns"""
+    if not command:
+        python = shlex.quote(sys.executable)
+        both = f'{python} -m lab demo; demo=$?; {python} -m pytest -v "$@" && exit $demo'
+        command = ("sh", "-c", both, "sh", *GUEST_TESTS)
+    return guest.run([sys.executable, "-m", "lab", "run", *command])
+
+
 def _pool() -> Pool:
     if not (lifecycle.is_up() and POOL.config_file.exists()):
         raise LabError("there is no pool to play with: start one with `python -m lab up`")
@@ -132,12 +146,13 @@ def main() -> int:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for plain in (up, down, status, demo, submit, image, prepare):
         commands.add_parser(plain.__name__, help=plain.__doc__).set_defaults(call=plain, line=None)
-    for name, wrapper in {"run": run, "condor": condor, "node": on_node, "tool": tool}.items():
+    wrappers = {"run": run, "condor": condor, "node": on_node, "tool": tool, "guest": in_guest}
+    for name, wrapper in wrappers.items():
         command = commands.add_parser(name, help=wrapper.__doc__)
         command.add_argument("line", nargs=argparse.REMAINDER, metavar="CMD...")
         command.set_defaults(call=wrapper)
     arguments = parser.parse_args()
-    if arguments.line == []:
+    if arguments.line == [] and arguments.call is not in_guest:
         parser.error("give the command to run")
     try:
         host.require_root_on_linux()

@@ -16,6 +16,11 @@ mount -t overlay overlay -o "lowerdir=$ROOT,upperdir=changes/upper,workdir=chang
 cd merged
 mkdir -p old ".$CACHE"
 mount --bind "$CACHE" ".$CACHE"
+if [[ -d /run/lab-guest ]]; then # in the QEMU guest, these two are on its disk: see guest.sh
+  mount --bind "$RUN" ".$RUN"
+  mkdir "$RUN/containerd"
+  mount --bind /run/lab-guest/containerd ".$RUN/containerd"
+fi
 mount --rbind /dev dev
 mount -t proc proc proc
 mount -t sysfs sysfs sys

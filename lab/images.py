@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import resource
+import shlex
 import shutil
 import ssl
 import sys
@@ -13,10 +14,11 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from lab import node, recipe
+from lab import node, programs, recipe
 from lab.host import CACHE, CHECKOUT, RUN, LabError, lock, run, say
 
 STORE = CACHE / "images"
+LAYOUT = STORE / "layout"
 UNUSED_ROOTFS_SECONDS = 3600
 PIP_SETTINGS = ("index-url", "trusted-host", "proxy", "default-timeout")
 
@@ -25,7 +27,7 @@ PIP_SETTINGS = ("index-url", "trusted-host", "proxy", "default-timeout")
 class Image:
     name: str
     containerfile: Path
-    """Its base must come from `ARG BASE`: the lab pulls nothing, and passes a Debian 13 tree."""
+    """Its base must come from `ARG BASE`: the lab pulls nothing, and passes a Debian tree."""
     context: Path
 
     def build(self) -> str:
@@ -103,7 +105,36 @@ def sources(containerfile: str, context: Path) -> list[Path]:
     return sorted(path for path in found if path.is_file())
 
 
+def unpack_for_guest(root: Path) -> None:
+    """Make a data folder for containerd that has the pause and pilot images.
+
+    An emulated CPU would need many minutes to check and unpack their layers.
+    """
+    tags = (_build_pause(), PILOT.build())
+    with tempfile.TemporaryDirectory() as scratch:
+        settings, archive = Path(scratch, "settings"), Path(scratch, "archive")
+        settings.write_text(
+            f'version = 2\nroot = "{root}"\n'
+            'disabled_plugins = ["io.containerd.grpc.v1.cri", "io.containerd.internal.v1.opt"]\n'
+        )
+        server = shlex.join([*programs.command("containerd"), f"--config={settings}"])
+        client = shlex.join([*programs.command("ctr"), "--namespace=k8s.io"])
+        script = (
+            "mount -t tmpfs tmpfs /run; "  # apart from any containerd of the host's
+            f"{server} & until [ -S /run/containerd/containerd.sock ]; do kill -0 $!; sleep .1; done; "
+            f"{client} images import {archive}; kill $!; wait"
+        )
+        for tag in tags:
+            with lock("images"):
+                _write_archive(tag, archive, present=[])
+            run(*recipe.sealed(), "sh", "-ec", script)
+
+
 def load_pause() -> None:
+    _load(_build_pause())
+
+
+def _build_pause() -> str:
     """The image that holds a pod's namespaces open. With busybox in it, it suits test pods too."""
     with lock("images"):
         if not _marker(node.PAUSE_IMAGE).exists():
@@ -117,29 +148,42 @@ def load_pause() -> None:
             _buildah("config", "--env=PATH=/bin", '--cmd=["/bin/sleep", "2147483647"]', container)
             _buildah("commit", "--rm", container, node.PAUSE_IMAGE)
             _marker(node.PAUSE_IMAGE).touch()
-    _load(node.PAUSE_IMAGE)
+    return node.PAUSE_IMAGE
+
+
+def _export(tag: str) -> Path:
+    """Write a built image's layers to the OCI layout, once. Returns the image's index file."""
+    index = LAYOUT / f"{_marker(tag).name}.json"
+    if not index.exists():
+        (LAYOUT / "index.json").unlink(missing_ok=True)
+        container = _buildah("from", tag).strip()  # `push` would compress every layer anew
+        _buildah("commit", "--rm", "--disable-compression", container, f"oci:{LAYOUT}:{tag}")
+        (LAYOUT / "index.json").rename(index)
+    return index
+
+
+def _write_archive(tag: str, archive: Path, present: list[str]) -> None:
+    """Write the image for `ctr images import`, without the layers whose digests are `present`."""
+    index = _export(tag)
+    manifest = json.loads(index.read_text())["manifests"][0]
+    parts = json.loads((LAYOUT / _blob(manifest["digest"])).read_text())
+    layers = [part for part in parts["layers"] if part["digest"] not in present]
+    blobs = [_blob(part["digest"]) for part in (manifest, parts["config"], *layers)]
+    with tarfile.open(archive, "w") as tar:
+        tar.add(index, "index.json")
+        for name in ("oci-layout", *blobs):
+            tar.add(LAYOUT / name, name)
 
 
 def _load(tag: str) -> str:
     loaded = RUN / "images" / _marker(tag).name
     with lock("images"):
         if not loaded.exists():
-            # The layout keeps its layers, and the archive leaves out those that containerd has:
-            # after a change to a script, only that script's layer is copied.
-            layout = STORE / "layout"
-            (layout / "index.json").unlink(missing_ok=True)
-            container = _buildah("from", tag).strip()  # `push` would compress every layer anew
-            _buildah("commit", "--rm", "--disable-compression", container, f"oci:{layout}:{tag}")
-            manifest = json.loads((layout / "index.json").read_text())["manifests"][0]
-            parts = json.loads((layout / _blob(manifest["digest"])).read_text())
-            present = node.run("ctr", "-n", "k8s.io", "content", "list", "--quiet").split()
-            layers = [part for part in parts["layers"] if part["digest"] not in present]
-            blobs = [_blob(part["digest"]) for part in (manifest, parts["config"], *layers)]
             loaded.parent.mkdir(exist_ok=True)
             archive = loaded.with_name("archive.tar")
-            with tarfile.open(archive, "w") as tar:
-                for name in ("oci-layout", "index.json", *blobs):
-                    tar.add(layout / name, name)
+            # After a change to a script, only that script's layer is copied.
+            present = node.run("ctr", "-n", "k8s.io", "content", "list", "--quiet").split()
+            _write_archive(tag, archive, present)
             node.run("ctr", "-n", "k8s.io", "images", "import", archive)
             archive.unlink()
             loaded.touch()

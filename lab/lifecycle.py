@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from lab import cluster, host, images, node, recipe
-from lab.host import CACHE, RUN, wait_for
+from lab.host import CACHE, RUN, LabError, wait_for
 
 READY = RUN / "ready"
 KEPT = RUN / "kept"
+SUITE = RUN / "suite"
 CLIENT_CONFIG = RUN / "condor_config"
 
 
@@ -31,6 +32,7 @@ def running(keep: bool = False) -> Iterator[None]:
                 fcntl.flock(users, fcntl.LOCK_SH)
                 if not is_up():
                     _start()
+                _require_same_suite()
                 if keep:
                     KEPT.touch()
             node.join_network()
@@ -79,7 +81,16 @@ def _start() -> None:
     CLIENT_CONFIG.write_text(
         f"NETWORK_INTERFACE = {node.ADDRESS}\nNO_DNS = true\nDEFAULT_DOMAIN_NAME = lab\n"
     )
+    SUITE.write_text(recipe.SUITE)
     READY.touch()
+
+
+def _require_same_suite() -> None:
+    if SUITE.exists() and (suite := SUITE.read_text()) != recipe.SUITE:
+        raise LabError(
+            f"the running lab has the Debian suite {suite!r}, not {recipe.SUITE!r}: "
+            f"end it with `python -m lab down`, or set PROVISIONER_LAB_SUITE={suite}"
+        )
 
 
 def _node_is_ready() -> bool:

@@ -17,7 +17,11 @@ def command(name: str) -> list[str]:
     """
     if name in FROM_CONDA:
         return [str(FROM_CONDA[name].path() / "bin" / name)]
-    tree = recipe.NODE.path()
+    return in_tree(recipe.NODE.path(), name)
+
+
+def in_tree(tree: Path, name: str) -> list[str]:
+    """The command line that runs a program of a Debian tree, with that tree's libraries."""
     libraries = tree / f"usr/lib/{platform.machine()}-linux-gnu"
     loader: Path = next(libraries.glob("ld-linux*"))  # the host's C library may be too old
     for folder in ("usr/bin", "usr/sbin"):

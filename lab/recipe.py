@@ -1,15 +1,19 @@
 """What the lab downloads. A part is cached under a hash of its recipe, and fetched on first use."""
 
 import hashlib
+import os
 import shutil
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from lab.host import CACHE, CHECKOUT, host_network, lock, run, say
+from lab.host import CACHE, CHECKOUT, LabError, host_network, lock, run, say
 
 USERS = {"alice": 2001, "bob": 2002}
 """Ordinary accounts on the node, to submit jobs as."""
+DEFAULT_SUITE = "trixie"
+SUITE = os.environ.get("PROVISIONER_LAB_SUITE") or DEFAULT_SUITE
+"""The Debian release of the node and the images, and so the version of HTCondor."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +43,7 @@ class Part:
 class Debian(Part):
     """A root file system."""
 
-    suite: str = "trixie"
+    suite: str = SUITE
     setup: tuple[str, ...] = ()
 
     def fetch(self, folder: Path) -> None:
@@ -49,6 +53,19 @@ class Debian(Part):
                 run(*host_network(), "apt-get", "update")
                 needed = ("mmdebstrap", "debian-archive-keyring")
                 run(*host_network(), "apt-get", "install", "-y", "--no-install-recommends", *needed)
+        try:
+            self._bootstrap(folder)
+        except LabError as error:
+            if self.suite == DEFAULT_SUITE:
+                raise
+            # The errors of apt and mmdebstrap start with "E: ".
+            said = [line for line in str(error).splitlines() if line.startswith("E: ")] or [str(error)]
+            raise LabError(
+                f"cannot fetch the Debian suite {self.suite!r}, which PROVISIONER_LAB_SUITE names. "
+                f"Unset that variable to use {DEFAULT_SUITE!r}. The cause:\n" + "\n".join(said)
+            ) from None
+
+    def _bootstrap(self, folder: Path) -> None:
         run(
             *sealed(),
             "mmdebstrap",
@@ -89,6 +106,16 @@ NODE = Debian(
     setup=tuple(f"useradd --create-home --uid {uid} {user}" for user, uid in USERS.items()),
 )
 BASE = Debian("base", ())
+GUEST = Debian(
+    "guest",
+    ("qemu-system-x86,e2fsprogs", "linux-image-amd64,initramfs-tools,zstd,busybox-static"),
+    suite=DEFAULT_SUITE,
+    setup=(
+        "sh -c 'echo MODULES=list >/etc/initramfs-tools/conf.d/guest'",
+        "sh -c 'printf \"%s\\n\" 9p 9pnet_virtio virtio_blk ext4 overlay >>/etc/initramfs-tools/modules'",
+        "update-initramfs -u",
+    ),
+)
 KUBERNETES = Conda("kubernetes", tuple(f"kubernetes-{p} 1.34.3.*" for p in ("server", "node", "client")))
 BUILDAH = Conda("buildah", ("buildah", "netavark"))
 HELM = Conda("helm", ("kubernetes-helm",))

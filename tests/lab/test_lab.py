@@ -5,9 +5,12 @@ import json
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 import requests
+from kubernetes.utils import parse_quantity
+from pilot_launcher import Launcher
 
 from lab import host, node, programs
 from lab.cluster import ApiError
@@ -102,6 +105,20 @@ def test_namespace_is_restricted_and_pods_reach_the_api_server(sandbox):
     namespace.apply(pod("client", ask))
     wait_for(lambda: namespace.pods(phase="Succeeded"), "the pod to end")
     assert "HTTP request to an HTTPS server" in namespace.logs("client")
+
+
+@pytest.mark.skipif(
+    not Path("/sys/fs/cgroup/cgroup.controllers").exists(),
+    reason="needs cgroup v2: see `python -m lab guest`",
+)
+def test_kubelet_sets_oom_group_on_a_pilot(pool, namespace):
+    """So at its memory limit, the kernel kills all of the container's processes."""
+    Launcher(pool, namespace).launch("grouped")
+    [pilot] = wait_for(lambda: namespace.pods(phase="Running"), "the pilot to start")
+    files = ("/sys/fs/cgroup/memory.oom.group", "/sys/fs/cgroup/memory.max")
+    group, limit = namespace.kubectl("exec", "grouped", "--", "cat", *files).split()
+    assert group == "1"
+    assert int(limit) == parse_quantity(pilot["spec"]["containers"][0]["resources"]["limits"]["memory"])
 
 
 def test_made_up_node_takes_only_pods_that_tolerate_it(sandbox):

@@ -1,11 +1,12 @@
 """The parts of the lab that need no lab."""
 
 import os
+import subprocess
 import sys
 
 import pytest
 
-from lab import cgroups, host, images, lifecycle
+from lab import cgroups, guest, host, images, lifecycle, recipe
 from lab.host import LabError, wait_for
 from lab.service import merge
 
@@ -74,6 +75,7 @@ def test_last_user_ends_the_lab_unless_it_is_kept(keep, tmp_path, monkeypatch):
         monkeypatch.setattr(module, "CACHE", tmp_path)
     monkeypatch.setattr(os, "environ", dict(os.environ))
     monkeypatch.setattr(lifecycle, "KEPT", tmp_path / "kept")
+    monkeypatch.setattr(lifecycle, "SUITE", tmp_path / "suite")
     monkeypatch.setattr(lifecycle, "is_up", up.exists)
     monkeypatch.setattr(lifecycle, "_start", up.touch)
     monkeypatch.setattr(lifecycle.node, "halt", up.unlink)
@@ -85,3 +87,49 @@ def test_last_user_ends_the_lab_unless_it_is_kept(keep, tmp_path, monkeypatch):
         assert up.exists()
         raise KeyboardInterrupt
     assert up.exists() == keep
+
+    up.touch()
+    (tmp_path / "suite").write_text("other")
+    with pytest.raises(LabError, match="the running lab has the Debian suite 'other'"), lifecycle.running():
+        pass
+
+
+def test_the_suite_is_that_of_the_node_and_the_images_but_not_of_the_guest():
+    code = "from lab.recipe import *; print(NODE.suite, BASE.suite, GUEST.suite)"
+    for chosen, expected in (("", "trixie trixie trixie"), ("forky", "forky forky trixie")):
+        variables = {**os.environ, "PROVISIONER_LAB_SUITE": chosen}
+        assert host.run(sys.executable, "-c", code, env=variables, cwd=host.CHECKOUT).strip() == expected
+
+
+def test_a_suite_that_apt_refuses_is_named_with_the_reason(tmp_path, monkeypatch):
+    def refuse(*command):
+        if "--variant=apt" in command:
+            raise LabError("`mmdebstrap` exited with 25:\nI: running apt-get\nE: Release file is expired")
+
+    monkeypatch.setattr(host, "CACHE", tmp_path)
+    monkeypatch.setattr(recipe, "run", refuse)
+    with pytest.raises(
+        LabError, match=r"'testing', which PROVISIONER_LAB_SUITE .*\nE: Release file is expired$"
+    ):
+        recipe.Debian("base", (), suite="testing").fetch(tmp_path / "base")
+
+
+def test_the_guest_gets_the_command_its_folder_and_only_the_labs_variables(tmp_path, monkeypatch):
+    folder = tmp_path / "it's here"
+    folder.mkdir()
+    monkeypatch.chdir(folder)
+    monkeypatch.setenv("PROVISIONER_LAB_SUITE", "a b")
+    monkeypatch.setenv(host.HOST_NETWORK, "/proc/1/fd/3")
+    shows = f'pwd; echo "$0|$PROVISIONER_LAB_SUITE|${host.HOST_NETWORK}"; exit 7'
+    done = subprocess.run(
+        ["sh", "-c", guest.script(["sh", "-c", shows, "$x 'y'"])], cwd="/", capture_output=True
+    )
+    assert (done.returncode, done.stdout.decode()) == (7, f"{folder}\n$x 'y'|a b|\n")
+
+
+def test_a_guest_that_ends_early_is_an_error_and_shows_its_console(tmp_path):
+    (tmp_path / "console.log").write_text("Kernel panic\n")
+    with pytest.raises(LabError, match=r"ended before its command did:\nKernel panic"):
+        guest.exit_code(tmp_path)
+    (tmp_path / "exit-code").write_text("3\n")
+    assert guest.exit_code(tmp_path) == 3
