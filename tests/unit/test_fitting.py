@@ -342,6 +342,7 @@ def read_slots(hosts, *asked):
         ("Name =!= MachineAttrName0", 'MachineAttrName0 = "slot1@p2.org"', {"p2"}),
         # The negotiator matches the partitionable slot, whose name is not that of the dynamic one.
         ("Name =!= LastRemoteHost", 'LastRemoteHost = "slot1_1@p1.org"', set()),
+        ("Name =!= LastMatchName0", 'LastMatchName0 = "slot1_1@p1.org"', set()),
         ("PilotName =!= MachineAttrPilotName0", 'MachineAttrPilotName0 = "p3"', {"p3"}),
         ("MyAddress =!= MachineAttrMyAddress0", 'MachineAttrMyAddress0 = "<10.0.0.1:9618>"', {"p2"}),
         ('!stringListIMember(Machine, MY.Bad ?: "")', 'Bad = "P1.org, p3.org"', {"p1", "p3"}),
