@@ -1,26 +1,22 @@
-"""The demo: a mixed queue becomes pilots, runs, and the pilots leave."""
+"""The demo: a mixed queue of real jobs becomes pilots, gives the right output, and the pilots leave."""
 
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from pathlib import Path
 
 from rich.console import Console, Group
 from rich.live import Live
 
 from lab import host, images, node
+from lab.cases import copy_cases
 from lab.cluster import Namespace
 from lab.pool import Pool
-from lab.progress import JobKind, PodWatch, Progress
+from lab.progress import PodWatch, Progress
 from lab.sandbox import Sandbox
 from lab.service import BACKEND, Service, Settings
 
-QUEUE = (
-    JobKind("small", count=8, memory_mib=512),
-    JobKind("large-memory", count=2, memory_mib=3000),
-    JobKind("multi-core", count=2, memory_mib=1024, cpus=4),
-    JobKind("GPU (simulated)", count=2, memory_mib=1024, gpus=1),
-)
-JOB_SECONDS = 10
+JOBS = Path(__file__).with_name("demo_jobs")
 IDLE_SECONDS = 15
 GIVE_UP_SECONDS = 600
 
@@ -36,27 +32,31 @@ def main() -> int:
         console.print(
             "A real HTCondor pool with no workers, and a real Kubernetes cluster.\n"
             "Only the GPU is simulated: the node claims some, and HTCondor makes one up.\n"
-            f"Each job takes {JOB_SECONDS} s, and a pilot leaves after {IDLE_SECONDS} s without one.\n"
+            f"The jobs are in lab/{JOBS.name}. A pilot leaves after {IDLE_SECONDS} s without a job.\n"
         )
         progress, problems = _follow(console, pool, namespace, service)
-        console.print(f"\n{progress.summary()}")
+        console.print(progress.results(), progress.summary())
         for problem in problems:
             console.print(f"FAILED: {problem}", style="red", soft_wrap=True)
         if problems:
             console.print(sandbox.report(), soft_wrap=True)
             return 1
-        console.print("Every job completed, and every pilot ended itself.", style="bold green")
+        console.print("Every job gave the right output, and every pilot ended itself.", style="bold green")
         return 0
 
 
-def _settings(namespace: Namespace) -> Settings:
+def memory_quota(namespace: Namespace) -> str:
+    """Half of the node's memory, but enough for the largest job. On a small machine, the jobs take turns."""
     capacity = (namespace.get("Node", node.NAME) or {})["status"]["allocatable"]["memory"]
     half_mib = int(capacity.removesuffix("Ki")) // 2048
+    return f"{max(half_mib, 4096)}Mi"
+
+
+def _settings(namespace: Namespace) -> Settings:
     simulated = {"htcondor_config": {"GPU_DISCOVERY_EXTRA": "-simulate:0,1"}}
     backend = {
         "memory_headroom": "128Mi",
-        # On a small machine, the jobs take turns.
-        "quota": {"memory": f"{max(half_mib, 4096)}Mi"},
+        "quota": {"memory": memory_quota(namespace)},
         "flavors": {"cpu": {}, "gpu": {"gpu": "nvidia.com/gpu", "pilot": simulated}},
     }
     return {"pilot": {"idle_timeout": f"{IDLE_SECONDS}s"}, "backends": {BACKEND: backend}}
@@ -67,7 +67,7 @@ def _follow(
 ) -> tuple[Progress, list[str]]:
     """Submit the queue, and watch it to its end. Returns the last state, and what went wrong."""
     watch = PodWatch(namespace)
-    kinds = {pool.submit(kind.submit_text(JOB_SECONDS)): kind for kind in QUEUE}
+    cases = {case.submit(pool.schedd): case for case in copy_cases(JOBS, pool.schedd)}
     claims: dict[str, int] = {}
     began = time.monotonic()
     with _display(console) as show:
@@ -77,7 +77,7 @@ def _follow(
             # A pilot that has left the collector is on its way out, not starting.
             claims = dict.fromkeys(claims, 0)
             claims |= {ad["PilotName"]: ad["NumDynamicSlots"] for ad in pool.slots("PartitionableSlot")}
-            progress = Progress(kinds, jobs, watch.pods(), claims, time.monotonic() - began)
+            progress = Progress(cases, jobs, watch.pods(), claims, time.monotonic() - began)
             show(progress)
             problems = progress.problems()
             if service.process and service.process.poll() is not None:

@@ -5,13 +5,13 @@ import statistics
 import threading
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 import requests
 from rich import box
 from rich.table import Table
 
 from lab import cluster
+from lab.cases import Case
 from lab.cluster import Namespace, Object
 from lab.daemons import Ad
 from lab.host import LabError
@@ -23,21 +23,6 @@ JOB_STATES = ("waiting", "running", "completed")
 PILOT_STATES = ("queued", "starting", "idle", "busy", "ended")
 DELETED = "deleted"
 """A key that `PodWatch` adds to the last state of a pod that is gone."""
-
-
-@dataclass(frozen=True)
-class JobKind:
-    name: str
-    count: int
-    memory_mib: int
-    cpus: int = 1
-    gpus: int = 0
-
-    def submit_text(self, seconds: int) -> str:
-        return (
-            f"executable = /bin/sleep\narguments = {seconds}\nrequest_cpus = {self.cpus}\n"
-            f"request_memory = {self.memory_mib}\nrequest_gpus = {self.gpus}\nqueue {self.count}"
-        )
 
 
 class PodWatch:
@@ -67,14 +52,14 @@ class PodWatch:
 class Progress:
     def __init__(
         self,
-        kinds: dict[int, JobKind],
+        cases: dict[int, Case],
         jobs: list[Ad],
         pods: list[Object],
         claims: dict[str, int],
         seconds: float,
     ) -> None:
-        """`kinds` is by cluster id, `claims` by registered pilot. Of two ads of one job, the later counts."""
-        self.kinds = kinds
+        """`cases` is by cluster id, `claims` by registered pilot. Of two ads of one job, the later counts."""
+        self.cases = cases
         self.jobs = {(job["ClusterId"], job["ProcId"]): job for job in jobs}
         self.seconds = seconds
         self._claims = claims
@@ -92,6 +77,9 @@ class Progress:
             for (cluster_id, number), job in self.jobs.items()
             if _job_state(job) == "failed"
         ]
+        for cluster_id, case in self.cases.items():
+            if self._job_counts(cluster_id)["completed"] == case.expected.jobs:
+                found += [f"{case.name} gave a wrong result: {words}" for words in case.wrong_files()]
         for pod in self.pods:
             ending = _ending(pod)
             by_itself = ending and ending.cause in (Cause.IDLE, Cause.LIFETIME)
@@ -108,10 +96,11 @@ class Progress:
         )
 
     def tables(self) -> list[Table]:
-        jobs = _table(f"Jobs, at {self.seconds:.0f} s", ("kind", "each asks for"), JOB_STATES)
-        for cluster_id, kind in self.kinds.items():
-            size = _size(kind.cpus, kind.memory_mib, kind.gpus)
-            jobs.add_row(kind.name, size, *_cells(self._job_counts(cluster_id), JOB_STATES))
+        jobs = _table(f"Jobs, at {self.seconds:.0f} s", ("name", "each asks for"), JOB_STATES)
+        for cluster_id, case in self.cases.items():
+            job = self.jobs.get((cluster_id, 0))
+            size = _size(job["RequestCpus"], job["RequestMemory"], job.get("RequestGPUs", 0)) if job else ""
+            jobs.add_row(case.name, size, *_cells(self._job_counts(cluster_id), JOB_STATES))
         groups: dict[tuple[str, str], Counter[str]] = {}
         for pod in self.pods:
             _, flavor, shape = identity.read(pod).group
@@ -121,6 +110,16 @@ class Progress:
         for names, count in sorted(groups.items()):
             pilots.add_row(*names, *_cells(count, PILOT_STATES))
         return [jobs, pilots]
+
+    def results(self) -> Table:
+        """The files that have arrived on the access point."""
+        table = _table("Output", ("file", "text"), ())
+        for case in self.cases.values():
+            for file in (case.folder / name for name in case.expected.files):
+                if file.is_file():
+                    text = "; ".join(file.read_text(errors="replace").splitlines())
+                    table.add_row(f"{case.name}/{file.name}", text)
+        return table
 
     def summary(self) -> str:
         completed = self._job_counts()["completed"]
@@ -138,7 +137,7 @@ class Progress:
         return "\n".join(lines)
 
     def _total(self) -> int:
-        return sum(kind.count for kind in self.kinds.values())
+        return sum(case.expected.jobs for case in self.cases.values())
 
     def _job_counts(self, only: int | None = None) -> Counter[str]:
         return Counter(_job_state(job) for job in self.jobs.values() if only in (None, job["ClusterId"]))

@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from lab.progress import JobKind, Progress
+from lab.cases import Case
+from lab.progress import Progress
 
 
 def job(status=4, **more):
@@ -17,11 +18,22 @@ def pod(cause="idle", phase="Succeeded", deleted=False, node="lab"):
     return {"metadata": {"name": "p"}, "spec": {"nodeName": node}, "status": status, "deleted": deleted}
 
 
-def progress(jobs, pods):
-    return Progress({1: JobKind("small", count=1, memory_mib=512)}, jobs, pods, {}, 0)
+@pytest.fixture
+def progress(tmp_path):
+    source = tmp_path / "sum"
+    source.mkdir()
+    (source / "expected.toml").write_text('files = { "sum.out" = "42" }')
+    case = Case(source, tmp_path / "home")
+
+    def make(jobs, pods, output="42"):
+        if output is not None:
+            (case.folder / "sum.out").write_text(output)
+        return Progress({1: case}, jobs, pods, {}, 0)
+
+    return make
 
 
-def test_success_allows_pilots_withdrawn_before_they_had_a_node():
+def test_success_allows_pilots_withdrawn_before_they_had_a_node(progress):
     state = progress([job(2), job()], [pod(deleted=True), pod(None, "Pending", deleted=True, node=None)])
     assert state.finished()
     assert state.problems() == []
@@ -32,7 +44,7 @@ def test_success_allows_pilots_withdrawn_before_they_had_a_node():
 @pytest.mark.parametrize(
     ("jobs", "pods"), [([], [pod()]), ([job(1)], [pod()]), ([job()], []), ([job()], [pod(None, "Running")])]
 )
-def test_not_finished_while_a_job_or_a_pilot_remains(jobs, pods):
+def test_not_finished_while_a_job_or_a_pilot_remains(progress, jobs, pods):
     assert not progress(jobs, pods).finished()
 
 
@@ -46,6 +58,12 @@ def test_not_finished_while_a_job_or_a_pilot_remains(jobs, pods):
         (job(), pod(None, "Running", deleted=True), "no exit record"),
     ],
 )
-def test_each_failure_is_named(bad_job, bad_pod, words):
+def test_each_failure_is_named(progress, bad_job, bad_pod, words):
     [problem] = progress([bad_job], [bad_pod]).problems()
     assert words in problem
+
+
+@pytest.mark.parametrize(("output", "words"), [(None, "is missing"), ("41", "has '41' and should have '42'")])
+def test_output_is_checked_once_the_jobs_have_completed(progress, output, words):
+    assert progress([job(2)], [pod()], output).problems() == []
+    assert progress([job()], [pod()], output).problems() == [f"sum gave a wrong result: sum.out {words}"]
