@@ -1,0 +1,2 @@
+#!/bin/sh
+tar -czf input.tar.gz masses.txt

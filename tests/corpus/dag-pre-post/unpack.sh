@@ -1,0 +1,2 @@
+#!/bin/sh
+[ "$1" = 0 ] && tar -xzf output.tar.gz

@@ -1,0 +1,2 @@
+#!/bin/sh
+grep -E '^Total(Cpus|Memory) =' "$_CONDOR_MACHINE_AD" | sort
