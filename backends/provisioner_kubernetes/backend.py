@@ -62,6 +62,7 @@ class ClusterBackend(Backend[S]):
         )
         self._legacy = settings.inherit and inherited.legacy_cache(self.api, settings.inherit.app_name)
         self._hindrances = events.Hindrances(self.api, settings.start_timeout)
+        self._evictions = events.Evictions(self.api)
         self._offers: dict[str, Offer] = {}
         self._discovered: tuple[float, Survey] | None = None
 
@@ -113,6 +114,7 @@ class ClusterBackend(Backend[S]):
                     raise
                 limits = []
             pilots = self._hindrances.explain(self.api.skew.corrected(self._inventory.read()))
+            pilots = self._evictions.explain(pilots)
             survey = self.survey(pilots)
             self._offers = {offer.flavor.name: offer for offer in survey.offers}
             flavors = tuple(offer.flavor for offer in survey.offers)

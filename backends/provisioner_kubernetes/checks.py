@@ -48,7 +48,7 @@ def _needs(settings: Settings) -> Iterator[_Need]:
     yield _Need("pods", _OWN)
     if settings.workload == "job":
         yield _Need("jobs", _OWN, "batch")
-    yield _Need("events", ("list",), loss="a pilot that is stuck on a volume is not explained")
+    yield _Need("events", ("list",), loss="a pilot that is stuck on a volume, or evicted, is not explained")
     yield _Need("pods/log", ("get",), loss="`explain --pilot` shows no log")
     yield _Need("resourcequotas", ("list",), loss="a ResourceQuota is noticed only when it refuses a pod")
     yield _Need("leases", ("create", "get", "update"), "coordination.k8s.io", "there is no leader election")

@@ -1,14 +1,15 @@
-"""Why a pilot does not start, where only an Event says so."""
+"""Why a pilot does not start, or was stopped, where only an Event says so."""
 
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 
-from provisioner.backend import Pilot, State
+from provisioner.backend import Cause, Pilot, State
 from provisioner_kubernetes.api import Api, ApiError, Json
 from provisioner_kubernetes.deadline import time_left, within
-from provisioner_kubernetes.states import Handle, brief
+from provisioner_kubernetes.states import Handle, brief, out_of_disk
 
 LOOK_EVERY = 5
 PAGES = 4
@@ -44,21 +45,53 @@ class Hindrances:
         known = {uid: text for uid, text in self._known.items() if uid in uids}
         try:
             with within(time_left() / 2):
-                for uid, event in self._events("type=Warning,reason!=FailedScheduling", uids):
+                for uid, event in _events(self._api, "type=Warning,reason!=FailedScheduling", uids):
                     if event.get("reason") in _BLOCKING:
                         known[uid] = brief(event["reason"], event.get("message"))
                 # A pod that has gone on to pull its image has its volumes and its network.
-                for uid, _ in self._events("reason=Pulling", set(known)) if known else ():
+                for uid, _ in _events(self._api, "reason=Pulling", set(known)) if known else ():
                     known.pop(uid, None)
         except ApiError:
             return  # the pilots are still rightly counted, and `check` names a missing right
         self._known = known
 
-    def _events(self, fields: str, uids: set[str]) -> Iterator[tuple[str, Json]]:
-        for page in islice(self._api.pages(self._api.path("events"), fieldSelector=fields), PAGES):
-            for event in page["items"] or ():
-                if (uid := event["involvedObject"].get("uid")) in uids:
-                    yield uid, event
+
+class Evictions:
+    """An evicted pod that exits with 0 in time is Succeeded, and its status does not name the eviction."""
+
+    def __init__(self, api: Api) -> None:
+        self._api = api
+        self._messages: dict[str, str] = {}  # by UID; empty if it was not evicted
+
+    def explain(self, pilots: Sequence[Pilot]) -> list[Pilot]:
+        stopped = {uid: index for index, pilot in enumerate(pilots) if (uid := _stopped_in_place(pilot))}
+        messages = {uid: self._messages.get(uid, "") for uid in stopped}
+        if new := stopped.keys() - self._messages.keys():
+            # Without the right to list events, the cause stays `sigterm`, and `check` names the right.
+            with suppress(ApiError), within(time_left() / 2):
+                for uid, event in _events(self._api, "reason=Evicted", new):
+                    messages[uid] = event.get("message") or ""
+        self._messages = messages
+        explained = list(pilots)
+        for uid, index in stopped.items():
+            if (ending := pilots[index].ending) and (full := out_of_disk(ending, messages[uid])):
+                explained[index] = replace(pilots[index], ending=full)
+        return explained
+
+
+def _stopped_in_place(pilot: Pilot) -> str | None:
+    """The UID of a pod that got SIGTERM although nobody deleted it."""
+    handle = pilot.handle
+    if pilot.terminating or not (pilot.ending and pilot.ending.cause is Cause.SIGTERM):
+        return None
+    return handle.pod.uid if isinstance(handle, Handle) and handle.pod else None
+
+
+def _events(api: Api, fields: str, uids: set[str]) -> Iterator[tuple[str, Json]]:
+    for page in islice(api.pages(api.path("events"), fieldSelector=fields), PAGES):
+        for event in page["items"] or ():
+            if (uid := event["involvedObject"].get("uid")) in uids:
+                yield uid, event
 
 
 def _unexplained(pilot: Pilot) -> str | None:

@@ -11,6 +11,8 @@ from provisioner_kubernetes.api import Json
 
 _PATIENT = (None, "", "ContainerCreating", "PodInitializing")  # any other reason to wait is a fault
 _TAKEN_AWAY = re.compile(r"Evicted|Preempting|OutOf.*|Node(Affinity|Lost|Shutdown|Ports)|Shutdown|Terminated")
+# The kubelet's three messages for a pod that is over a limit of its own. A full node has another.
+_OVER_OWN_DISK = re.compile(r"storage usage exceeds|exceeded its local ephemeral storage|Usage of EmptyDir")
 _OUT_OF_TIME = ("DeadlineExceeded", "SlurmJobTimeout")
 _TOKEN = re.compile(r"eyJ[\w-]{5,}\.[\w-]+\.[\w-]*")
 
@@ -120,6 +122,13 @@ def _ending(pod: Json, terminated: Json, pilot: Pilot) -> Ending:
     changes = (epoch(condition.get("lastTransitionTime")) or 0 for condition in conditions.values())
     at = epoch(terminated.get("finishedAt")) or max([pilot.created, *changes])
     record = read_exit_record(terminated.get("message") or "", at)
+    ending = record or Ending(Cause.FAILED, at)
+    if status.get("reason") == "Evicted" and (full := out_of_disk(ending, status.get("message") or "")):
+        return full
+    # On cgroup v1 the pilot can outlive a job that the kernel killed, and still gets this reason.
+    if terminated.get("reason") == "OOMKilled" and ending.cause is Cause.FAILED:
+        detail = "out of memory: the pod was OOMKilled. Raise the job's request_memory, or `memory_headroom`"
+        return replace(ending, detail=detail, overrun="memory")
     if record and record.cause != Cause.SIGTERM:
         return replace(record, detail=brief(record.detail))
 
@@ -141,12 +150,18 @@ def _ending(pod: Json, terminated: Json, pilot: Pilot) -> Ending:
     return replace(record or Ending(cause, at), cause=cause, detail=detail)
 
 
+def out_of_disk(ending: Ending, eviction: str) -> Ending | None:
+    """The ending, if the kubelet's message says that it evicted the pod for the pod's own disk use."""
+    if not _OVER_OWN_DISK.search(eviction):
+        return None
+    detail = f"out of disk: {brief(eviction)} Raise the job's request_disk, or `disk_headroom`"
+    return replace(ending, cause=Cause.FAILED, detail=detail, overrun="disk")
+
+
 def _unrecorded(pod: Json, terminated: Json) -> tuple[Cause, str]:
     status, code = pod["status"], terminated.get("exitCode")
     if code == 0 and identity.NO_RECORD in (pod["metadata"].get("annotations") or {}):
         return Cause.IDLE, ""
-    if terminated.get("reason") == "OOMKilled":
-        return Cause.FAILED, "OOMKilled: it ran out of memory; raise `memory_headroom` if this recurs"
     if status.get("reason") or code is None:
         return Cause.FAILED, brief(status.get("reason"), status.get("message")) or "it failed before it ran"
     if terminated.get("reason") == "ContainerStatusUnknown":

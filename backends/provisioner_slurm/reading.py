@@ -107,7 +107,16 @@ def ended(pilot: Pilot, record: Record, exit_line: str, output: str) -> Pilot:
     at = _number(at_text) or time.time()
     state = record.jobs[0].state if record.jobs else ""
     cause = _CAUSES.get(state)
-    if ending := read_exit_record(output, at):
+    ending = read_exit_record(output, at)
+    # The pilot can outlive a job that the kernel killed, and still gets this state.
+    if state == "OUT_OF_MEMORY" and (not ending or ending.cause in (Cause.FAILED, Cause.SIGTERM)):
+        detail = (
+            "out of memory: Slurm says OUT_OF_MEMORY. Raise the job's request_memory, or `memory_overhead`"
+        )
+        ending = replace(
+            ending or Ending(Cause.FAILED, at), cause=Cause.FAILED, detail=detail, overrun="memory"
+        )
+    elif ending:
         if ending.cause is Cause.SIGTERM and cause:  # Slurm knows who sent it
             ending = replace(ending, cause=cause)
     elif record.files.get("claim") == "withdrawn" or (state == "CANCELLED" and not pilot.started):

@@ -158,3 +158,29 @@ def test_a_quota_limits_only_the_flavors_in_its_scope_and_allows_for_other_owner
     assert limits("limits.memory", "4Gi", "3Gi") == [(set(), None, 2048, None)]
     assert limits("pods", "0", "3", scopeSelector=low) == [({"cpu"}, 0, None, None)]
     assert limits("pods", "0", "0", scopes=["BestEffort"]) == limits("services", "0", "0") == []
+
+
+def evicted(message):
+    return pod(exited(0, "sigterm"), phase="Failed", reason="Evicted", message=message)
+
+
+@pytest.mark.parametrize(
+    ("ended", "cause", "overrun"),
+    [
+        (
+            evicted("Pod ephemeral local storage usage exceeds the total limit of containers 1Gi. "),
+            "failed",
+            "disk",
+        ),
+        (evicted('Container htcondor exceeded its local ephemeral storage limit "1Gi". '), "failed", "disk"),
+        (evicted('Usage of EmptyDir volume "scratch" exceeds the limit "1Gi". '), "failed", "disk"),
+        (evicted("The node was low on resource: ephemeral-storage. "), "preempted", ""),
+        (pod(exited(137, reason="OOMKilled"), phase="Failed"), "failed", "memory"),
+        (pod(exited(1, "failed", reason="OOMKilled"), phase="Failed"), "failed", "memory"),
+        (pod(exited(0, "lifetime", reason="OOMKilled"), phase="Succeeded"), "lifetime", ""),
+    ],
+)
+def test_a_pod_over_its_own_limit_was_not_preempted(ended, cause, overrun):
+    ending = from_pod(ended).ending
+    assert (ending.cause, ending.overrun) == (cause, overrun)
+    assert ending.detail.startswith(f"out of {overrun}:") == bool(overrun)

@@ -101,12 +101,14 @@ def read(state, claim):
         ("TIMEOUT", SIGTERM, Cause.DEADLINE),
         ("NODE_FAIL", "", Cause.VANISHED),
         ("OUT_OF_MEMORY", "", Cause.FAILED),
+        ("OUT_OF_MEMORY", SIGTERM, Cause.FAILED),
     ],
 )
 def test_slurms_state_tells_why_a_pilot_ended(state, output, cause):
     pilot, record = read(state, "p/claim:started 21 n1")
     assert record.live_job is None
     assert ended(pilot, record, "", output).ending.cause is cause
+    assert ended(pilot, record, "", output).ending.overrun == ("memory" if state == "OUT_OF_MEMORY" else "")
 
 
 @pytest.mark.parametrize("state", ["RUNNING", "SUSPENDED", "COMPLETING", "NEW_IN_SLURM_30"])
