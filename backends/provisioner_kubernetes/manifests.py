@@ -13,6 +13,10 @@ from provisioner_kubernetes.settings import ClusterSettings, KubernetesFlavor
 
 Settings = ClusterSettings[KubernetesFlavor]
 JOB_KEPT = 7 * 86400  # for when the service is gone for good
+_SHARED_MEMORY = "/dev/shm"
+_TEMPORARY = ("/tmp", "/var/tmp", _SHARED_MEMORY)
+# What a root startd needs to start jobs under their own accounts, and end them. `baseline` allows these.
+_ROOT_CAPABILITIES = ["CHOWN", "DAC_OVERRIDE", "KILL", "SETGID", "SETUID"]
 _PLACE = {"PHYSICAL_HOSTNAME": "spec.nodeName", "K8S_NAMESPACE": "metadata.namespace"}
 
 
@@ -32,6 +36,8 @@ def template(launch: Launch, offer: Offer, settings: Settings, service: str) -> 
         "terminationMessagePolicy": "FallbackToLogsOnError" if program.leaves_record else None,
     }
     volumes, container["volumeMounts"] = _volumes(program, pod, settings, meta["annotations"])
+    if not virtual:
+        _add_temporary_directories(launch, pod, env, volumes, container["volumeMounts"])
     # Kubernetes would expand $(NAME), and halve $$.
     variables: list[Json] = [{"name": key, "value": re.sub(r"\$(?=[$(])", "$$", env[key])} for key in env]
     if not virtual:
@@ -131,6 +137,12 @@ def _security(program: Program) -> Json:
             "allowPrivilegeEscalation": False,
             "capabilities": {"drop": ["ALL"]},
         }
+    if program.separate_users:
+        context |= {
+            "runAsUser": 0,
+            "allowPrivilegeEscalation": False,
+            "capabilities": {"drop": ["ALL"], "add": _ROOT_CAPABILITIES},
+        }
     if program.containers:  # the default profiles forbid user namespaces, and mounts in them
         context |= {"seccompProfile": {"type": "Unconfined"}, "appArmorProfile": {"type": "Unconfined"}}
     return context
@@ -142,8 +154,9 @@ def _volumes(
     """Volumes and mounts. Adds the annotations that they rely on."""
     path = PurePosixPath(program.token_path)
     items = [{"key": settings.token_secret_key, "path": path.name}]
-    # Readable by all, since making it the pilot's own (fsGroup) would also chown the operator's volumes.
-    secret = {"secretName": settings.token_secret, "items": items, "defaultMode": 0o444}
+    # Only root can keep it private: fsGroup would also change the owner of the operator's volumes.
+    mode = 0o400 if program.separate_users else 0o444
+    secret = {"secretName": settings.token_secret, "items": items, "defaultMode": mode}
     volumes: list[Json] = [{"name": "token", "secret": secret}, {"name": "scratch", "emptyDir": {}}]
     token: Json = {"name": "token", "mountPath": program.token_path, "subPath": path.name, "readOnly": True}
     # An image that lets its token be moved keeps nothing else beside it. Mounted whole, a Secret is kept
@@ -178,6 +191,26 @@ def _volumes(
         }
         mounts.append(_present(mount))
     return volumes, mounts
+
+
+def _add_temporary_directories(
+    launch: Launch, pod: PodSettings, env: dict[str, str], volumes: list[Json], mounts: list[Json]
+) -> None:
+    """Sizes /dev/shm, and tells the pilot which directories are its own: it deletes jobs' files there."""
+    taken = [
+        PurePosixPath(path) for path in (*(mount["mountPath"] for mount in mounts), *pod.patched_mounts())
+    ]
+    own = [
+        path
+        for path in _TEMPORARY
+        if not any(other.is_relative_to(path) or PurePosixPath(path).is_relative_to(other) for other in taken)
+    ]
+    env["PILOT_PRIVATE_DIRECTORIES"] = " ".join(own)
+    if _SHARED_MEMORY in own:
+        # More than jobs may use, so that the pilot sees an overrun; too little to exhaust the pod's memory.
+        size = launch.pilot.group.shape.memory_mib + pod.memory_headroom // 2
+        volumes.append({"name": "pilot-shm", "emptyDir": {"medium": "Memory", "sizeLimit": f"{size}Mi"}})
+        mounts.append({"name": "pilot-shm", "mountPath": _SHARED_MEMORY})
 
 
 def _source(volume: Volume) -> Json:

@@ -202,6 +202,12 @@ class PodSettings(Table):
     pod_patch: Annotated[dict[str, Any], AfterValidator(_patch)] = {}
     """Merged into the pod template last, for anything else."""
 
+    def patched_mounts(self) -> list[str]:
+        """The paths at which `pod_patch` mounts something in the pilot's container."""
+        containers = self.pod_patch.get("spec", {}).get("containers", ())
+        lists = [each.get("volumeMounts") for each in containers if each["name"] == identity.CONTAINER]
+        return [mount["mountPath"] for mounts in lists if _named(mounts, "mountPath") for mount in mounts]
+
     def pod_settings(self, flavor: "PodSettings") -> "PodSettings":
         """With a flavor's on top: tables are merged, lists add up, and other values are replaced."""
         values = {key: getattr(self, key) for key in PodSettings.model_fields}

@@ -7,7 +7,8 @@ from provisioner_kubernetes.quotas import REASON
 GRANT_RIGHTS = "apply deploy/rbac.yaml in the namespace, and sign in as its service account"
 _REMEDIES = {
     "violates PodSecurity": "relax the namespace's pod-security.kubernetes.io/enforce label, or do without"
-    " what it forbids: `containers`, a `host_path` or `nfs` volume, or an image that runs as root",
+    " what it forbids: `containers`, `separate_users`, a `host_path` or `nfs` volume,"
+    " or an image that runs as root",
     "no PriorityClass": "set `priority_class` to one that `kubectl get priorityclasses` lists, or create it",
     "RuntimeClass": "set `runtime_class` to one that `kubectl get runtimeclasses` lists",
     "error looking up service account": "create that service account, or correct `service_account`",

@@ -62,6 +62,10 @@ class ClusterSettings(BackendSettings[F], PodSettings, Generic[F]):
     def virtual_kubelet(self) -> VirtualKubelet | None:
         return None
 
+    @property
+    def can_separate_users(self) -> bool:
+        return not self.virtual_kubelet
+
     def problems(self, flavor: str, pilot: PilotSettings) -> list[str]:
         table = self.flavors.get(flavor) or KubernetesFlavor()
         pod = self.pod_settings(table)

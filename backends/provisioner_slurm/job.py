@@ -7,6 +7,9 @@ from shlex import join, quote
 from provisioner.backend import Launch, Rejected
 from provisioner_slurm.settings import EARLY_SIGNAL, SlurmSettings
 
+# With --containall these are the pilot's own, so it may count and delete jobs' files there.
+_PRIVATE = {"PILOT_PRIVATE_DIRECTORIES": "/tmp /var/tmp /dev/shm"}
+
 
 def minutes(launch: Launch, settings: SlurmSettings) -> int:
     """The job's time limit."""
@@ -66,7 +69,7 @@ def batch_script(launch: Launch, settings: SlurmSettings, folder: str) -> str:
         join([*options.apptainer_options, image_source(program.image)]),
         # Apptainer's own ways to set a variable split it at commas, or evaluate it.
         'env ${CUDA_VISIBLE_DEVICES+"CUDA_VISIBLE_DEVICES=$CUDA_VISIBLE_DEVICES"}' if gpus else "env",
-        *(quote(f"{key}={value}") for key, value in program.env.items()),
+        *(quote(f"{key}={value}") for key, value in {**program.env, **_PRIVATE}.items()),
         join(program.command),
     ]
     container = " \\\n  ".join(arguments)

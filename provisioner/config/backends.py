@@ -155,6 +155,11 @@ class BackendSettings(Policy, Generic[F]):
     """The deadline of one call to the backend."""
     flavors: dict[Name, F] = {}
 
+    @property
+    def can_separate_users(self) -> bool:
+        """Whether the backend starts a `Program` that has `separate_users` as root, with a private token."""
+        return False
+
     def problems(self, flavor: str, pilot: PilotSettings) -> list[str]:
         """What this backend cannot do of a flavor's final pilot settings, each with its remedy."""
         return []

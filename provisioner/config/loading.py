@@ -120,6 +120,11 @@ def _conflicts(settings: Settings, backend_names: set[str]) -> Iterator[str]:
             pilot = settings.policy(FlavorId(name, flavor)).pilot
             yield from (f"[pilot] {problem}" for problem in pilot.problems())
             yield from (f"[backends.{name}] {problem}" for problem in backend.problems(flavor, pilot))
+            if pilot.separate_users and not backend.can_separate_users:
+                yield (
+                    f"[backends.{name}] separate_users: this backend cannot start a pilot as root;"
+                    f" set separate_users = false in [backends.{name}.pilot]"
+                )
 
 
 def _describe(model: type[BaseModel], prefix: Sequence[str], error: Mapping[str, Any]) -> str:

@@ -114,6 +114,8 @@ class PilotSettings(Table):
     """A job's run time in seconds, from its attributes. Replaces the built-in rule."""
     containers: Annotated[Literal["off", "auto", "required"], AnyCase] = "off"
     """Whether jobs may run in Apptainer containers."""
+    separate_users: bool = False
+    """Whether the pilot starts as root, and runs each job under an account of its own."""
     attributes: dict[
         Annotated[str, AfterValidator(_identifier)],
         Annotated[bool | int | float | str, BeforeValidator(_attribute_value)],
@@ -169,6 +171,8 @@ class PilotSettings(Table):
 
     def _stock_problems(self) -> Iterator[str]:
         image = f'the image of profile "{self.profile}"'
+        if self.separate_users:
+            yield f'separate_users: {image} runs all jobs as one user; remove it, or use profile = "native"'
         for key in ("lifetime", "retirement"):
             if getattr(self, key) % 3600 or not getattr(self, key):
                 yield f'{key}: {image} takes whole hours, at least one; write one such as "24h"'

@@ -27,6 +27,9 @@ def program(slot: Slot, order: Order) -> Program:
     config = {**condor_config.addresses(order), "STARTD_NAME": f"{order.pilot.name}@$(FULL_HOSTNAME)"}
     # The rest of the grace period is for killing a job, and for telling its schedd.
     env = condor_config.environment(slot, order, config, vacate_time=max(grace // 3, grace - 20))
+    env["PILOT_NAME"] = order.pilot.name
+    if settings.separate_users:
+        env["PILOT_SEPARATE_USERS"] = "true"
     if settings.cvmfs_repositories:
         env["PILOT_CVMFS"] = " ".join(settings.cvmfs_repositories)
     return Program(
@@ -37,7 +40,8 @@ def program(slot: Slot, order: Order) -> Program:
         scratch_path="/pilot",
         deadline=condor_config.deadline(order),
         grace=grace,
-        user=10000,
+        user=0 if settings.separate_users else 10000,
         command=("/usr/bin/tini", "-s", "--", "/usr/local/lib/pilot/run"),
         containers=settings.containers != "off",
+        separate_users=settings.separate_users,
     )

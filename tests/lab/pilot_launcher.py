@@ -1,6 +1,7 @@
 """Starts pilots through the Kubernetes backend, with no service, and reads what becomes of them."""
 
 import re
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -76,6 +77,14 @@ class Launcher:
         assert record == read_exit_record(log, 0), log
         assert self.pool.pilot_token_file.read_text().strip().split(".")[-1] not in log
         return record, state["exitCode"]
+
+    def observed_ending(self, name):
+        """How the backend says that a pilot ended."""
+        with closing(self.prepare(name)[0]) as cluster:
+            return wait_for(
+                lambda: next((p.ending for p in cluster.observe().pilots if p.name == name), None),
+                f"{name} to end",
+            )
 
     def running(self, cluster):
         wait_for(lambda: self.pool.jobs(f"ClusterId == {cluster} && JobStatus == 2"), f"job {cluster} to run")

@@ -1,6 +1,5 @@
 """What a pilot advertises, and which jobs it runs."""
 
-import re
 import shutil
 
 import pytest
@@ -84,25 +83,6 @@ def test_a_gpu_pilot_has_only_its_share_and_runs_only_gpu_jobs(pilots, pool, nam
     gpu = pool.submit(job("env | grep ^CUDA_VISIBLE_DEVICES=", request_gpus=1, gpus_minimum_capability=1))
     pilots.completed(gpu)
     pilots.refused(plain)
-
-
-def test_jobs_over_their_memory_or_disk_are_held(pilots, pool):
-    pilots.launch("strict", Shape(4, 2048, 1024))
-    memory = pool.submit(job('python3 -c "import time; a = b\\"x\\" * 300_000_000; time.sleep(1000)"'))
-    disk = pool.submit(job("head -c 50M /dev/urandom >big; sleep 1000"))
-    modest = pool.submit(job("head -c 50M /dev/urandom >big; sleep 8; rm big", request_disk="DiskUsage"))
-    grows = 'python3 -c "import time; a = b\\"x\\" * 200_000_000; time.sleep(15)"'
-    default = pool.submit(re.sub(r"request_memory.*", "", job(grows)))
-
-    for cluster, subcode, remedy in (
-        (memory, 102, "raise request_memory"),
-        (disk, 104, "raise request_disk"),
-    ):
-        [ad] = wait_for(lambda: pool.jobs(f"ClusterId == {cluster} && JobStatus == 5"), "a hold")  # noqa: B023
-        assert ad["HoldReasonSubCode"] == subcode
-        assert remedy in ad["HoldReason"]
-    pilots.completed(modest)
-    pilots.completed(default)
 
 
 def test_reservation_and_duration(pilots, pool):

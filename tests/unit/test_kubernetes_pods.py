@@ -76,11 +76,11 @@ def test_a_flavor_adds_to_its_backend():
         {"key": "b", "operator": "Equal", "value": "true"},
     ]
     env = {item["name"]: item["value"] for item in container["env"] if "value" in item}
-    assert env == {"A": "1", "B": "3", "OURS": "$$(X)"}
+    assert env == {"A": "1", "B": "3", "OURS": "$$(X)", "PILOT_PRIVATE_DIRECTORIES": "/tmp /var/tmp /dev/shm"}
     requests, limits = container["resources"]["requests"], container["resources"]["limits"]
     assert (requests["cpu"], limits["cpu"]) == ("1500m", "2")
     assert (limits["amd.com/gpu"], limits["smarter-devices/fuse"]) == ("1", "1")
-    assert spec["volumes"][2:] == [{"name": "volume-0", "persistentVolumeClaim": {"claimName": "cvmfs"}}]
+    assert spec["volumes"][2:-1] == [{"name": "volume-0", "persistentVolumeClaim": {"claimName": "cvmfs"}}]
     assert container["volumeMounts"][2:] == [
         {"name": "volume-0", "mountPath": "/cv", "readOnly": True, "mountPropagation": "HostToContainer"},
         {"name": "volume-0", "mountPath": "/again", "subPath": "x"},
@@ -155,6 +155,8 @@ def test_the_architecture_is_known_only_where_the_settings_fix_it(text, expected
         ('node_affinity = [{ key = "a" }]', "In needs `values`"),
         ('node_affinity = [{ key = "a", operator = "Gt", values = ["x"] }]', "one whole number"),
         ('volumes = [{ mount_path = "/a" }]', "exactly one of"),
+        ("interlink = {}\npilot.separate_users = true", "cannot start a pilot as root"),
+        ("pilot = { profile = 'osg', separate_users = true }", "runs all jobs as one user"),
         ('volumes = [{ mount_path = "/a", pvc = "a" }, { mount_path = "/a", pvc = "b" }]', "two volumes"),
         ("pod_patch = { hostNetwork = true }", "under `metadata` and `spec`"),
         ("pod_patch.spec.containers = { image = 'x' }", "list of tables"),
@@ -198,3 +200,27 @@ def test_the_virtual_kubelet_examples_make_pods_that_those_systems_can_run(syste
     types = [volume["hostPath"].get("type") for volume in spec["volumes"] if "hostPath" in volume]
     assert types == ["Directory" if system == "interlink" else None]
     assert backend(f"{system} = {{}}\nwithdraw = true").settings.withdraw
+
+
+@pytest.mark.parametrize(
+    ("text", "private"),
+    [
+        ("", "/tmp /var/tmp /dev/shm"),
+        ("volumes = [{ mount_path = '/dev/shm/', pvc = 'a' }]", "/tmp /var/tmp"),
+        (
+            "volumes = [{ mount_path = '/tmp/cache', pvc = 'a' }, { mount_path = '/var', pvc = 'b' }]",
+            "/dev/shm",
+        ),
+        (
+            "pod_patch.spec.containers = [{name = 'htcondor', volumeMounts = [{mountPath = '/dev/shm'}]}]",
+            "/tmp /var/tmp",
+        ),
+        ("interlink = {}", None),
+    ],
+)
+def test_a_pilot_may_delete_files_only_where_no_volume_of_the_operator_is(text, private):
+    spec = rendered(text)["spec"]
+    env = {variable["name"]: variable.get("value") for variable in spec["containers"][0]["env"]}
+    assert env.get("PILOT_PRIVATE_DIRECTORIES") == private
+    in_memory = [volume["emptyDir"] for volume in spec["volumes"] if volume.get("emptyDir")]
+    assert in_memory == [{"medium": "Memory", "sizeLimit": "2304Mi"}] * ("/dev/shm" in (private or ""))

@@ -17,7 +17,7 @@ make_scratch() {
 # HTCondor needs its uid to have a name, and a cluster may pick any uid.
 name_user() {
     id -un >/dev/null 2>&1 && return
-    echo "pilot:x:$EUID:$(id -g)::$dir:/bin/sh" >"$dir/passwd"
+    echo "pilot:x:$EUID:$(id -g)::/var/tmp:/bin/bash" >"$dir/passwd"
     echo "pilot:x:$(id -g):" >"$dir/group"
     export LD_PRELOAD=libnss_wrapper.so NSS_WRAPPER_PASSWD=$dir/passwd NSS_WRAPPER_GROUP=$dir/group
 }
@@ -33,11 +33,16 @@ copy_token() {
 }
 
 write_config() {
+    # STARTD_NAME keeps apart the pilots of one host. With a host of its own, slots get their usual names.
+    if [[ $HOSTNAME == "${PILOT_NAME:-/}"* ]]; then
+        PILOT_CONFIG=${PILOT_CONFIG/"STARTD_NAME = $PILOT_NAME@\$(FULL_HOSTNAME)"/}
+    fi
     touch "$dir/found"
     cat >"$CONDOR_CONFIG" <<END
 LOCAL_DIR = $dir
-PROCD = $here/procd
+PILOT_PROGRAMS = $here
 PILOT_ID = ${dir##*/}
+include : $here/installed_config
 include : $here/condor_config
 include : $dir/found
 ${PILOT_CONFIG:-}
@@ -62,13 +67,16 @@ find_gpus() {
     local options ids
     ((PILOT_GPUS)) || { configure "MACHINE_RESOURCE_INVENTORY_GPUs =" "MACHINE_RESOURCE_GPUs = 0"; return; }
     read -ra options < <(condor_config_val GPU_DISCOVERY_EXTRA 2>/dev/null)
-    within 60 "$(condor_config_val LIBEXEC)/condor_gpu_discovery" -properties "${options[@]}" >"$logs/GpuLog" 2>&1
+    # CUDA refuses a list of short ids.
+    within 60 "$(condor_config_val LIBEXEC)/condor_gpu_discovery" -properties -uuid "${options[@]}" >"$logs/GpuLog" 2>&1
     IFS=', ' read -ra ids < <(sed -n 's/^DetectedGPUs *= *"\(.*\)"/\1/p' "$logs/GpuLog")
     ((${#ids[@]} >= PILOT_GPUS)) ||
         end failed "found ${#ids[@]} of $PILOT_GPUS GPUs; check the node's driver and device plug-in, and the runtime class"
     ids=("${ids[@]:0:PILOT_GPUS}")
     { (IFS=,; echo "DetectedGPUs=\"${ids[*]}\""); grep -v '^DetectedGPUs' "$logs/GpuLog"; } >"$dir/gpus"
     configure "MACHINE_RESOURCE_INVENTORY_GPUs = /bin/cat $dir/gpus"
+    # Older versions give a MIG slice the prefix of a whole GPU in that variable.
+    [[ ${ids[*]} != *MIG-* ]] || configure "AUTO_SET_NVIDIA_VISIBLE_DEVICES = false"
 }
 
 find_cvmfs() {
@@ -91,7 +99,7 @@ test_containers() {
     within 120 condor_starter -classad >"$logs/ContainerLog" 2>&1
     if [[ $(grep -cE '^Has(SIF|SandboxImage) = True' "$logs/ContainerLog") != 2 ]]; then
         works=false
-        reason=$(timeout 20 "$here/apptainer" -s exec --contain /usr/libexec/condor/exit_37.sif /exit_37 2>&1 |
+        reason=$(timeout 20 "$here/apptainer" -s exec --contain "$(condor_config_val LIBEXEC)/exit_37.sif" /exit_37 2>&1 |
             sed 's/\x1b\[[0-9;]*m//g')
         reason="Apptainer does not work here; it needs user namespaces, and no seccomp or AppArmor profile: $reason"
         [[ $PILOT_CONTAINERS == required ]] && end failed "$reason"

@@ -51,6 +51,7 @@ end() {
 }
 
 before_ping() { :; }
+before_asking() { :; }
 on_silence() { end failed "the startd has not answered for 10 minutes"; }
 
 # Whether any collector lets this pilot advertise. If none does, $unreachable says why.
@@ -114,6 +115,7 @@ watch() {
     tick=$(clamp $(((shortest < PILOT_CONNECT_TIMEOUT ? shortest : PILOT_CONNECT_TIMEOUT) / 20)) 1 10)
     ping_every=$(clamp $((PILOT_CONNECT_TIMEOUT / 2)) 1 300)
     while daemons_run; do
+        before_asking
         if ask_startd 20; then
             [[ $up ]] || { say "the slot is up"; up=1 idle_since=$SECONDS; }
             answered=$SECONDS

@@ -1,0 +1,189 @@
+"""The guard's loop and its decisions: python3 -m guard STARTD_PID, in the pilot's directory"""
+
+from __future__ import annotations
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from guard import hooks
+from guard.jobs import MEMORY, Job, Jobs
+from guard.resources import Disk, Memory, Resource
+from guard.startd import Startd
+
+MIB = 2**20
+MEASURE_EVERY = 2  # seconds
+FASTEST_GROWTH = 2048 * MIB  # in a second, on one core
+SHORTEST_SLEEP, LONGEST_SLEEP = 0.02, 1
+SMALLEST_STEP = 32 * MIB  # on a full pilot, the growth that causes a new measurement
+KILL_MARGIN = 192 * MIB  # well within the default headroom of 512 MiB
+LONGEST_STOP = 30  # seconds; a policy that never holds the job must not leave it stopped for ever
+
+
+class Schedule:
+    """Jobs are measured every few seconds, and as soon as they may have used up the pilot's free room."""
+
+    def __init__(self, resource: Resource, cpus: int) -> None:
+        self.resource = resource
+        self._rate = FASTEST_GROWTH * cpus
+        self._full_at = 0  # as a level
+        self._measure_at = self.check_at = 0.0
+
+    def is_due(self) -> bool:
+        now = time.monotonic()
+        if now < self.check_at:
+            return False
+        room = self._full_at - self.resource.level()
+        self.check_at = now + min(max(room / self._rate, SHORTEST_SLEEP), LONGEST_SLEEP)
+        return room <= 0 or now >= self._measure_at
+
+    def measure(self, jobs: list[Job], *, quick: bool) -> int:
+        """Returns the bytes that are left of the pilot's size. Below 0, jobs are using its headroom."""
+        began, level = time.monotonic(), self.resource.level()
+        room = self.resource.size - self.resource.measure(jobs, quick=quick)
+        if not quick:
+            took = time.monotonic() - began
+            self._full_at = level + max(room, SMALLEST_STEP)
+            self._measure_at = began + max(MEASURE_EVERY, 20 * took)
+            # Other pods raise the disk's level too, and a sandbox may have millions of files.
+            self.check_at = 0 if self.resource.name == MEMORY else began + 2 * took
+        return room
+
+
+class Guard:
+    def __init__(self, directory: Path, startd: int) -> None:
+        cpus, memory_mib, disk_kib = map(int, _settings("NUM_CPUS", "MEMORY", "DISK"))
+        shared = [Path(name) for name in os.environ.get("PILOT_PRIVATE_DIRECTORIES", "").split()]
+        self._jobs = Jobs(startd, directory / "execute")
+        self._startd = Startd(directory)
+        self._memory = Memory(memory_mib * MIB, shared)
+        self._kernel_kills = self._memory.kernel_kills()
+        self._memory_schedule = Schedule(self._memory, cpus)
+        # Memory is checked between two files, since it cannot wait for a long walk through a sandbox.
+        disk = Disk(disk_kib * 1024, shared, directory / "execute", self._check_memory)
+        self._schedules = (self._memory_schedule, Schedule(disk, cpus))
+        self._hooks = hooks.Hooks(Path("guard.socket"))  # the whole path may be too long for a socket
+        self._waiting: dict[Job, hooks.Call] = {}
+
+    def run(self) -> None:
+        while True:
+            for schedule in self._schedules:
+                if schedule.is_due():
+                    self._jobs.refresh()
+                    self._enforce(schedule)
+            self._clean_up()
+            for job in self._jobs.running:
+                if job.stopped_for and time.monotonic() > job.stopped_at + LONGEST_STOP:
+                    self._kill(job)
+            self._startd.read_slot_sizes(self._jobs.running)
+            self._end_hooks_of_held_jobs()
+            self._startd.tell(self._jobs.running)
+            sleep = max(0, min(schedule.check_at for schedule in self._schedules) - time.monotonic())
+            busy = self._waiting or self._startd.is_asking()
+            if call := self._hooks.next_call(min(sleep, 0.1) if busy else sleep):
+                self._answer(call)
+
+    def _check_memory(self) -> None:
+        if self._memory_schedule.is_due():
+            self._jobs.refresh()
+            self._enforce(self._memory_schedule)
+
+    def _enforce(self, schedule: Schedule, *, quick: bool = False) -> None:
+        """When jobs together use more than the pilot has, stops the one that is furthest over its slot."""
+        resource, jobs = schedule.resource, self._jobs.running
+        self._find_kernel_kill()
+        room = schedule.measure(jobs, quick=quick)
+        if room >= 0:
+            return
+        alive = [job for job in jobs if not (job.killed or job.ended)]
+        if sum(job.used[resource.name] for job in alive) <= resource.size:
+            resource.shared.remove(lambda file: file.owner not in alive)
+            return
+        worst = max(alive, key=lambda job: job.excess(resource.name))
+        self._stop(worst, resource.name)
+        # A stopped job keeps what it has, and one system call of it can go on growing.
+        if room < -KILL_MARGIN:
+            self._kill(worst)
+            resource.free(worst)
+
+    def _find_kernel_kill(self) -> None:
+        """If the guard was too late, the kernel has killed a process. Its job must not go on without it."""
+        before, self._kernel_kills = self._kernel_kills, self._memory.kernel_kills()
+        jobs = self._jobs.running
+        ending = [job for job, call in self._waiting.items() if call.event == "exit"]
+        victims = [job for job in jobs if job.lost_process or job in ending or len(jobs) == 1]
+        if self._kernel_kills > before and victims:
+            victim = max(victims, key=lambda job: job.excess(MEMORY))
+            self._stop(victim, MEMORY)
+            self._kill(victim)
+
+    def _stop(self, job: Job, resource: str) -> None:
+        if not job.stopped_for:
+            job.stopped_for, job.stopped_at = resource, time.monotonic()
+            self._jobs.send(job, signal.SIGSTOP)
+            _say(f"the pilot's {resource} is used up: stopped the job in {job.slot}")
+
+    def _kill(self, job: Job) -> None:
+        if not job.killed:
+            job.killed = True
+            self._jobs.send(job, signal.SIGKILL)
+            _say(f"killed the job in {job.slot}")
+
+    def _clean_up(self, starting: Job | None = None) -> None:
+        """Removes what ended jobs have left in the shared directories."""
+        gone = self._jobs.take_gone()
+        if not (gone or starting):
+            return
+        for job in gone:
+            if job.separate:  # the next job of this slot has the same account
+                subprocess.run(["ipcrm", "--all"], user=job.uid, stderr=subprocess.DEVNULL, check=False)
+        # Jobs of one account may use each other's files, so those stay until the last of them has ended.
+        in_use = {job.uid for job in self._jobs.running if job is not starting}
+        held = [job for job in gone if job.over_since]
+        for schedule in self._schedules:
+            schedule.measure(self._jobs.running, quick=True)
+            schedule.resource.shared.remove(lambda file: file.uid not in in_use or file.owner in held)
+
+    def _answer(self, call: hooks.Call) -> None:
+        self._jobs.refresh()
+        job = hooks.caller(call, self._jobs.running)
+        if job is None or job in self._waiting:
+            call.connection.close()
+            return
+        job.hook, self._waiting[job] = call.pid, call
+        if call.event == "start":
+            self._clean_up(starting=job)
+        for schedule in self._schedules:
+            self._enforce(schedule, quick=True)
+        if call.event == "exit" and job.stopped_for:
+            self._kill(job)  # the hook ends when the job is on hold
+        else:
+            self._end_hook(job)
+
+    def _end_hooks_of_held_jobs(self) -> None:
+        for job in list(self._waiting):
+            if job not in self._jobs.running or self._startd.has_held(job):
+                self._end_hook(job)
+
+    def _end_hook(self, job: Job) -> None:
+        call = self._waiting.pop(job)
+        job.hook, job.ended = 0, call.event != "start"
+        self._startd.tell(self._jobs.running)  # before the slot can have another job
+        call.connection.close()
+
+
+def _settings(*names: str) -> list[str]:
+    return subprocess.run(
+        ["condor_config_val", *names], capture_output=True, text=True, check=True
+    ).stdout.split()
+
+
+def _say(text: str) -> None:
+    print(time.strftime("%FT%T%z"), text, flush=True)
+
+
+if __name__ == "__main__":
+    Guard(Path.cwd(), int(sys.argv[1])).run()
