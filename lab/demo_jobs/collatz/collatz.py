@@ -1,8 +1,7 @@
 #!/usr/bin/env python3
-"""Find the longest Collatz sequence that starts below a limit, with a process for each CPU of the slot."""
+"""Find the longest Collatz sequence that starts below a limit, with a process for each CPU."""
 
 import multiprocessing
-import os
 import sys
 
 
@@ -15,7 +14,7 @@ def steps(number: int) -> int:
 
 
 if __name__ == "__main__":
-    cpus = int(os.environ["OMP_NUM_THREADS"])  # HTCondor sets it
+    limit, cpus = map(int, sys.argv[1:])
     with multiprocessing.Pool(cpus) as pool:
-        counts = pool.map(steps, range(1, int(sys.argv[1])))
+        counts = pool.map(steps, range(1, limit))
     print(f"{counts.index(max(counts)) + 1} takes {max(counts)} steps; found by {cpus} processes")

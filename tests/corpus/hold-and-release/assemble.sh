@@ -1,4 +1,4 @@
 #!/bin/sh
-memory=$(awk '$1 == "Memory" { print $3 }' "$_CONDOR_MACHINE_AD")
-[ "$memory" -ge 1200 ] || exit 2
-echo "assembled with $memory MiB"
+# The argument is the memory that the program may use.
+[ "$1" -ge 1200 ] || exit 2
+echo "assembled with $1 MiB"
