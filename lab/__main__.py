@@ -20,7 +20,7 @@ POOL = Pool(PLAY / "pool", 9618)
 NAMESPACE = Namespace("pilots", PLAY)
 GUEST_TESTS = (
     "tests/lab/test_lab.py::test_kubelet_sets_oom_group_on_a_pilot",
-    "tests/lab/test_pilot_slot.py::test_jobs_over_their_memory_or_disk_are_held",
+    "tests/lab/test_pilot_overruns.py",
 )
 
 
