@@ -9,7 +9,7 @@ import sys
 from contextlib import suppress
 from types import FrameType
 
-from lab import guest, host, images, lifecycle, node, programs
+from lab import guest, host, images, lifecycle, node, programs, release
 from lab.cluster import Namespace
 from lab.host import RUN, LabError
 from lab.pool import Pool
@@ -89,9 +89,10 @@ def image() -> int:
 
 
 def prepare() -> int:
-    """build both images now, so that no test is slowed by a build"""
+    """build all images now, so that no test is slowed by a build"""
     images.PILOT.rootfs()
     images.PROVISIONER.build()
+    release.pilot_on_own_htcondor().build()
     return 0
 
 

@@ -29,10 +29,13 @@ class Image:
     containerfile: Path
     """Its base must come from `ARG BASE`: the lab pulls nothing, and passes a Debian tree."""
     context: Path
+    base: "Image | None" = None
+    """In place of the Debian tree."""
 
     def build(self) -> str:
         """Build the image unless its files are unchanged. The tag is a hash of them."""
         tag = f"localhost/{self.name}:{self._hash()}"
+        base = self.base and self.base.build()
         with lock("images"):
             if not _marker(tag).exists():
                 say(f"building {tag}")
@@ -43,7 +46,7 @@ class Image:
                         "--layers",
                         "--pull=never",
                         *_own_limits(),
-                        f"--build-arg=BASE={_base()}",
+                        f"--build-arg=BASE={base or _base()}",
                         *_pip_mounts(Path(scratch)),
                         f"--file={self.containerfile}",
                         f"--tag={tag}",
@@ -79,7 +82,8 @@ class Image:
     def _hash(self) -> str:
         if not self.containerfile.exists():
             raise LabError(f"cannot build the {self.name} image: {self.containerfile} is missing")
-        digest = hashlib.sha256(repr(recipe.BASE).encode() + self.containerfile.read_bytes())
+        base = self.base._hash() if self.base else repr(recipe.BASE)
+        digest = hashlib.sha256(base.encode() + self.containerfile.read_bytes())
         for file in sources(self.containerfile.read_text(), self.context):
             digest.update(f"{file.relative_to(self.context)} {file.stat().st_mode}".encode())
             digest.update(file.read_bytes())

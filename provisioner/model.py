@@ -320,6 +320,7 @@ class Slot:
     claims: tuple[tuple[float, Shape], ...] = ()  # recent ones: when, and how much
     changed: float = 0  # when a claim last began or ended; 0 if it does not say
     names: tuple[str, ...] = ()  # its own and its host's, in lower case
+    image_version: int = 0  # of the native image; 0 if it does not say
 
 
 @dataclass(frozen=True)

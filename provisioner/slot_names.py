@@ -8,6 +8,7 @@ RESERVED = "PilotReserved"  # true while it takes only jobs of its own shape
 OWN_SHAPE = "PilotOwnShape"  # whether TARGET is such a job
 START_TIME = "PilotStartTime"  # when it was ready for jobs
 JOB_DURATION = "PilotJobDuration"  # the seconds for which TARGET says it will hold a slot, or 0
+IMAGE_VERSION = "PilotImageVersion"  # the native image sets this itself
 RETIRES = "GLIDEIN_ToRetire"
 DIES = "GLIDEIN_ToDie"
 

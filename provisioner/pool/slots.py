@@ -21,7 +21,7 @@ SIZE_AND_CLOCK = frozenset(
 )
 _NAMES = (slot_names.NAME, slot_names.LEGACY_NAME)
 _STATE = [
-    *(*_NAMES, "Machine", slot_names.RETIRES, slot_names.DIES),
+    *(*_NAMES, "Machine", slot_names.IMAGE_VERSION, slot_names.RETIRES, slot_names.DIES),
     *("State", "PartitionableSlot", "NumDynamicSlots", "NumDynamicSlotsTime", "JobStarts", "DaemonStartTime"),
     *("ChildEnteredCurrentState", *_RESOURCES, *(f"child{name}" for name in _RESOURCES)),
 ]
@@ -133,6 +133,7 @@ def _slot(lines: dict[str, str], ad: SlotAd) -> Slot:
         _claims(lines) if running else (),
         ads.number(lines.get("numdynamicslotstime")),
         names.of_pilot(lines),
+        int(ads.number(lines.get(slot_names.IMAGE_VERSION.lower()))),
     )
 
 

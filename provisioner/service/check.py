@@ -1,11 +1,13 @@
 """Tests every connection, credential and right, and gives the remedy for each failure."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from provisioner.backend import Finding
+from provisioner.backend import DEFAULT_FLAVOR, Finding
 from provisioner.config.settings import Settings
+from provisioner.model import FlavorId
 from provisioner.pool import collector
 from provisioner.pool.access import UNREACHABLE, PoolError, read_tokens, tokens_in
 from provisioner.pool.policy import MATCH_LIMIT
@@ -27,12 +29,41 @@ _NEW_PILOT_TOKEN = (
 
 def check_offline(settings: Settings) -> Iterator[Finding]:
     yield Finding("settings")
+    yield from _users(settings)
     if settings.pool.token_file:
         try:
             read_tokens(settings.pool.token_file)
             yield Finding("[pool] token_file")
         except PoolError as error:
             yield Finding("[pool] token_file", str(error), _NEW_READ_TOKEN)
+
+
+def _users(settings: Settings) -> Iterator[Finding]:
+    """Says which of the two modes each flavor has. Neither is a fault."""
+    for name, backend in settings.backends.items():
+        for flavor in (FlavorId(name, each) for each in backend.flavors or [DEFAULT_FLAVOR]):
+            if settings.policy(flavor).pilot.separate_users:
+                mode = "each job has its own account, and cannot get the pool token (separate_users = true)"
+            else:
+                mode = "jobs share one account, and can get the pool token (separate_users = false)"
+            yield Finding(f"flavor {flavor}: {mode}")
+
+
+def _old_images(cycle: Cycle) -> Iterator[Finding]:
+    old = Counter(
+        live.pilot.group.flavor_id
+        for live in cycle.evidence.live.values()
+        if live.slot and not live.slot.image_version and not live.pilot.inherited
+    )
+    for flavor, count in old.items():
+        if cycle.settings.policy(flavor).pilot.profile == "native":
+            yield Finding(
+                f"flavor {flavor}: image",
+                f"{count} of its pilots run an older image. There, jobs have no HOME, PATH or ssh, and a fast"
+                " overrun of memory or disk is not held",
+                "build the image from this version's images/pilot, and set [pilot] image to it",
+                warning=True,
+            )
 
 
 async def check_online(settings: Settings) -> list[Finding]:
@@ -47,7 +78,7 @@ async def check_online(settings: Settings) -> list[Finding]:
     notes = [Finding("service", text, warning=True) for text in warnings(cycle)]
     schedds = _schedd_limits(cycle, {name: each.problem for name, each in provisioner.pool.policies.items()})
     backends = (finding for some in found for finding in some)
-    return [*_pool(cycle), *schedds, *backends, *notes, *_election(settings)]
+    return [*_pool(cycle), *schedds, *backends, *_old_images(cycle), *notes, *_election(settings)]
 
 
 def _pool(cycle: Cycle) -> Iterator[Finding]:

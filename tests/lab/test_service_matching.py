@@ -3,6 +3,7 @@
 import time
 from datetime import UTC, datetime, timedelta
 
+import pytest
 from queues import (
     LEAVING,
     NOWHERE,
@@ -65,10 +66,11 @@ def test_a_trial_settles_an_attribute_that_nobody_declared(pool, namespace, serv
     assert started.count(("2", "demand")) >= 3
 
 
-def test_a_job_that_avoids_its_last_machine_gets_a_second_pilot(pool, namespace, service):
+@pytest.mark.parametrize("last", ["MachineAttrMachine0", 'splitSlotName(LastRemoteHost ?: "@")[1]'])
+def test_a_job_that_avoids_its_last_machine_gets_a_second_pilot(pool, namespace, service, last):
     again = ("on_exit_remove = NumJobStarts >= 2", "job_machine_attrs = Machine")
     history = "job_machine_attrs_history_length = 3"
-    pool.submit(jobs(1, *again, history, "requirements = Machine =!= MachineAttrMachine0", seconds=0))
+    pool.submit(jobs(1, *again, history, f"requirements = Machine =!= {last}", seconds=0))
     service.start()
     [job] = wait_for_history(pool, 1)
     machines = {job[name] for name in job if name.startswith("MachineAttrMachine")} - {None}

@@ -11,7 +11,7 @@ from provisioner.cli.explaining import _print_job
 from provisioner.config.loading import validate
 from provisioner.model import Cause
 from provisioner.pool.schedd import Job
-from provisioner.service.check import check_online
+from provisioner.service.check import check_offline, check_online
 from provisioner.service.explain import NotFound, explain_job
 
 
@@ -64,3 +64,16 @@ def test_explain_says_how_a_jobs_last_pilot_ended(script, capsys, status):
     text = capsys.readouterr().out
     assert "Its last pilot, p10, ended as failed: out of memory: OOMKilled" in text
     assert ("until its lease is over" in text) is (status == 2)
+
+
+def test_check_says_whether_each_flavors_jobs_can_get_the_token(tmp_path):
+    flavors = {"open": {}, "safe": {"pilot": {"separate_users": True}}}
+    document = {
+        "pool": {"collectors": ["127.0.0.1:9"]},
+        "pilot": {"image": "image"},
+        "backends": {"k": {"type": "kubernetes", "flavors": flavors}},
+    }
+    _, shared, separate = check_offline(validate(document, tmp_path / "provisioner.toml"))
+    assert shared.subject.startswith("flavor k/open: jobs share one account, and can get the pool token")
+    assert separate.subject.startswith("flavor k/safe: each job has its own account, and cannot get")
+    assert not (shared.problem or separate.problem)

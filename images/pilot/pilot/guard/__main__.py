@@ -138,7 +138,7 @@ class Guard:
         if not (gone or starting):
             return
         for job in gone:
-            if job.separate:  # the next job of this slot has the same account
+            if job.uid != os.getuid():  # the next job of this slot has the same account
                 subprocess.run(["ipcrm", "--all"], user=job.uid, stderr=subprocess.DEVNULL, check=False)
         # Jobs of one account may use each other's files, so those stay until the last of them has ended.
         in_use = {job.uid for job in self._jobs.running if job is not starting}

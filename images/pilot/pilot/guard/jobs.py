@@ -16,10 +16,8 @@ MEMORY, DISK = "memory", "disk"
 
 
 class Job:
-    def __init__(self, starter: int, slot: str, sandbox: Path) -> None:
-        self.starter, self.slot, self.sandbox = starter, slot, sandbox
-        self.separate = os.getuid() == 0
-        self.uid = pwd.getpwnam(slot).pw_uid if self.separate else os.getuid()
+    def __init__(self, starter: int, slot: str, sandbox: Path, uid: int) -> None:
+        self.starter, self.slot, self.sandbox, self.uid = starter, slot, sandbox, uid
         self.processes: list[Process] = []
         self.lost_process = False  # since the reading before
         self.hook = 0  # the pid of its hook, while that waits for the guard
@@ -75,7 +73,8 @@ class Jobs:
         arguments = processes.read(f"/proc/{pid}/cmdline").split("\0")
         if "-slot-name" not in arguments:
             return None
-        return Job(pid, arguments[arguments.index("-slot-name") + 1], self._execute / f"dir_{pid}")
+        slot = arguments[arguments.index("-slot-name") + 1]
+        return Job(pid, slot, self._execute / f"dir_{pid}", os.getuid() or pwd.getpwnam(slot).pw_uid)
 
     def send(self, job: Job, number: signal.Signals) -> None:
         """Signals every process of a job. They are stopped first, so that none can fork in between."""
