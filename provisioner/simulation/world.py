@@ -194,6 +194,9 @@ class World:
         patience = self.give_up_after + max((job.seconds for job in jobs), default=0)
         while clock.now <= earliest:
             clock.step()
+        if scenario.match_limit:  # they would keep the jobs behind them from being offered, for good
+            for kind in kinds.keys() - runnable.keys():
+                pool.idle.pop(kind, None)
         for kind, count in runnable.items():
             while pool.completed[kind] < count and clock.now < pool.progressed + patience:
                 clock.step()

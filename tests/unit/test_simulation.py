@@ -183,3 +183,9 @@ def test_a_match_limit_paces_claims_and_the_planner_starts_no_pilot_in_vain():
     assert after.p95_wait_s >= 14 * 60  # 20 jobs start in each minute
     assert after.mean_wait_s <= before.mean_wait_s
     assert (after.useless_pilots, before.useless_pilots > 100) == (0, True)
+
+
+def test_jobs_that_never_match_hide_those_behind_them_from_a_match_limit():
+    jobs = [Job(0, 60, replace(SMALL, name="arm", asks=Asks.OTHER_ARCH))] * 20 + [Job(1, 600, SMALL)] * 5
+    found = outcome(Scenario(jobs, lasts=3600, match_limit=20))
+    assert (found.completed_jobs, found.useless_pilots, found.mean_wait_s > 3600) == (5, 0, True)
