@@ -24,7 +24,7 @@ _BOOKKEEPING = frozenset({*OVERWRITTEN, "autoclusterid", "servertime", "mytype",
 # These differ from job to job, and matter only through the size, which back-off looks at anyway.
 _USAGE = frozenset({"diskusage", "imagesize", "memoryusage", "residentsetsize", "transferinputsizemb"})
 _SIZES = _USAGE | {"requestmemory", "requestdisk"}
-NO_LATER = 2**31 - 1  # the last cluster there can be
+_NO_LATER = 2**31 - 1  # the last cluster there can be
 
 _Content = tuple[tuple[str, str], ...]
 
@@ -35,7 +35,7 @@ class Part(NamedTuple):
     job_class: JobClass
     factory: str
     last_cluster: int
-    groups: int = 1  # how many grouped ads it took
+    groups: int = 1  # how many grouped ads it took, or may take
 
 
 _seen: dict[object, tuple[JobClass, frozenset[str]]] = {}
@@ -46,9 +46,9 @@ def first_and_last(lines: dict[str, str]) -> tuple[str, str]:
     return ids[0], ids[-1]
 
 
-def _id(job: str) -> Place:
+def job_id(job: str) -> Place:
     cluster, _, proc = job.partition(".")
-    return int(ads.number(cluster, NO_LATER)), int(ads.number(proc))
+    return int(ads.number(cluster, _NO_LATER)), int(ads.number(proc))
 
 
 class Maker:
@@ -69,14 +69,17 @@ class Maker:
         if ordered:
             apart |= {name: lines.pop(name) for name in map(str.lower, PRIORITIES) if name in lines}
             priority = tuple(-int(ads.number(apart.get(name.lower()))) for name in PRIORITIES)
-            places = (priority + _id(first_job), priority + _id(last_job))
+            places = (priority + job_id(first_job), priority + job_id(last_job))
         user = ads.string(ad, "User") if "user" in lines else ""
         refusal, required = vanilla_start.for_owner(rules.config.start, rules.records.owners.get(user))
         content = tuple(item for item in lines.items() if item[0] not in _BOOKKEEPING) + (own or ())
         job_class, reads = _known(ad, content, required)
         # A time or a priority stays in the ad if something else reads it.
-        if kept := tuple(item for item in apart.items() if item[0] in reads or item[0] in self._needed):
-            job_class, _ = _known(ad, content + kept, required)
+        shown = timing.for_pilots(apart, times, self._now)
+        kept = {name: text for name, text in shown.items() if name in self._needed}
+        kept |= {name: text for name, text in apart.items() if name in reads}
+        if kept:
+            job_class, _ = _known(ad, content + tuple(sorted(kept.items())), required)
         blocked = job_class.blocked
         if own is None:
             blocked = ("not_evaluated", f"job {first_job} left the queue while it was being read")
@@ -98,7 +101,7 @@ class Maker:
             running_limits=limits,
             places=places,
         )
-        return Part(job_class, factory, _id(last_job)[0])
+        return Part(job_class, factory, job_id(last_job)[0])
 
     def _why_not_flocking(self, ad: ads.ClassAd, submitter: str) -> str:
         schedd = self._schedd
@@ -153,7 +156,7 @@ def _sum(parts: list[Part]) -> Part:
     job_class = replace(
         classes[0],
         count=sum(each.count for each in classes),
-        first_job=min((each.first_job for each in classes), key=_id),
+        first_job=min((each.first_job for each in classes), key=job_id),
         timings=tuple(times for each in classes for times in each.timings),
         places=(min(places), max(places)) if places else None,
         waited={wait: sum(each.waited.get(wait, 0) for each in classes) for wait in classes[0].waited},

@@ -3,7 +3,7 @@
 import re
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,12 +16,12 @@ from provisioner.pool import ads, timing, vanilla_start
 from provisioner.pool.access import diagnosed
 from provisioner.pool.classes import (
     FACTORY,
-    NO_LATER,
     OVERWRITTEN,
     PRIORITIES,
     Maker,
     Part,
     first_and_last,
+    job_id,
     merged,
 )
 from provisioner.pool.collector import Schedd
@@ -29,6 +29,7 @@ from provisioner.pool.policy import Policy
 
 MOST_CLASSES = 10_000  # grouped ads in one reply; the other jobs are served once these have started
 SOON = 3600  # in a queue with more, the deferred jobs that can be matched within this time are read apart
+MOST_LATER = 1000  # grouped ads of those that cannot; the others are only counted
 SLOTLESS_UNIVERSES = {7: "scheduler", 9: "grid", 12: "local"}
 
 IDLE = "JobStatus == 1 && " + " && ".join(f"JobUniverse =!= {number}" for number in SLOTLESS_UNIVERSES)
@@ -58,6 +59,7 @@ class Question:
 class Reading:
     queue: Queue
     last_cluster: int  # no job of a later cluster is in the queue
+    in_sections: bool = False  # the next reading had better be made in sections at once
 
 
 def _query(schedd: Schedd, constraint: str, projection: list[str], option: str, limit: int = -1) -> list[Any]:
@@ -72,26 +74,36 @@ def _query(schedd: Schedd, constraint: str, projection: list[str], option: str, 
 
 
 def read_queue(
-    schedd: Schedd, question: Question, policy: Policy, after: int = 0, most: int = MOST_CLASSES
-) -> Reading:
-    """The jobs of the clusters `after` one. Passing over the others costs the schedd very little."""
+    schedd: Schedd,
+    question: Question,
+    policy: Policy,
+    after: int = 0,
+    most: int = MOST_CLASSES,
+    in_sections: bool = False,
+) -> Reading | None:
+    """The jobs of the clusters `after` one. Passing over the others costs the schedd very little.
+
+    None if the queue must be read `in_sections`, which then gets a deadline of its own.
+    """
     reader, began = _Reader(schedd, question, policy), time.monotonic()
     later = f"ClusterId is undefined || ClusterId > {after}" if after else None  # a grouped ad has none
-    parts, rest = reader.read(all_of(later, IDLE, question.job_filter), most)
+    constraint = all_of(later, IDLE, question.job_filter)
+    parts = reader.in_sections(constraint, most) if in_sections else reader.at_once(constraint, most)
+    if parts is None:
+        return None
+    in_sections = in_sections and sum(part.groups for part in parts) >= most
     if any(part.factory for part in parts):
         parts = _with_unmaterialized(parts, schedd)
     queue = Queue(
         schedd.name,
         reader.now,
-        (*(part.job_class for part in parts), *rest),
+        tuple(part.job_class for part in parts),
         headroom=_headroom(schedd),
         took=time.monotonic() - began,
         running_limits=policy.records.limits,
         match_limit=policy.config.match_limit,
     )
-    # Jobs that were only counted may be of any cluster, so none can be told to be new.
-    last = NO_LATER if rest else max((part.last_cluster for part in parts), default=after)
-    return Reading(queue, last)
+    return Reading(queue, max((part.last_cluster for part in parts), default=after), in_sections)
 
 
 class _Reader:
@@ -108,41 +120,40 @@ class _Reader:
             *["FlockTo"] * (schedd.submitters is not None and not config.flock_by_default),
         ]
         self._priorities = PRIORITIES if config.match_limit else ()
+        self._too_many = ("not_evaluated", f"{schedd.name} has more than {MOST_CLASSES} job classes")
 
-    def read(self, constraint: str, most: int) -> tuple[list[Part], list[JobClass]]:
-        """The jobs that were read, and those that could only be counted."""
+    def at_once(self, constraint: str, most: int) -> list[Part] | None:
+        """None if times or priorities split the classes into more than one reply holds."""
         details = (timing.COOL_DOWN, *self._priorities)
         parts = self.parts(constraint, most, details)
-        if (groups := sum(part.groups for part in parts)) < most:
-            return self._with_waits(parts, constraint, details), []
-        full = ("not_evaluated", f"{self._schedd.name} has more than {MOST_CLASSES} job classes")
-        if groups == len(parts):
-            return self._with_waits(parts, constraint, details), self._rest(constraint, parts, full)
-        # Times or priorities have split the classes. Jobs that cannot start soon must not crowd out others.
-        found: list[Part] = []
-        rest: list[JobClass] = []
-        for only, details, blocked in self._sections(full):
-            # A grouped ad may lack the times, and must pass all the same.
-            section = all_of(constraint, f"{_IS_GROUPED} || ({only})")
-            parts = self.parts(section, most, details)
-            found += self._with_waits(parts, section, details)
-            if sum(part.groups for part in parts) >= most:
-                rest += self._rest(section, parts, blocked)
-        return merged(found), rest
+        if sum(part.groups for part in parts) >= most > len(parts):
+            return None
+        return self._completed(parts, constraint, details, most, self._too_many)
 
-    def _sections(self, full: tuple[str, str]) -> Iterator[tuple[str, tuple[str, ...], tuple[str, str]]]:
-        """Each job is in one. With each come more attributes to read, and the reason for jobs left unread."""
-        cooling = f"{timing.COOL_DOWN} >= {self.now:.0f}"
-        others = "true"
-        for test, blocked in (
-            (timing.closed_by(self.now), ("deferral_missed", "their times have passed")),
-            (timing.opens_after(self.now + SOON), ("deferred", "they start in more than an hour")),
-            (cooling, ("cool_down", "they are too many to read their times")),
-            ("DeferralTime isnt undefined", full),
-        ):
-            yield all_of(others, f"({test}) =?= true"), (timing.COOL_DOWN,), blocked
+    def in_sections(self, constraint: str, most: int) -> list[Part]:
+        """Jobs that cannot start soon are read apart, so that they crowd out no others."""
+        few, times = min(most, MOST_LATER), (timing.COOL_DOWN,)
+        sections = (
+            (timing.closed_by(self.now), times, few, ("deferral_missed", "their times have passed")),
+            (timing.opens_after(self.now + SOON), times, few, ("deferred", "they start in over an hour")),
+            (f"{timing.COOL_DOWN} >= {self.now:.0f}", times, few, ("cool_down", "")),
+            ("DeferralTime isnt undefined", times, most, self._too_many),
+            ("true", (), most, self._too_many),
+        )
+        found, others = [], "true"
+        for test, details, limit, blocked in sections:  # each job is in the first whose test it passes
+            # A grouped ad may lack the times, and must pass all the same.
+            section = all_of(constraint, f"({others}) && ({test}) =?= true || {_IS_GROUPED}")
+            found += self._completed(self.parts(section, limit, details), section, details, limit, blocked)
             others = all_of(others, f"({test}) =!= true")
-        yield others, (), full
+        return merged(found)
+
+    def _completed(
+        self, parts: list[Part], constraint: str, details: Sequence[str], limit: int, blocked: tuple[str, str]
+    ) -> list[Part]:
+        """With their waits, and a count of the jobs that the reply had no room for, which are `blocked`."""
+        rest = self._rest(constraint, parts, blocked) if sum(part.groups for part in parts) >= limit else []
+        return self._with_waits(parts, constraint, details) + rest
 
     def parts(self, constraint: str, limit: int, details: Sequence[str]) -> list[Part]:
         projection = list({name.lower(): name for name in (*self._projection, *details)}.values())
@@ -171,13 +182,15 @@ class _Reader:
 
         return [part._replace(job_class=counted(part)) for part in parts]
 
-    def _rest(self, constraint: str, read: list[Part], blocked: tuple[str, str]) -> list[JobClass]:
+    def _rest(self, constraint: str, read: list[Part], blocked: tuple[str, str]) -> list[Part]:
         filtered = (name for _, name in references(self._question.job_filter or ""))
         names = ["JobStatus", "JobUniverse", *filtered]
-        totals = _query(self._schedd, constraint, names, "GroupBy", MOST_CLASSES)
-        jobs = sum(int(ads.number(ads.lines(ad).get("jobcount"))) for ad in totals)
-        jobs -= sum(part.job_class.count for part in read)
-        return [JobClass("", jobs, self._schedd.name, blocked=blocked)] if jobs > 0 else []
+        totals = [ads.lines(ad) for ad in _query(self._schedd, constraint, names, "GroupBy", MOST_CLASSES)]
+        jobs = sum(int(ads.number(lines.get("jobcount"))) for lines in totals)
+        if (jobs := jobs - sum(part.job_class.count for part in read)) <= 0:
+            return []
+        last_cluster = max((job_id(first_and_last(lines)[1])[0] for lines in totals), default=0)
+        return [Part(JobClass("", jobs, self._schedd.name, blocked=blocked), "", last_cluster, groups=jobs)]
 
 
 def _overwritten(

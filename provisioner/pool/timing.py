@@ -21,6 +21,8 @@ _CLAUSE = (
     "((time() + ScheddInterval) >= (DeferralTime - DeferralPrepTime))"
     " && (time() < (DeferralTime + DeferralWindow))"
 )
+_FAR_AHEAD = str(2**40)
+_SHORT_WAIT = 3600
 _ARITHMETIC = re.compile(r"[\w\s.+*/()-]{1,200}", re.ASCII)
 _CALL = re.compile(r"\w\s*\(")
 
@@ -49,9 +51,23 @@ def split(lines: dict[str, str], jobs: int, now: float) -> tuple[Timing | None, 
         return timing, taken  # such as `time() + 60`: the clause is then evaluated like any other
     read = {name.lower() for each in _TIMES for _, name in ads.references(lines.get(each, ""))}
     taken |= {name: lines.pop(name) for name in (*_TIMES, *read) if name in lines}
+    for name, seconds in zip(_TIMES, (start, prep, window, interval), strict=True):
+        if name in taken:
+            taken[name] = f"{seconds:.0f}"
     lines["requirements"] = lines["requirements"].replace(_CLAUSE, "true")
     cool_down = timing.cool_down if timing else 0
     return Timing(jobs, start - prep - interval, start + window, start, prep, cool_down), taken
+
+
+def for_pilots(taken: Mapping[str, str], times: Timing | None, now: float) -> dict[str, str]:
+    """What a pilot's expressions are shown of the attributes that were taken out.
+
+    A pilot adds a job's wait for its DeferralTime to its run time. One time far ahead gives every job of
+    a class the longest wait that it can have. A job keeps its own only if that would be much too long.
+    """
+    if not times or times.start is None or (times.opens <= now and times.start - times.opens > _SHORT_WAIT):
+        return dict(taken)
+    return {**taken, "deferraltime": _FAR_AHEAD}
 
 
 def _seconds(text: str | None, lines: Mapping[str, str]) -> float | None:

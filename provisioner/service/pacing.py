@@ -8,7 +8,6 @@ import time
 from dataclasses import replace
 
 from provisioner.model import JobClass, Queue
-from provisioner.pool.classes import NO_LATER
 from provisioner.pool.schedd import MOST_CLASSES, Reading
 
 SCHEDD_SHARE = 0.05  # of a schedd's time, which our queries may take
@@ -25,6 +24,10 @@ class Pace:
         self._spent = 0.0  # on arrivals, since the last of those
         self._arrivals_due = 0.0
 
+    @property
+    def in_sections(self) -> bool:
+        return self._whole.in_sections
+
     def is_resting(self) -> bool:
         """One stall does not make a schedd slow."""
         if len(self._took) < 2 or min(self._took) <= QUICK_QUERY:
@@ -36,7 +39,7 @@ class Pace:
     def arrivals(self) -> tuple[int, int] | None:
         """If a look for new jobs is due: the cluster that they come after, and how many classes may."""
         room = MOST_CLASSES - len(self._whole.queue.classes)
-        due = room > 0 and self._whole.last_cluster < NO_LATER and time.monotonic() >= self._arrivals_due
+        due = room > 0 and time.monotonic() >= self._arrivals_due
         return (self._whole.last_cluster, room) if due else None
 
     def take_whole(self, reading: Reading) -> Queue:
@@ -50,9 +53,9 @@ class Pace:
         self._spent += new.took
         self._arrivals_due = time.monotonic() + new.took / ARRIVALS_SHARE
         classes = list(whole.classes)
-        places = {(each.key, each.ad): place for place, each in enumerate(classes)}
+        places = {(each.key, each.ad, each.blocked): place for place, each in enumerate(classes)}
         for each in new.classes:
-            if (place := places.get((each.key, each.ad))) is None:
+            if (place := places.get((each.key, each.ad, each.blocked))) is None:
                 classes.append(replace(each, read_at=new.read_at))
             else:
                 classes[place] = _sum(classes[place], each)

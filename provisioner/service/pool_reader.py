@@ -14,7 +14,7 @@ from provisioner.planning.states import COLLECTOR_REFILL
 from provisioner.pool import collector, schedd, slots
 from provisioner.pool.access import Access
 from provisioner.pool.collector import Listing, Schedd
-from provisioner.pool.schedd import Job, Question
+from provisioner.pool.schedd import MOST_CLASSES, Job, Question, Reading
 from provisioner.pool.workers import Workers
 from provisioner.service.pacing import Pace
 from provisioner.service.policies import PolicyReader
@@ -107,17 +107,19 @@ class PoolReader:
 
     async def _read_queue(self, location: Schedd, failing: bool) -> Queue:
         async with self._failing_lanes if failing else contextlib.nullcontext(), self._lanes:
-            policy = self.policies[location.name]
-            await policy.refresh(self.workers, self.settings.timeout, location)
-            arguments = (location, self.question, policy.latest)
-            found = await self.workers.call(self.settings.timeout, schedd.read_queue, *arguments)
+            await self.policies[location.name].refresh(self.workers, self.settings.timeout, location)
+            found = await self._read_jobs(location, 0, MOST_CLASSES, self._paces[location.name].in_sections)
         return self._paces[location.name].take_whole(found)
 
     async def _read_arrivals(self, location: Schedd, after: int, most: int) -> Queue:
         async with self._lanes:
-            arguments = (location, self.question, self.policies[location.name].latest, after, most)
-            found = await self.workers.call(self.settings.timeout, schedd.read_queue, *arguments)
+            found = await self._read_jobs(location, after, most, False)
         return self._paces[location.name].take_arrivals(found)
+
+    async def _read_jobs(self, location: Schedd, after: int, most: int, in_sections: bool) -> Reading:
+        arguments = (location, self.question, self.policies[location.name].latest, after, most, in_sections)
+        found = await self.workers.call(self.settings.timeout, schedd.read_queue, *arguments)
+        return found or await self._read_jobs(location, after, most, True)
 
     def _listings(self) -> list[Listing]:
         return [source.value for source in self._collectors if source.ok and source.value]

@@ -83,19 +83,25 @@ def test_more_times_than_one_reply_holds_crowd_out_no_other_job(pool, service):
     pool.submit(jobs(2, f"deferral_time = {now + 500}", "request_cpus = 2"), user="bob")
     pool.submit(jobs(3), user="bob")
 
-    async def read(most):
+    async def read(*options):
         reader = PoolReader(load(service.configure({}).settings_file).pool, "default")
         try:
             reader.workers.refresh_token()
             arguments = (pool.address, [pool.address], Request("default"), {})
             [schedd] = (await reader.workers.call(60, read_pool, *arguments)).schedds
-            found = await reader.workers.call(60, read_queue, schedd, Question(), Policy(), 0, most)
+            found = await reader.workers.call(60, read_queue, schedd, Question(), Policy(), 0, *options)
         finally:
             await reader.close()
-        return sorted((each.count, (each.blocked or [""])[0]) for each in found.queue.classes)
+        if not found:
+            return None
+        assert found.last_cluster == 4
+        return sorted((c.count, (c.blocked or [""])[0]) for c in found.queue.classes), found.in_sections
 
-    assert asyncio.run(read(100)) == [(2, ""), (3, ""), (55, "")]
-    assert asyncio.run(read(20)) == [(2, ""), (3, ""), (5, "deferral_missed"), (10, "deferred"), (40, "")]
+    whole = [(2, ""), (3, ""), (55, "")]
+    assert asyncio.run(read(100)) == asyncio.run(read(100, True)) == (whole, False)
+    in_sections = [(2, ""), (3, ""), (5, "deferral_missed"), (10, "deferred"), (40, "")]
+    assert asyncio.run(read(20)) is None
+    assert asyncio.run(read(20, True)) == (in_sections, True)
 
 
 def test_start_vanilla_universe_is_a_requirement_of_every_job(pool, service):

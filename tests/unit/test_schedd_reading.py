@@ -2,18 +2,23 @@
 
 import asyncio
 import math
+import time
 from types import SimpleNamespace
 
 import classad2
 import pytest
 
 from provisioner.model import RunningLimit, Timing
+from provisioner.pilot import slot_template
 from provisioner.pool import ads, policy, vanilla_start
 from provisioner.pool.access import PoolError
 from provisioner.pool.classes import Maker, merged
 from provisioner.pool.collector import Schedd
+from provisioner.pool.fitting import Offer, fit_all
 from provisioner.pool.policy import Config, Policy, Records
 from provisioner.service import policies
+from provisioner.simulation.ours import flavors_of
+from provisioner.simulation.runs import default_settings
 
 SCHEDD = Schedd("ap", "", "[]", None, (25, 14, 1))
 DEFERRED = (
@@ -24,8 +29,8 @@ DEFERRED = (
 )
 
 
-def classes(*texts, rules=None, needed=(), ordered=False):
-    maker = Maker(SCHEDD, rules or Policy(), needed, 1000)
+def classes(*texts, rules=None, needed=(), ordered=False, now=1000):
+    maker = Maker(SCHEDD, rules or Policy(), needed, now)
     found = [
         classad2.ClassAd(f'[JobCount = 2; JobIds = "{number}.0 {number}.1"; {text}]')
         for number, text in enumerate(texts, 9)
@@ -56,10 +61,22 @@ def test_a_time_that_is_no_fixed_number_is_left_to_the_requirements(time):
     assert "time() + ScheddInterval" in found.ad
 
 
-def test_a_time_stays_in_the_ad_if_the_job_or_a_pilot_reads_it():
-    texts = [f"{DEFERRED}; DeferralTime = {time}" for time in (5000, 6000)]
-    assert len(classes(*texts, needed=["DeferralTime"])) == 2
-    assert len(classes(*(f"{text}; RequestMemory = DeferralTime" for text in texts))) == 2
+def test_a_time_stays_in_the_ad_if_the_job_reads_it():
+    texts = [f"{DEFERRED}; DeferralTime = {time}; RequestMemory = DeferralTime" for time in (5000, 6000)]
+    assert len(classes(*texts)) == 2
+
+
+@pytest.mark.parametrize(("prep", "durations"), [(60, [360]), (200_000, [200_300, 600])])
+def test_jobs_stay_one_class_although_pilots_count_their_wait(prep, durations):
+    settings, now = default_settings(), int(time.time())
+    flavor = flavors_of(settings)[0]
+    template = slot_template(settings, flavor)
+    needed = {name for text in template.attributes.values() for _, name in ads.references(text)}
+    job = f"{DEFERRED}; DeferralPrepTime = {prep}; RequestMemory = 1; RequestDisk = 1"
+    texts = (f"{job}; DeferralTime = {now + start}" for start in (10**6, 10**7, 600))
+    jobs = [(each.ad, [flavor.id]) for each in classes(*texts, needed=needed, now=now)]
+    fits = fit_all(jobs, [Offer(flavor, template)])
+    assert [fit[flavor.id].duration for fit in fits] == pytest.approx(durations, abs=120)
 
 
 def test_only_a_cool_down_that_is_not_over_counts():
