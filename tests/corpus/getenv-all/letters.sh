@@ -1,0 +1,3 @@
+#!/bin/bash
+echo "$USER $LANG"
+printf 'µm' | wc --chars

@@ -1,0 +1,2 @@
+#!/bin/bash
+sed 's/.*/\U&/' words.txt >résultat.txt
