@@ -113,25 +113,37 @@ def test_a_pilot_that_falls_empty_is_reserved_again(pilots, pool):
     assert pilots.completed(pool.submit(job("true")))["JobStartDate"] >= own["CompletionDate"] + 20
 
 
-def test_container_jobs(pilots, pool, namespace, sandbox):
+@pytest.mark.parametrize("separate_users", [False, True])
+def test_container_jobs(pilots, pool, namespace, sandbox, separate_users):
     namespace.enforce("privileged")
-    pilots.launch("denied", pilot={"containers": "auto"}, change=lambda _: {"containers": False})
-    pilots.launch("nested", pilot={"containers": "required"})
+    mode = {"separate_users": separate_users}
+    pilots.launch("denied", pilot={"containers": "auto", **mode}, change=lambda _: {"containers": False})
+    pilots.launch("nested", Shape(4, 1024, 256), pilot={"containers": "required", **mode})
     assert pilots.slot("denied")["HasContainer"] is False
     assert pilots.disagreements("nested") == {}
 
     root = sandbox.folder / "root"
-    for folder in ("bin", "proc", "dev", "etc"):
+    for folder in ("bin", "proc", "dev", "etc", ".singularity.d/env"):
         (root / folder).mkdir(parents=True)
     shutil.copy(recipe.NODE.path() / "usr/bin/busybox", root / "bin/sh")
     (root / "only-in-the-container").touch()
+    (root / ".singularity.d/env/10-docker2singularity.sh").write_text("export PATH=/own:/bin")
     sif = pool.schedd.home() / "tiny.sif"
     tools = recipe.APPTAINER.path() / "bin"
     run(tools / "apptainer", "build", sif, root, env={"PATH": str(tools)})
-    inside = "[ -e /only-in-the-container ] && ! [ -e /etc/pilot/token ] && echo $PWD >where"
+    inside = "[ -e /only-in-the-container ] && ! [ -e /etc/pilot/token ] && echo $PWD ${PATH%%:*} >where"
     modern = pool.submit(job(inside, container_image=sif.name))
     older = pool.submit(job(inside, transfer_input_files=sif.name, **{"+SingularityImage": '"./tiny.sif"'}))
+    greedy = pool.submit(job("cat /dev/zero >/dev/shm/big", container_image=sif.name))
+    fetches = pool.submit(job("true", container_image=sif.name, transfer_output_files="/etc/pilot/token"))
 
     for cluster in (modern, older):
         assert "nested" in pilots.completed(cluster)["LastRemoteHost"]
-    assert (pool.schedd.home() / "where").read_text() == "/srv\n"
+    assert (pool.schedd.home() / "where").read_text() == "/srv /own\n"
+    wait_for(lambda: pool.jobs(f"ClusterId == {greedy} && HoldReasonSubCode == 102"), "a hold for memory")
+    # As docs/pilot.md says, the container does not keep the token from a job. Only separate users do.
+    if separate_users:
+        wait_for(lambda: pool.jobs(f"ClusterId == {fetches} && HoldReasonCode == 12"), "a failed transfer")
+    else:
+        pilots.completed(fetches)
+    assert (pool.schedd.home() / "token").exists() != separate_users

@@ -92,15 +92,16 @@ find_cvmfs() {
 }
 
 test_containers() {
-    local works=true name reason
+    local works=true name reason not_root=()
     [[ ${PILOT_CONTAINERS:-off} == off ]] && return
     configure "SINGULARITY = $here/apptainer"
     # The starter's own test: it runs a directory and a SIF file as it would run a job's.
     within 120 condor_starter -classad >"$logs/ContainerLog" 2>&1
     if [[ $(grep -cE '^Has(SIF|SandboxImage) = True' "$logs/ContainerLog") != 2 ]]; then
         works=false
-        reason=$(timeout 20 "$here/apptainer" -s exec --contain "$(condor_config_val LIBEXEC)/exit_37.sif" /exit_37 2>&1 |
-            sed 's/\x1b\[[0-9;]*m//g')
+        ((EUID)) || not_root=(setpriv --reuid=10000 --regid=10000 --clear-groups)
+        reason=$(timeout 20 "${not_root[@]}" "$here/apptainer" -s exec --contain \
+            "$(condor_config_val LIBEXEC)/exit_37.sif" /exit_37 2>&1 | sed 's/\x1b\[[0-9;]*m//g')
         reason="Apptainer does not work here; it needs user namespaces, and no seccomp or AppArmor profile: $reason"
         [[ $PILOT_CONTAINERS == required ]] && end failed "$reason"
         say "$reason"
