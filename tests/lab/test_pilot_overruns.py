@@ -47,12 +47,14 @@ def documented(language, word):
 
 
 def test_jobs_over_their_request_are_held_although_the_pilot_has_room(pilots, pool):
-    pilots.launch("roomy", Shape(8, 4096, 4096))
+    pilots.launch("roomy", Shape(9, 4608, 4608))
+    nameless = "import os, time; os.posix_fallocate(os.memfd_create(str()), 0, 200 * 2**20)"
     over = {
         pool.submit(job(allocate(300, 1000))): MEMORY,
         pool.submit(job("exec 3>/dev/shm/big; head -c 200M /dev/zero >&3; sleep 1000")): MEMORY,
         pool.submit(job("head -c 50M /dev/zero >big; sleep 1000")): DISK,
         pool.submit(job("exec 3>/var/tmp/big; head -c 50M /dev/zero >&3; sleep 1000")): DISK,
+        pool.submit(job(python(f"{nameless}; time.sleep(1000)"))): MEMORY,
         # It outlives its parent, and so is no longer below the starter.
         pool.submit(job(f"(setsid {allocate(300, 1000)} &); sleep 1000")): MEMORY,
     }

@@ -146,4 +146,5 @@ def test_container_jobs(pilots, pool, namespace, sandbox, separate_users):
         wait_for(lambda: pool.jobs(f"ClusterId == {fetches} && HoldReasonCode == 12"), "a failed transfer")
     else:
         pilots.completed(fetches)
-    assert (pool.schedd.home() / "token").exists() != separate_users
+    fetched = (pool.schedd.home() / "token").read_text()
+    assert fetched == ("" if separate_users else pool.pilot_token_file.read_text())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -56,6 +57,16 @@ def open_files(process: Process) -> list[os.stat_result]:
             with suppress(OSError):
                 found.append(entry.stat())
     return [file for file in found if stat.S_ISREG(file.st_mode)]
+
+
+def own_shared_memory(process: Process, known: set[int]) -> dict[int, int]:
+    """The device and the bytes in use, if it sees another /dev/shm than the pilot, as in a container."""
+    path = Path(f"/proc/{process.pid}/root/dev/shm")
+    with acting_as(process.uid), suppress(OSError):
+        device = path.stat().st_dev
+        if device not in known and " /dev/shm tmpfs " in read(f"/proc/{process.pid}/mounts"):
+            return {device: shutil.disk_usage(path).used}
+    return {}
 
 
 def bytes_written(pid: int) -> int:

@@ -57,7 +57,10 @@ class Memory(Resource):
     def __init__(self, size: int, directories: Sequence[Path]) -> None:
         super().__init__(size, [path for path in directories if path == SHARED_MEMORY], lambda: None)
         self._cgroup = _memory_cgroup()
-        self._device = SHARED_MEMORY.stat().st_dev if SHARED_MEMORY.exists() else None
+        with os.fdopen(os.memfd_create("device")) as nameless:
+            self._devices = {os.fstat(nameless.fileno()).st_dev}
+        if SHARED_MEMORY.exists():
+            self._devices.add(SHARED_MEMORY.stat().st_dev)
 
     def level(self) -> int:
         counters = processes.numbers(self._cgroup / "memory.stat")
@@ -70,13 +73,20 @@ class Memory(Resource):
         return sum(each.get("oom_kill", 0) for each in counters)
 
     def _is_on(self, device: int) -> bool:
-        return device == self._device
+        return device in self._devices
+
+    def _in_own_mounts(self, job: Job) -> int:
+        mounts: dict[int, int] = {}
+        for process in job.processes:
+            mounts |= processes.own_shared_memory(process, self._devices | mounts.keys())
+        return sum(mounts.values())
 
     def _used(self, in_files: dict[Job, int], *, quick: bool) -> dict[Job, int]:
         def total(job: Job, members: Sequence[processes.Process]) -> int:
             # Shared memory that is mapped is mostly that of the job's files in /dev/shm.
             return sum(p.private for p in members) + max(sum(p.shared for p in members), in_files[job])
 
+        in_files = {job: size + self._in_own_mounts(job) for job, size in in_files.items()}
         at_most = {job: total(job, job.processes) for job in in_files}
         full = sum(at_most.values()) > self.size
         return {
