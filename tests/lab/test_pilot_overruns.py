@@ -109,9 +109,27 @@ def test_a_job_that_would_end_the_pilot_is_held_and_its_neighbour_goes_on(
     wait_for(lambda: not namespace.kubectl(*left), "the last job's files to be removed")
 
 
+def test_a_job_that_forks_all_the_time_is_not_taken_for_larger_than_it_is(pilots, pool):
+    (pool.schedd.home() / "forks.py").write_text(
+        "import multiprocessing, subprocess, time\n"
+        "data = bytes([1]) * 400 * 2**20\n"
+        "for _ in range(150):\n"
+        "    with multiprocessing.get_context('fork').Pool(2) as workers:\n"
+        "        workers.map(time.sleep, [0.05, 0.05])\n"
+        "    subprocess.run('true')\n"
+    )
+    pilots.launch("tight", Shape(1, 448, 256))
+    cluster = pool.submit(job("python forks.py", transfer_input_files="forks.py", request_memory=448))
+    wait_for(lambda: pool.history() or pool.jobs("JobStatus == 5"), "the job to end")
+    assert not pool.jobs("JobStatus == 5")
+    pilots.completed(cluster)
+
+
 def test_an_overrun_that_the_guard_misses_is_reported_as_what_it_is(pilots, pool, namespace):
-    pilots.launch("late", Shape(1, 256, 256))
-    cluster = pool.submit(job("touch /tmp/up; until [ -e /pilot/go ]; do sleep 1; done; exec tail /dev/zero"))
+    pilots.launch("late", Shape(2, 256, 256))
+    pilots.running(neighbour := pool.submit(job("until [ -e /pilot/end ]; do sleep 0.5; done")))
+    grows = "touch /tmp/up; until [ -e /pilot/go ]; do sleep 1; done; exec tail /dev/zero"
+    cluster = pool.submit(job(grows, **{"+HookKeyword": '"OTHER"'}))
 
     def shell(command, **options):
         return namespace.kubectl("exec", "late", "--", "sh", "-c", command, **options)
@@ -123,10 +141,11 @@ def test_an_overrun_that_the_guard_misses_is_reported_as_what_it_is(pilots, pool
         ending = pilots.observed_ending("late")
         assert (ending.cause, ending.overrun) == (Cause.FAILED, "memory")
     else:
-        wait_for(lambda: shell("pgrep -f 'job-hook exi[t]'"), "the kernel to kill the job")
+        wait_for(lambda: shell("pgrep -f 'job-hook kille[d]'"), "the kernel to kill the job")
         shell("pkill -CONT -f ' -m guar[d]'")
         assert "the kernel killed the job" in held(pool, cluster, MEMORY)["HoldReason"]
-        pilots.completed(pool.submit(job("true")))
+        shell("touch /pilot/end")
+        assert pilots.completed(neighbour)["NumJobStarts"] == 1
 
 
 def test_a_pod_that_is_evicted_for_its_own_disk_use_has_failed(pilots, pool, namespace):

@@ -35,7 +35,7 @@ def shells(tmp_path):
 def scanned(shared, shells):
     """The whole MiB of each job."""
     jobs = [shell.job for shell in shells]
-    shared.scan(jobs, {job: processes.open_files(job.processes[0]) for job in jobs})
+    shared.scan(jobs)
     return [shared.size(job) // MIB for job in jobs]
 
 
@@ -51,7 +51,7 @@ def scanned(shared, shells):
     ],
 )
 def test_a_file_belongs_to_the_only_job_that_can_have_written_it(tmp_path, shells, first, second, expected):
-    shared = files.SharedFiles([tmp_path], lambda: None)
+    shared = files.SharedFiles([tmp_path], "wchar", lambda: None)
     scanned(shared, shells)
     shells[0].run(first)
     shells[1].run(second)
@@ -60,9 +60,41 @@ def test_a_file_belongs_to_the_only_job_that_can_have_written_it(tmp_path, shell
 
 
 def test_a_file_of_an_ended_job_passes_to_the_job_that_writes_to_it(tmp_path, shells):
-    shared = files.SharedFiles([tmp_path], lambda: None)
+    shared = files.SharedFiles([tmp_path], "wchar", lambda: None)
     shells[0].run("head -c 2M /dev/zero >left; head -c 2M /dev/zero >reused")
     assert scanned(shared, shells[:1]) == [4]
     shells[1].run("head -c 3M /dev/zero >reused")
     assert scanned(shared, shells[1:]) == [3]
     assert shared.total() // MIB == 5
+
+
+def test_a_wrong_guess_is_corrected_when_the_file_grows_and_a_rename_changes_nothing(tmp_path, shells):
+    shared = files.SharedFiles([tmp_path], "wchar", lambda: None)
+    scanned(shared, shells)
+    shells[0].run("fallocate -l 1M part")
+    shells[1].run("head -c 2M /dev/zero >/dev/null")
+    assert scanned(shared, shells) == [0, 1]
+    shells[0].run("head -c 7M /dev/zero >>part")
+    assert scanned(shared, shells) == [8, 0]
+    shells[0].run("mv part whole")
+    shells[1].run("head -c 9M /dev/zero >/dev/null")
+    assert scanned(shared, shells) == [8, 0]
+
+
+@pytest.mark.parametrize(
+    ("allowed", "removed"),
+    [(8, set()), (6, {"left"}), (3, {"left", "large"}), (0, {"left", "large", "small"})],
+)
+def test_only_as_much_is_removed_as_is_needed(tmp_path, shells, allowed, removed):
+    shared = files.SharedFiles([tmp_path], "wchar", lambda: None)
+    ended, running = shells
+    scanned(shared, shells)
+    ended.run("head -c 2M /dev/zero >left")
+    scanned(shared, shells)
+    running.run("head -c 8M /dev/zero >own")
+    scanned(shared, shells)
+    running.run("fallocate -l 4M large; fallocate -l 1M small; touch lock; mkdir folder")
+    scanned(shared, shells)
+    before = set(tmp_path.iterdir())
+    shared.make_room(allowed * MIB, keep=[running.job])
+    assert {path.name for path in before - set(tmp_path.iterdir())} == removed

@@ -11,46 +11,13 @@ from pathlib import Path
 
 from guard import hooks
 from guard.jobs import MEMORY, Job, Jobs
-from guard.resources import Disk, Memory, Resource
+from guard.resources import MIB, Disk, Memory
+from guard.schedule import LONGEST_SLEEP, Schedule
 from guard.startd import Startd
 
-MIB = 2**20
-MEASURE_EVERY = 2  # seconds
-FASTEST_GROWTH = 2048 * MIB  # in a second, on one core
-SHORTEST_SLEEP, LONGEST_SLEEP = 0.02, 1
-SMALLEST_STEP = 32 * MIB  # on a full pilot, the growth that causes a new measurement
-KILL_MARGIN = 192 * MIB  # well within the default headroom of 512 MiB
+KILL_MARGIN = 128 * MIB  # well within the default headroom of 512 MiB
+SMALL_FILES = 32 * MIB  # this much of files that belong to no running job may stay in the headroom
 LONGEST_STOP = 30  # seconds; a policy that never holds the job must not leave it stopped for ever
-
-
-class Schedule:
-    """Jobs are measured every few seconds, and as soon as they may have used up the pilot's free room."""
-
-    def __init__(self, resource: Resource, cpus: int) -> None:
-        self.resource = resource
-        self._rate = FASTEST_GROWTH * cpus
-        self._full_at = 0  # as a level
-        self._measure_at = self.check_at = 0.0
-
-    def is_due(self) -> bool:
-        now = time.monotonic()
-        if now < self.check_at:
-            return False
-        room = self._full_at - self.resource.level()
-        self.check_at = now + min(max(room / self._rate, SHORTEST_SLEEP), LONGEST_SLEEP)
-        return room <= 0 or now >= self._measure_at
-
-    def measure(self, jobs: list[Job], *, quick: bool) -> int:
-        """Returns the bytes that are left of the pilot's size. Below 0, jobs are using its headroom."""
-        began, level = time.monotonic(), self.resource.level()
-        room = self.resource.size - self.resource.measure(jobs, quick=quick)
-        if not quick:
-            took = time.monotonic() - began
-            self._full_at = level + max(room, SMALLEST_STEP)
-            self._measure_at = began + max(MEASURE_EVERY, 20 * took)
-            # Other pods raise the disk's level too, and a sandbox may have millions of files.
-            self.check_at = 0 if self.resource.name == MEMORY else began + 2 * took
-        return room
 
 
 class Guard:
@@ -61,6 +28,7 @@ class Guard:
         self._startd = Startd(directory)
         self._memory = Memory(memory_mib * MIB, shared)
         self._kernel_kills = self._memory.kernel_kills()
+        self._kernel_killed_at = float("-inf")
         self._memory_schedule = Schedule(self._memory, cpus)
         # Memory is checked between two files, since it cannot wait for a long walk through a sandbox.
         disk = Disk(disk_kib * 1024, shared, directory / "execute", self._check_memory)
@@ -82,8 +50,11 @@ class Guard:
             self._end_hooks_of_held_jobs()
             self._startd.tell(self._jobs.running)
             sleep = max(0, min(schedule.check_at for schedule in self._schedules) - time.monotonic())
-            busy = self._waiting or self._startd.is_asking()
-            if call := self._hooks.next_call(min(sleep, 0.1) if busy else sleep):
+            if not self._jobs.running:
+                sleep = LONGEST_SLEEP  # a new job's hook ends it
+            elif self._waiting or self._startd.is_asking():
+                sleep = min(sleep, 0.1)
+            if call := self._hooks.next_call(sleep):
                 self._answer(call)
 
     def _check_memory(self) -> None:
@@ -95,27 +66,42 @@ class Guard:
         """When jobs together use more than the pilot has, stops the one that is furthest over its slot."""
         resource, jobs = schedule.resource, self._jobs.running
         self._find_kernel_kill()
-        room = schedule.measure(jobs, quick=quick)
-        if room >= 0:
+        if schedule.measure(jobs, quick=quick) >= 0:
             return
         alive = [job for job in jobs if not (job.killed or job.ended)]
-        if sum(job.used[resource.name] for job in alive) <= resource.size:
-            resource.shared.remove(lambda file: file.owner not in alive)
+
+        def overrun() -> int:
+            return sum(job.used[resource.name] for job in alive) - resource.size
+
+        resource.shared.make_room(max(0, -overrun()) + SMALL_FILES, keep=alive)
+        if overrun() <= 0:
             return
         worst = max(alive, key=lambda job: job.excess(resource.name))
+        if resource is self._memory and len(worst.processes) > 1 and not worst.stopped_for:
+            # Shared pages can count twice while processes come and go. In a stopped job they cannot.
+            self._jobs.send(worst, signal.SIGSTOP)
+            schedule.measure(jobs, quick=quick)
+            if overrun() <= 0 or worst.excess(MEMORY) <= 0:
+                self._jobs.send(worst, signal.SIGCONT)
+                return
         self._stop(worst, resource.name)
         # A stopped job keeps what it has, and one system call of it can go on growing.
-        if room < -KILL_MARGIN:
+        if overrun() > KILL_MARGIN:
             self._kill(worst)
             resource.free(worst)
 
     def _find_kernel_kill(self) -> None:
         """If the guard was too late, the kernel has killed a process. Its job must not go on without it."""
         before, self._kernel_kills = self._kernel_kills, self._memory.kernel_kills()
-        jobs = self._jobs.running
-        ending = [job for job, call in self._waiting.items() if call.event == "exit"]
-        victims = [job for job in jobs if job.lost_process or job in ending or len(jobs) == 1]
-        if self._kernel_kills > before and victims:
+        events = {job: call.event for job, call in self._waiting.items()}
+        jobs = [job for job in self._jobs.running if events.get(job) != "start"]
+        victims = []
+        if self._kernel_kills > before:
+            self._kernel_killed_at = time.monotonic()
+            victims = [job for job in jobs if job.excess(MEMORY) > 0 or len(jobs) == 1]
+        if time.monotonic() < self._kernel_killed_at + LONGEST_STOP:
+            victims = [job for job in jobs if events.get(job) == "killed" and not job.killed] or victims
+        if victims:
             victim = max(victims, key=lambda job: job.excess(MEMORY))
             self._stop(victim, MEMORY)
             self._kill(victim)
@@ -141,10 +127,12 @@ class Guard:
             if job.uid != os.getuid():  # the next job of this slot has the same account
                 subprocess.run(["ipcrm", "--all"], user=job.uid, stderr=subprocess.DEVNULL, check=False)
         # Jobs of one account may use each other's files, so those stay until the last of them has ended.
-        in_use = {job.uid for job in self._jobs.running if job is not starting}
+        # Root's files are no job's.
+        others = [job for job in self._jobs.running if job is not starting]
+        in_use = {job.uid for job in others} | {0}
         held = [job for job in gone if job.over_since]
         for schedule in self._schedules:
-            schedule.measure(self._jobs.running, quick=True)
+            schedule.measure(others, quick=True)
             schedule.resource.shared.remove(lambda file: file.uid not in in_use or file.owner in held)
 
     def _answer(self, call: hooks.Call) -> None:
@@ -158,7 +146,7 @@ class Guard:
             self._clean_up(starting=job)
         for schedule in self._schedules:
             self._enforce(schedule, quick=True)
-        if call.event == "exit" and job.stopped_for:
+        if call.event in ("exit", "killed") and job.stopped_for:
             self._kill(job)  # the hook ends when the job is on hold
         else:
             self._end_hook(job)

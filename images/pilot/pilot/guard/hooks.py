@@ -19,7 +19,7 @@ from guard.jobs import Job
 class Call(NamedTuple):
     connection: socket.socket
     pid: int
-    event: str  # "start", or how the job ended: "exit", "hold", "evict" or "remove"
+    event: str  # "start", or how the job ended: "exit", "killed" (by SIGKILL), "hold", "evict" or "remove"
 
 
 class Hooks:

@@ -19,7 +19,6 @@ class Job:
     def __init__(self, starter: int, slot: str, sandbox: Path, uid: int) -> None:
         self.starter, self.slot, self.sandbox, self.uid = starter, slot, sandbox, uid
         self.processes: list[Process] = []
-        self.lost_process = False  # since the reading before
         self.hook = 0  # the pid of its hook, while that waits for the guard
         self.ended = False  # only its output is left to transfer
         # In bytes, for memory and for disk.
@@ -60,7 +59,6 @@ class Jobs:
             if starter := _starter_of(process, table, jobs):
                 members[starter].append(process)
         for pid, job in jobs.items():
-            job.lost_process = any(process.pid not in table for process in job.processes)
             job.processes = members[pid]
         self.running = list(jobs.values())
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -33,29 +33,44 @@ def numbers(path: str | Path) -> dict[str, int]:
 
 
 def table() -> dict[int, Process]:
-    found = {}
-    for pid in (int(entry.name) for entry in os.scandir("/proc") if entry.name.isdecimal()):
-        if status := numbers(f"/proc/{pid}/status"):
-            sizes = (status.get(name, 0) * 1024 for name in ("RssAnon", "RssShmem"))
-            found[pid] = Process(pid, status["PPid"], status["Uid"], *sizes)
-    return found
+    pids = (int(entry.name) for entry in os.scandir("/proc") if entry.name.isdecimal())
+    return {pid: process for pid in pids if (process := _status(pid))}
 
 
-def with_exact_memory(process: Process) -> Process:
+def _status(pid: int) -> Process | None:
+    if not (status := numbers(f"/proc/{pid}/status")):
+        return None
+    sizes = (status.get(name, 0) * 1024 for name in ("RssAnon", "RssShmem"))
+    return Process(pid, status["PPid"], status["Uid"], *sizes)
+
+
+def with_exact_memory(members: Sequence[Process]) -> list[Process]:
     """Counts each shared page once over all processes. It takes time in proportion to the memory."""
-    with acting_as(process.uid):
-        sizes = numbers(f"/proc/{process.pid}/smaps_rollup")
-    if "Pss_Anon" not in sizes:
-        return process
-    return process._replace(private=sizes["Pss_Anon"] * 1024, shared=sizes["Pss_Shmem"] * 1024)
+    pages = {}
+    for process in members:
+        with acting_as(process.uid):
+            pages[process.pid] = numbers(f"/proc/{process.pid}/smaps_rollup")
+    exact: list[Process] = []
+    for process in members:
+        sizes = pages[process.pid]
+        if "Pss_Anon" not in sizes:  # it has ended, or does not let itself be read
+            exact += filter(None, [_status(process.pid)])
+        # Between vfork and exec, a child shows its parent's memory as its own.
+        elif sizes != pages.get(process.parent) or sizes["Private_Dirty"] < 4096:
+            exact.append(process._replace(private=sizes["Pss_Anon"] * 1024, shared=sizes["Pss_Shmem"] * 1024))
+    return exact
 
 
-def open_files(process: Process) -> list[os.stat_result]:
+def open_files(process: Process, directories: Sequence[Path]) -> list[os.stat_result]:
+    """Those in the directories, and deleted ones. Another may be on a network file system that hangs."""
+    prefixes = tuple(f"{directory}/" for directory in directories)
     found = []
     with acting_as(process.uid), suppress(OSError), os.scandir(f"/proc/{process.pid}/fd") as entries:
         for entry in entries:
             with suppress(OSError):
-                found.append(entry.stat())
+                target = str(Path(entry).readlink())
+                if target.startswith(prefixes) or target.endswith(" (deleted)"):
+                    found.append(entry.stat())
     return [file for file in found if stat.S_ISREG(file.st_mode)]
 
 
@@ -69,9 +84,9 @@ def own_shared_memory(process: Process, known: set[int]) -> dict[int, int]:
     return {}
 
 
-def bytes_written(pid: int) -> int:
+def bytes_written(pid: int, counter: str) -> int:
     """By the process, and by its children that have ended."""
-    return numbers(f"/proc/{pid}/io").get("wchar", 0)
+    return numbers(f"/proc/{pid}/io").get(counter, 0)
 
 
 @contextmanager

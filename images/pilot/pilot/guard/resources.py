@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -10,15 +11,20 @@ from pathlib import Path
 from guard import files, processes
 from guard.jobs import DISK, MEMORY, Job
 
+MIB = 2**20
 SHARED_MEMORY = Path("/dev/shm")
+_IN_USE = re.compile(rb"^(?:anon|rss|shmem) (\d+)", re.MULTILINE)  # cgroup v1 says rss for anon
 
 
 class Resource:
     name: str
+    fastest_growth: int  # bytes in a second, on one core
+    write_counter: str  # of /proc/PID/io
+    shortest_sleep: float  # between two readings of a level that is not rising
 
     def __init__(self, size: int, directories: Sequence[Path], between: Callable[[], object]) -> None:
         self.size = size  # the bytes that the pilot offers to jobs
-        self.shared = files.SharedFiles(directories, between)
+        self.shared = files.SharedFiles(directories, self.write_counter, between)
 
     def level(self) -> int:
         """A number of bytes that rises when jobs use more. It counts more than the jobs."""
@@ -26,8 +32,7 @@ class Resource:
 
     def measure(self, jobs: Sequence[Job], *, quick: bool) -> int:
         """Records what each job uses. Returns the total, with shared files that belong to no job."""
-        opened = {job: [file for p in job.processes for file in processes.open_files(p)] for job in jobs}
-        self.shared.scan(jobs, opened)
+        opened = self.shared.scan(jobs)
         in_files = {job: self.shared.size(job) for job in jobs}
         unowned = self.shared.total() - sum(in_files.values())
         for job in jobs:
@@ -53,18 +58,23 @@ class Memory(Resource):
     """The file cache does not count, since the kernel gives it up."""
 
     name = MEMORY
+    fastest_growth = 20480 * MIB  # with huge pages
+    write_counter = "wchar"  # it counts pipes too, but no other counts /dev/shm
+    shortest_sleep = 0.025
 
     def __init__(self, size: int, directories: Sequence[Path]) -> None:
         super().__init__(size, [path for path in directories if path == SHARED_MEMORY], lambda: None)
         self._cgroup = _memory_cgroup()
+        # It is read many times a second, so it stays open. With no cgroup, the level is always 0.
+        counters = self._cgroup / "memory.stat"
+        self._counters = os.open(counters if os.access(counters, os.R_OK) else os.devnull, os.O_RDONLY)
         with os.fdopen(os.memfd_create("device")) as nameless:
             self._devices = {os.fstat(nameless.fileno()).st_dev}
         if SHARED_MEMORY.exists():
             self._devices.add(SHARED_MEMORY.stat().st_dev)
 
     def level(self) -> int:
-        counters = processes.numbers(self._cgroup / "memory.stat")
-        return counters.get("anon", counters.get("rss", 0)) + counters.get("shmem", 0)
+        return sum(map(int, _IN_USE.findall(os.pread(self._counters, 8192, 0))))
 
     def kernel_kills(self) -> int:
         counters = (
@@ -90,7 +100,7 @@ class Memory(Resource):
         at_most = {job: total(job, job.processes) for job in in_files}
         full = sum(at_most.values()) > self.size
         return {
-            job: total(job, [processes.with_exact_memory(p) for p in job.processes])
+            job: total(job, processes.with_exact_memory(job.processes))
             if len(job.processes) > 1 and (full or used > job.slot_size.get(MEMORY, 0))
             else used
             for job, used in at_most.items()
@@ -99,6 +109,9 @@ class Memory(Resource):
 
 class Disk(Resource):
     name = DISK
+    fastest_growth = 2048 * MIB
+    write_counter = "write_bytes"
+    shortest_sleep = 0.1
 
     def __init__(
         self, size: int, directories: Sequence[Path], execute: Path, between: Callable[[], object]
