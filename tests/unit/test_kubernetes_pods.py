@@ -81,7 +81,7 @@ def test_a_flavor_adds_to_its_backend():
     assert (requests["cpu"], limits["cpu"]) == ("1500m", "2")
     assert (limits["amd.com/gpu"], limits["smarter-devices/fuse"]) == ("1", "1")
     assert spec["volumes"][2:-1] == [{"name": "volume-0", "persistentVolumeClaim": {"claimName": "cvmfs"}}]
-    assert container["volumeMounts"][2:] == [
+    assert container["volumeMounts"][2:-1] == [
         {"name": "volume-0", "mountPath": "/cv", "readOnly": True, "mountPropagation": "HostToContainer"},
         {"name": "volume-0", "mountPath": "/again", "subPath": "x"},
     ]
