@@ -19,7 +19,7 @@ PLAY = RUN / "play"
 POOL = Pool(PLAY / "pool", 9618)
 NAMESPACE = Namespace("pilots", PLAY)
 GUEST_TESTS = (
-    "tests/lab/test_lab.py::test_kubelet_sets_oom_group_on_a_pilot",
+    "tests/lab/test_lab.py::test_a_pilot_has_a_memory_limit_and_on_cgroup_v2_an_oom_group",
     "tests/lab/test_pilot_overruns.py",
 )
 

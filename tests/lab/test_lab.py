@@ -107,18 +107,18 @@ def test_namespace_is_restricted_and_pods_reach_the_api_server(sandbox):
     assert "HTTP request to an HTTPS server" in namespace.logs("client")
 
 
-@pytest.mark.skipif(
-    not Path("/sys/fs/cgroup/cgroup.controllers").exists(),
-    reason="needs cgroup v2: see `python -m lab guest`",
-)
-def test_kubelet_sets_oom_group_on_a_pilot(pool, namespace):
-    """So at its memory limit, the kernel kills all of the container's processes."""
-    Launcher(pool, namespace).launch("grouped")
+def test_a_pilot_has_a_memory_limit_and_on_cgroup_v2_an_oom_group(pool, namespace):
+    """With an OOM group, the kernel kills all of the container's processes at the limit."""
+    Launcher(pool, namespace).launch("limited")
     [pilot] = wait_for(lambda: namespace.pods(phase="Running"), "the pilot to start")
-    files = ("/sys/fs/cgroup/memory.oom.group", "/sys/fs/cgroup/memory.max")
-    group, limit = namespace.kubectl("exec", "grouped", "--", "cat", *files).split()
-    assert group == "1"
+
+    def read(name):
+        return namespace.kubectl("exec", "limited", "--", "cat", f"/sys/fs/cgroup/{name}").strip()
+
+    v2 = Path("/sys/fs/cgroup/cgroup.controllers").exists()
+    limit = read("memory.max" if v2 else "memory/memory.limit_in_bytes")
     assert int(limit) == parse_quantity(pilot["spec"]["containers"][0]["resources"]["limits"]["memory"])
+    assert not v2 or read("memory.oom.group") == "1"
 
 
 def test_made_up_node_takes_only_pods_that_tolerate_it(sandbox):

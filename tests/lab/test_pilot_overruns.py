@@ -47,7 +47,12 @@ def documented(language, word):
 
 
 def test_jobs_over_their_request_are_held_although_the_pilot_has_room(pilots, pool):
-    pilots.launch("roomy", Shape(9, 4608, 4608))
+    own_cron_job = {
+        "STARTD_CRON_JOBLIST": "OWN",
+        "STARTD_CRON_OWN_EXECUTABLE": "/bin/true",
+        "STARTD_CRON_OWN_MODE": "OneShot",
+    }
+    pilots.launch("roomy", Shape(9, 4608, 4608), pilot={"htcondor_config": own_cron_job})
     nameless = "import os, time; os.posix_fallocate(os.memfd_create(str()), 0, 200 * 2**20)"
     over = {
         pool.submit(job(allocate(300, 1000))): MEMORY,

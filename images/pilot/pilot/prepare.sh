@@ -46,6 +46,7 @@ include : $here/installed_config
 include : $here/condor_config
 include : $dir/found
 ${PILOT_CONFIG:-}
+STARTD_CRON_JOBLIST = \$(STARTD_CRON_JOBLIST) GUARD
 END
     advertise GLIDEIN_ToRetire "$retires"
     advertise GLIDEIN_ToDie "$dies"
