@@ -3,7 +3,8 @@ BIN := .venv/bin
 READY := .venv/.ready
 # Lab tests mostly wait, so more of them than there are cores can run at once.
 LAB_JOBS ?= 4
-QUICK := fitting planner pilot_program kubernetes_pods kubernetes_reading docs
+QUICK := planning pool/test_fitting.py pilot/test_pilot_program.py docs/test_docs.py \
+	backends/kubernetes/test_kubernetes_pods.py backends/kubernetes/test_kubernetes_reading.py
 PROGRAMS := chromium fonts-dejavu-core git systemd
 
 .PHONY: demo test quick unit lint lab-test bench chaos cgroup-v2 programs constraints
@@ -14,7 +15,7 @@ demo: $(READY)  ## real jobs in real pilots; needs root
 test: lint unit lab-test  ## everything; needs root
 
 quick: $(READY)  ## sizing, matching, planning and what pilots are told, in seconds
-	$(BIN)/pytest -q $(patsubst %,tests/unit/test_%.py,$(QUICK))
+	$(BIN)/pytest -q $(addprefix tests/unit/,$(QUICK))
 
 unit: $(READY)  ## all tests that need no lab
 	$(BIN)/pytest -q -n 2 tests/unit

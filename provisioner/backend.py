@@ -13,6 +13,7 @@ from provisioner import files
 from provisioner.config.backends import DEFAULT_FLAVOR, BackendSettings, FlavorSettings, Gpu
 from provisioner.config.pilot import PilotSettings
 from provisioner.config.values import AnyCase, Count, Duration, FilePath, Name, Size, Table, Text
+from provisioner.errors import CallError
 from provisioner.model import (
     Cause,
     Ceiling,
@@ -43,7 +44,7 @@ METADATA_VERSION = "1"
 EXIT_RECORD_PREFIX = "PILOT-EXIT "
 
 
-class BackendError(Exception):
+class BackendError(CallError):
     """A call failed. If it was a launch, the pilot may or may not exist. The text is for the operator."""
 
 

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
+COLLECTOR_REFILL = 300  # a restarted collector has heard from every daemon after this long
+
 
 class Shape(NamedTuple):
     """What a pilot offers to jobs, or a job needs."""

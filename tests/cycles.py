@@ -30,7 +30,7 @@ from provisioner.planning import Evidence, Plan, learn, plan
 from provisioner.service import http
 from provisioner.service.cycle import Cycle
 from provisioner.service.daemon import Daemon
-from provisioner.service.sources import SourceState
+from provisioner.sources import SourceState
 
 SHAPE = Shape(4, 4096, 4096, 1)
 FLAVOR = Flavor("k", "default", SHAPE)

@@ -16,8 +16,11 @@ from benchmarks.scale.load import submit
 from lab import host
 from lab.pool import Schedd
 from provisioner.config.loading import load
+from provisioner.pool import read_schedule
+from provisioner.pool import reader as pool_reader
 from provisioner.pool.workers import Workers
-from provisioner.service import http, journal, pacing, pool_reader
+from provisioner.reporting import journal
+from provisioner.service import http
 from provisioner.service.cycle import Cycle
 from provisioner.service.daemon import Daemon
 
@@ -45,7 +48,7 @@ async def _timed(daemon: Daemon, share: float = math.inf) -> tuple[float, float]
     """Wall and CPU time. Unless it is given a share, the whole queue is read even if a rest is due."""
     host.run(*sys.argv[4:])  # the slot updates that would have come since the last cycle
     cpu, began = sum(map(processes.cpu_seconds, _family())), time.monotonic()
-    with patch.object(pacing, "SCHEDD_SHARE", share):
+    with patch.object(read_schedule, "SCHEDD_SHARE", share):
         await _cycle(daemon)
     return time.monotonic() - began, sum(map(processes.cpu_seconds, _family())) - cpu
 
@@ -93,7 +96,7 @@ async def _share(daemon: Daemon) -> float:
         if last is not readings[-1]:
             readings.append(last)
         await asyncio.sleep(1)
-        await _timed(daemon, pacing.SCHEDD_SHARE)
+        await _timed(daemon, read_schedule.SCHEDD_SHARE)
     return sum(each.took for each in readings) / (last.read_at - first.read_at)
 
 
@@ -108,7 +111,7 @@ async def _polled(daemon: Daemon) -> Figures:
         submit(schedd, ARRIVALS, ARRIVALS)
         jobs += ARRIVALS
         await asyncio.sleep(due - time.monotonic())
-        wall, _ = await _timed(daemon, pacing.SCHEDD_SHARE)
+        wall, _ = await _timed(daemon, read_schedule.SCHEDD_SHARE)
         [queue] = pool.queues()
         (resting if queue.read_at == before.read_at else whole).append(wall)
         unseen += sum(each.count for each in queue.classes) != jobs

@@ -10,7 +10,7 @@ import typer
 from provisioner.cli import checking, explaining, importing, running, simulating, starting, status
 from provisioner.cli.common import Failure
 from provisioner.config.loading import SettingsError
-from provisioner.service.sources import describe
+from provisioner.errors import error_text
 from provisioner.text import printable
 
 app = typer.Typer(
@@ -51,7 +51,7 @@ def main() -> None:
     except Exception as error:
         if os.environ.get("PROVISIONER_DEBUG"):
             raise
-        text = str(error) if isinstance(error, SettingsError | Failure) else describe(error)
+        text = str(error) if isinstance(error, SettingsError | Failure) else error_text(error)
         for line in text.split("\n") if isinstance(error, SettingsError) else [text]:
             print(f"provisioner: {printable(line)}", file=sys.stderr)
         sys.exit(2 if isinstance(error, SettingsError) else getattr(error, "exit_code", 1))

@@ -11,10 +11,10 @@ from provisioner.cli.common import DEFAULT_SETTINGS, Failure, JsonOption, Settin
 from provisioner.config.loading import SettingsError, load
 from provisioner.config.values import parse_size
 from provisioner.model import Flavor, Shape
+from provisioner.reporting.report import group_json
 from provisioner.service.check import check_offline, check_online
 from provisioner.service.cycle import make_backend
 from provisioner.service.launches import example_launch
-from provisioner.service.report import group_json
 
 
 def check(

@@ -10,9 +10,9 @@ from provisioner.cli import common
 from provisioner.cli.common import DEFAULT_SETTINGS, Failure, JsonOption, SettingsOption, UrlOption, say
 from provisioner.config.loading import load
 from provisioner.config.settings import Settings
+from provisioner.reporting.explain import NotFound, explain_job, explain_pilot, parse_job
+from provisioner.reporting.report import Json
 from provisioner.service.cycle import Provisioner
-from provisioner.service.explain import NotFound, explain_job, explain_pilot, parse_job
-from provisioner.service.report import Json
 
 
 def explain(

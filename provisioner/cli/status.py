@@ -14,7 +14,7 @@ from provisioner.cli import common
 from provisioner.cli.common import DEFAULT_SETTINGS, Failure, JsonOption, SettingsOption, UrlOption, say
 from provisioner.cli.tables import print_status
 from provisioner.config.loading import load
-from provisioner.service.report import Json
+from provisioner.reporting.report import Json
 
 WATCH_INTERVAL = 2
 _CLEAR = "\x1b[H\x1b[J"

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from datetime import datetime
 
 from provisioner.cli.common import print_table, say, shape_text
-from provisioner.service.report import Json
+from provisioner.reporting.report import Json
 
 
 def print_status(status: Json, *, pilots: bool = False) -> None:

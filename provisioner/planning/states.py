@@ -4,10 +4,9 @@ from collections import defaultdict
 from dataclasses import replace
 
 from provisioner.config.settings import Settings
-from provisioner.model import Cause, Ending, Pilot, Snapshot, State
+from provisioner.model import COLLECTOR_REFILL, Cause, Ending, Pilot, Snapshot, State
 from provisioner.planning.evidence import Evidence, Live
 
-COLLECTOR_REFILL = 300  # a restarted collector has heard from every daemon after this long
 REGISTRATION_SLACK = 60
 RECORD_DELAY = 30  # from leaving the pool to being listed as ended
 

@@ -10,12 +10,13 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from provisioner import files
+from provisioner.errors import CallError
 
 UNREACHABLE = "cannot connect"
 _TOKEN = re.compile(r"[\w-]{8,}\.[\w-]{8,}\.[\w-]{8,}", re.ASCII)
 
 
-class PoolError(Exception):
+class PoolError(CallError):
     """A query or an evaluation failed. The text is for the operator."""
 
 

@@ -11,9 +11,10 @@ from functools import partial
 from typing import Any
 
 from provisioner.backend import Backend, BackendError, Changed, NoCapacity, Refusal
+from provisioner.errors import error_text
 from provisioner.model import Group, Hold, Launch, Observation, Pilot
 from provisioner.planning.results import Removal
-from provisioner.service.sources import Source, answer, cancel, describe, start_thread
+from provisioner.sources import Source, answer, cancel, start_thread
 
 log = logging.getLogger(__name__)
 
@@ -218,7 +219,7 @@ class Actor:
             self._sent[name].settled = time.monotonic() + 2 * self._timeout
 
     def _hold(self, group: Group, error: Exception) -> None:
-        refusal = error if isinstance(error, Refusal) else Refusal(describe(error), reason="launch_failed")
+        refusal = error if isinstance(error, Refusal) else Refusal(error_text(error), reason="launch_failed")
         if not isinstance(error, NoCapacity):
             self._note("launch", error)
         now = time.time()
@@ -260,8 +261,8 @@ class Actor:
 
     def _note(self, kind: str, error: Exception) -> None:
         if kind not in self.errors:
-            log.warning("backend %s: %s failed: %s", self.backend.name, kind, describe(error))
-        self.errors[kind] = describe(error)
+            log.warning("backend %s: %s failed: %s", self.backend.name, kind, error_text(error))
+        self.errors[kind] = error_text(error)
 
     def reconfigure(self, backend: Backend[Any]) -> None:
         """Launches that are under way still count."""

@@ -5,19 +5,20 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
+from provisioner import sources
 from provisioner.backend import DEFAULT_FLAVOR, Finding
 from provisioner.config.settings import Settings
+from provisioner.errors import error_text
 from provisioner.model import FlavorId
 from provisioner.pool import collector
 from provisioner.pool.access import UNREACHABLE, PoolError, read_tokens, tokens_in
 from provisioner.pool.policy import MATCH_LIMIT
+from provisioner.pool.reader import access_of
 from provisioner.pool.workers import Workers
-from provisioner.service import sources
+from provisioner.reporting.report import warnings
 from provisioner.service.actor import Actor
 from provisioner.service.cycle import Cycle, Provisioner, make_backend
 from provisioner.service.launches import example_launch
-from provisioner.service.pool_reader import access_of
-from provisioner.service.report import warnings
 
 _PILOT_TOKEN = "the pilots' token"
 _NEW_READ_TOKEN = "make one with `condor_token_create -identity provisioner@POOL -authz READ`"
@@ -127,7 +128,7 @@ async def _backend(actor: Actor, cycle: Cycle) -> list[Finding]:
         call = sources.start_thread(lambda: list(backend.check(launches)))
         found = await sources.answer(call, 10 * backend.settings.timeout)
     except Exception as error:
-        found = [Finding("check", sources.describe(error), "check the backend's address and credentials")]
+        found = [Finding("check", error_text(error), "check the backend's address and credentials")]
     if actor.source.error and not any(each.problem and not each.warning for each in found):
         found.append(
             Finding("listing pilots", actor.source.error, "check its address, credentials and rights")
@@ -135,7 +136,7 @@ async def _backend(actor: Actor, cycle: Cycle) -> list[Finding]:
     try:
         text = await sources.answer(token, backend.settings.timeout + 2)
     except Exception as error:
-        found.append(Finding(_PILOT_TOKEN, sources.describe(error), "set the backend's `token_file` to it"))
+        found.append(Finding(_PILOT_TOKEN, error_text(error), "set the backend's `token_file` to it"))
     else:
         found += [] if text is None else await _pilot_token(text, cycle)
     return [replace(each, subject=f"backend {backend.name}: {each.subject}") for each in found]
@@ -169,4 +170,4 @@ def _election(settings: Settings) -> Iterator[Finding]:
         try:
             make_backend(settings, name).lease("check", 1)
         except Exception as error:
-            yield Finding("[service] leader_election", sources.describe(error), "name another backend")
+            yield Finding("[service] leader_election", error_text(error), "name another backend")

@@ -17,12 +17,12 @@ from provisioner.planning.learning import MOST_ADS
 from provisioner.pool import ads
 from provisioner.pool.access import expiry, tokens_in
 from provisioner.pool.fitting import Offer
+from provisioner.pool.match_cache import Fits
+from provisioner.pool.reader import PoolReader
 from provisioner.pool.schedd import Question
 from provisioner.service.actor import Actor, Term
-from provisioner.service.fits import Fits
 from provisioner.service.launches import make_launch
-from provisioner.service.pool_reader import PoolReader
-from provisioner.service.sources import SourceState, cancel, wait_for
+from provisioner.sources import SourceState, cancel, wait_for
 
 log = logging.getLogger(__name__)
 

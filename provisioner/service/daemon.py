@@ -10,10 +10,11 @@ from pathlib import Path
 
 from provisioner.config.loading import SettingsError, load
 from provisioner.config.settings import Settings
+from provisioner.errors import error_text
 from provisioner.service import systemd
 from provisioner.service.cycle import Cycle, Provisioner, make_backend
 from provisioner.service.leader import Election
-from provisioner.service.sources import cancel, describe
+from provisioner.sources import cancel
 
 log = logging.getLogger(__name__)
 
@@ -107,7 +108,7 @@ class Daemon:
                     observer(self.latest)
                 self._progress = time.monotonic()
             except Exception as error:  # health fails if this goes on, and the service is then restarted
-                log.error("the cycle failed: %s", describe(error), exc_info=error)
+                log.error("the cycle failed: %s", error_text(error), exc_info=error)
             patience = min(LONGEST_PATIENCE, max(0.5, interval / 2))
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._wake.wait(), max(0.001, began + interval - time.monotonic()))

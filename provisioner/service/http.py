@@ -15,14 +15,14 @@ from socketserver import TCPServer
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, urlsplit
 
-from provisioner.service.accounts import Accounts
+from provisioner.errors import error_text
+from provisioner.reporting.accounts import Accounts
+from provisioner.reporting.explain import NotFound, explain_job, explain_pilot
+from provisioner.reporting.history import History
+from provisioner.reporting.metrics import CONTENT_TYPE, Metrics
+from provisioner.reporting.report import Json, report
 from provisioner.service.cycle import Cycle
 from provisioner.service.daemon import Daemon
-from provisioner.service.explain import NotFound, explain_job, explain_pilot
-from provisioner.service.history import History
-from provisioner.service.metrics import CONTENT_TYPE, Metrics
-from provisioner.service.report import Json, report
-from provisioner.service.sources import describe
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ def json_reply(document: object, status: int = 200) -> Reply:
 
 
 def _file(name: str, content_type: str, _: Mapping[str, str]) -> Reply:
-    body = files("provisioner.service").joinpath("page", name).read_bytes()
+    body = files("provisioner.reporting").joinpath("page", name).read_bytes()
     return Reply(200, body, f"{content_type}; charset=utf-8")
 
 
@@ -115,7 +115,7 @@ class Routes:
         try:
             return self.table[url.path](dict(parse_qsl(url.query)))
         except Exception as error:
-            log.error("%s failed: %s", url.path, describe(error), exc_info=error)
+            log.error("%s failed: %s", url.path, error_text(error), exc_info=error)
             return json_reply({"error": "the service failed to answer; see its log"}, 500)
 
     def _explain(self, query: Mapping[str, str]) -> Reply:

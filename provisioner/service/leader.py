@@ -9,7 +9,8 @@ import time
 from typing import Any
 
 from provisioner.backend import Backend
-from provisioner.service.sources import answer, describe, start_thread
+from provisioner.errors import error_text
+from provisioner.sources import answer, start_thread
 
 log = logging.getLogger(__name__)
 
@@ -59,8 +60,8 @@ class Election:
             held = await answer(self._call, LEASE_DURATION)
         except Exception as error:  # the term runs out by itself
             if not self.error:
-                log.warning("the lease cannot be read or renewed: %s", describe(error))
-            self.error = describe(error)
+                log.warning("the lease cannot be read or renewed: %s", error_text(error))
+            self.error = error_text(error)
             return
         self.error = None
         # After any gap another may have led, so a new term begins, in which the backends are listed afresh.

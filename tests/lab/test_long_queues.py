@@ -8,7 +8,7 @@ from queues import backend, jobs, reasons
 
 from lab.host import wait_for
 from provisioner.config.loading import load
-from provisioner.service import pacing
+from provisioner.pool import read_schedule
 from provisioner.service.cycle import Provisioner
 
 
@@ -16,13 +16,13 @@ from provisioner.service.cycle import Provisioner
 def read(service, monkeypatch):
     """Runs a cycle, and gives the idle jobs by the first job of their class. Every schedd counts as slow."""
     for name, value in {"QUICK_QUERY": 0, "SCHEDD_SHARE": 1e-9, "ARRIVALS_SHARE": 1e9}.items():
-        monkeypatch.setattr(pacing, name, value)
+        monkeypatch.setattr(read_schedule, name, value)
     service.configure({"pool": {"job_filter": 'Site =!= "other"'}, "pilot": {"start": 'Project =!= "no"'}})
     with asyncio.Runner() as runner:
         provisioner = Provisioner(load(service.settings_file), lambda: None)
 
         def cycle(whole=False):
-            monkeypatch.setattr(pacing, "LONGEST_REST", 0 if whole else 3600)
+            monkeypatch.setattr(read_schedule, "LONGEST_REST", 0 if whole else 3600)
             [queue] = runner.run(provisioner.cycle(None)).snapshot.queues
             assert queue.ok
             found = Counter()

@@ -11,9 +11,9 @@ from provisioner.config.loading import load
 from provisioner.planning.timing import date
 from provisioner.pool.collector import read_pool
 from provisioner.pool.policy import Policy
+from provisioner.pool.reader import PoolReader
 from provisioner.pool.schedd import Question, read_queue
 from provisioner.pool.slots import Request
-from provisioner.service.pool_reader import PoolReader
 
 
 def details(report):

@@ -1,11 +1,10 @@
 """The docs' links lead somewhere."""
 
 import re
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[2]
+from paths import ROOT
 
 
 def anchors(page):

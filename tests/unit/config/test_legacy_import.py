@@ -4,7 +4,6 @@ import re
 import subprocess
 import sys
 import textwrap
-from pathlib import Path
 
 import pytest
 import tomli
@@ -12,12 +11,13 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from paths import ROOT
 from provisioner.config.legacy import Options, convert
 from provisioner.config.legacy.ini import KEYS
 from provisioner.config.legacy.output import Output
 from provisioner.config.loading import SettingsError
 
-SAMPLES = Path(__file__).parents[1] / "samples/legacy"
+SAMPLES = ROOT / "tests/samples/legacy"
 SITE = (SAMPLES / "site.conf").read_text()
 OPTIONS = Options("cm.example.org", "osg")
 BASE = "[DEFAULT]\nforce_k8s_namespace_matching=no\n[k8s]\n"

@@ -5,11 +5,12 @@ import re
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-GUIDE = Path(__file__).parents[2] / "docs/backends/writing-a-backend.md"
+from paths import ROOT
+
+GUIDE = ROOT / "docs/backends/writing-a-backend.md"
 
 
 def python(*arguments, installed, folder):

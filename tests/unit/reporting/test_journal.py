@@ -11,9 +11,9 @@ from prometheus_client import CollectorRegistry
 
 from cycles import HOSTILE, Script, ended, jobs, running, schedd
 from provisioner.model import Cause
-from provisioner.service import accounts, journal
-from provisioner.service.accounts import Accounts
-from provisioner.service.journal import CALM_CYCLES, Journal
+from provisioner.reporting import accounts, journal
+from provisioner.reporting.accounts import Accounts
+from provisioner.reporting.journal import CALM_CYCLES, Journal
 
 
 @pytest.fixture
@@ -133,7 +133,7 @@ def test_memory_stays_flat(monkeypatch):
 
 PROGRAM = """
 import logging, sys
-from provisioner.service import logs
+from provisioner.reporting import logs
 logs.configure(sys.argv[1])
 logs.tell(logging.WARNING, "waiting", "wait " + sys.argv[2], reason="no_match", detail=sys.argv[2])
 logs.log.error("the cycle failed", exc_info=ValueError(sys.argv[2]))

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from provisioner.model import FlavorId, Group, Purpose
 from provisioner.planning.results import Waiting
+from provisioner.reporting.logs import tell
+from provisioner.reporting.report import Json, example, group_json, kind_of, warnings
 from provisioner.service.cycle import Cycle
-from provisioner.service.logs import tell
-from provisioner.service.report import Json, example, group_json, kind_of, warnings
 
 CALM_CYCLES = 3  # a condition is over when it has been absent for so many, so that flapping makes no flood
 RETELL_AFTER = 3600  # a condition whose detail has changed is told again, but no sooner than this

@@ -2,16 +2,14 @@
 
 import re
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from cycles import HOSTILE, ended, jobs, running, schedd, slot
+from paths import ROOT
 from provisioner.model import Cause, Ceiling, State
-from provisioner.service import metrics
-
-ROOT = Path(__file__).parents[2]
+from provisioner.reporting import metrics
 
 
 def families(server):

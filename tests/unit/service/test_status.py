@@ -9,7 +9,6 @@ import signal
 import subprocess
 import sys
 import threading
-from pathlib import Path
 
 import pytest
 import requests
@@ -17,9 +16,11 @@ from typer.testing import CliRunner
 
 from cycles import HOSTILE, ended, jobs, running, schedd, slot
 from lab.host import wait_for
+from paths import ROOT
 from provisioner.cli import app
 from provisioner.model import Cause
-from provisioner.service import daemon, history, http
+from provisioner.reporting import history
+from provisioner.service import daemon, http
 
 
 def get(server, route, method="GET"):
@@ -70,7 +71,7 @@ def test_the_json_adds_up_and_every_key_is_documented(script, server):
             return set(value).union(*map(keys, value.values()))
         return set().union(*map(keys, value)) if isinstance(value, list) else set()
 
-    docs = (Path(__file__).parents[2] / "docs/monitoring.md").read_text()
+    docs = (ROOT / "docs/monitoring.md").read_text()
     assert (keys(document) | set(server.routes.table)) - set(re.findall(r"`([\w/.]+)", docs)) == set()
 
 

@@ -2,17 +2,14 @@
 
 import asyncio
 import contextlib
-import logging
 import threading
 import time
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from provisioner.backend import BackendError
-from provisioner.pool.access import PoolError
+from provisioner.errors import CallError, error_text
 
-log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
@@ -61,15 +58,8 @@ class Source(Generic[T]):
         try:
             self.value, self.error, self._good_at = await read(), None, time.monotonic()
         except Exception as error:  # whatever goes wrong with one source costs only that source
-            self.error = describe(error)
+            self.error = error_text(error)
         self.late = self.late and time.monotonic() - began > 0.5
-
-
-def describe(error: Exception) -> str:
-    if isinstance(error, PoolError | BackendError):
-        return str(error)
-    log.debug("unexpected error", exc_info=error)
-    return f"{type(error).__name__}: {error}"
 
 
 async def wait_for(sources: Iterable[Source[Any]], patience: float | None) -> None:
@@ -115,5 +105,5 @@ async def answer(call: asyncio.Future[T], timeout: float) -> T:
     """The result of a thread, which is left running if it is late."""
     await asyncio.wait([call], timeout=timeout)
     if not call.done():
-        raise BackendError(f"no answer in {timeout:g} s")
+        raise CallError(f"no answer in {timeout:g} s")
     return call.result()

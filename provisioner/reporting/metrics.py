@@ -12,9 +12,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from provisioner.model import FlavorId, State
 from provisioner.planning.reasons import REASONS
+from provisioner.reporting.report import longest_life, warnings
 from provisioner.service.cycle import Cycle
 from provisioner.service.daemon import Daemon
-from provisioner.service.report import longest_life, warnings
 from provisioner.text import printable
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"

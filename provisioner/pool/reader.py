@@ -9,16 +9,15 @@ from dataclasses import replace
 from functools import partial
 
 from provisioner.config.settings import PoolSettings
-from provisioner.model import PoolView, Queue
-from provisioner.planning.states import COLLECTOR_REFILL
+from provisioner.model import COLLECTOR_REFILL, PoolView, Queue
 from provisioner.pool import collector, schedd, slots
 from provisioner.pool.access import Access
 from provisioner.pool.collector import Listing, Schedd
+from provisioner.pool.policy_reader import PolicyReader
+from provisioner.pool.read_schedule import Pace
 from provisioner.pool.schedd import MOST_CLASSES, Job, Question, Reading
 from provisioner.pool.workers import Workers
-from provisioner.service.pacing import Pace
-from provisioner.service.policies import PolicyReader
-from provisioner.service.sources import Source, SourceState, cancel, wait_for
+from provisioner.sources import Source, SourceState, cancel, wait_for
 
 DEMAND_EXPIRES = 600  # an unread schedd's last demand stands for this long
 NEGOTIATOR_INTERVAL = 60

@@ -4,18 +4,17 @@ import json
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import yaml
 from pydantic import BaseModel
 
+from paths import ROOT
 from provisioner.config import backends, pilot, settings
 from provisioner.config.loading import SettingsError, load
 from provisioner.config.values import parse_duration, parse_size
 from provisioner.model import FlavorId
 
-ROOT = Path(__file__).parents[2]
 BASE = """
 [pool]
 collectors = ["cm.example.org"]

@@ -11,8 +11,8 @@ from provisioner.cli.explaining import _print_job
 from provisioner.config.loading import validate
 from provisioner.model import Cause
 from provisioner.pool.schedd import Job
+from provisioner.reporting.explain import NotFound, explain_job
 from provisioner.service.check import check_offline, check_online
-from provisioner.service.explain import NotFound, explain_job
 
 
 def not_found(cycle, job, answers):

@@ -4,14 +4,15 @@ import re
 from collections import Counter
 from functools import partial
 
+from provisioner import sources
+from provisioner.errors import error_text
 from provisioner.model import JobClass, Pilot
 from provisioner.planning import timing
 from provisioner.planning.reasons import describe
 from provisioner.planning.results import Waiting, Why
 from provisioner.pool.schedd import SLOTLESS_UNIVERSES, Job
-from provisioner.service import sources
+from provisioner.reporting.report import Json, group_json, pilot_json
 from provisioner.service.cycle import Cycle, Provisioner
-from provisioner.service.report import Json, group_json, pilot_json
 
 _STATUSES = {1: "idle", 2: "running", 3: "removed", 4: "completed", 5: "held", 6: "running", 7: "suspended"}
 _LOST = (
@@ -155,5 +156,5 @@ async def explain_pilot(provisioner: Provisioner, cycle: Cycle, name: str) -> Js
             sources.start_thread(partial(backend.report, pilot)), backend.settings.timeout + 2
         )
     except Exception as error:
-        return about | {"events": [f"cannot be read: {sources.describe(error)}"], "log": ""}
+        return about | {"events": [f"cannot be read: {error_text(error)}"], "log": ""}
     return about | {"events": list(more.events), "log": more.log}

@@ -2,16 +2,15 @@
 
 import ast
 import re
-from pathlib import Path
 
 import yaml
 
+from paths import ROOT
 from provisioner.backend import Refusal
 from provisioner.model import Cause
 from provisioner.planning.reasons import REASONS
-from provisioner.service.report import kind_of
+from provisioner.reporting.report import kind_of
 
-ROOT = Path(__file__).parents[2]
 RULES = yaml.safe_load((ROOT / "deploy/alerts.yaml").read_text())["groups"][0]["rules"]
 
 

@@ -7,6 +7,7 @@ import pytest
 import tomli
 import yaml
 
+from paths import ROOT
 from provisioner.backend import Group, Launch, Pilot, Program, Purpose, Shape
 from provisioner.config.loading import SettingsError, load, validate
 from provisioner_kubernetes import KubernetesBackend, identity
@@ -188,7 +189,7 @@ def test_bad_settings_are_refused_at_load(text, expected):
 
 @pytest.mark.parametrize("system", ["interlink", "hpk"])
 def test_the_virtual_kubelet_examples_make_pods_that_those_systems_can_run(system):
-    (settings,) = load(Path(__file__).parents[2] / f"configs/{system}.toml").backends.values()
+    (settings,) = load(ROOT / f"configs/{system}.toml").backends.values()
     made = KubernetesBackend("k", settings, "osg").template(launch("cpu", token_path_env="TOKEN_FILE"))
     spec, container = made["spec"], made["spec"]["containers"][0]
     assert not settings.withdraw

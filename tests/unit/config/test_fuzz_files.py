@@ -13,18 +13,19 @@ import tomli
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from paths import ROOT
 from provisioner import pilot
 from provisioner.config import legacy, values
 from provisioner.config.legacy.ini import KEYS
 from provisioner.config.loading import SettingsError, load, validate
 from provisioner.pool.access import PoolError, expiry, read_tokens
+from provisioner.reporting.explain import parse_job
 from provisioner.service.cycle import make_backend
-from provisioner.service.explain import parse_job
 from provisioner.simulation.history import BadHistory, read_history
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 
-CONFIGS = sorted((Path(__file__).parents[2] / "configs").glob("*.toml"))
+CONFIGS = sorted((ROOT / "configs").glob("*.toml"))
 DOCUMENTS = [tomli.loads(path.read_text()) for path in CONFIGS]
 PIECES = ["0", "1", "9" * 30, ".", "-", "e9", "٣", "²", " ", "s", "h", "Gi", "m", "(", "{9999999999}", "~"]
 PIECES += ["\0", "\n", "/", "%", "%(a)s", ":", ",", '"', "\\", "#", "[", "]", "=", "a", "é", "^", "true"]

@@ -10,13 +10,12 @@ import pytest
 
 from provisioner.model import RunningLimit, Timing
 from provisioner.pilot import slot_template
-from provisioner.pool import ads, policy, vanilla_start
+from provisioner.pool import ads, policy, policy_reader, vanilla_start
 from provisioner.pool.access import PoolError
 from provisioner.pool.classes import Maker, merged
 from provisioner.pool.collector import Schedd
 from provisioner.pool.fitting import Offer, fit_all
 from provisioner.pool.policy import Config, Policy, Records
-from provisioner.service import policies
 from provisioner.simulation.ours import flavors_of
 from provisioner.simulation.runs import default_settings
 
@@ -137,7 +136,7 @@ def test_clauses_of_start_vanilla_universe_that_cannot_be_evaluated_count_as_tru
 
 def test_rules_that_cannot_be_read_are_asked_for_seldom_and_then_forgotten(monkeypatch):
     clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
-    monkeypatch.setattr(policies, "time", clock)
+    monkeypatch.setattr(policy_reader, "time", clock)
     known, calls = Policy(Config(20), Records({"user a": RunningLimit(1, 1)})), []
 
     async def call(timeout, function, *arguments):
@@ -146,7 +145,7 @@ def test_rules_that_cannot_be_read_are_asked_for_seldom_and_then_forgotten(monke
             raise PoolError("no answer")
         return known.config if function is policy.read_config else known.records
 
-    reader = policies.PolicyReader()
+    reader = policy_reader.PolicyReader()
 
     def at(now):
         clock.now = now

@@ -1,0 +1,1 @@
+"""What the service tells people: the report of a cycle, and each form in which it is shown."""
