@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
+from provisioner.reasons import Why
+
 COLLECTOR_REFILL = 300  # a restarted collector has heard from every daemon after this long
 
 
@@ -175,6 +177,7 @@ class Observation:
     pilots: tuple[Pilot, ...] = ()
     ceilings: tuple[Ceiling, ...] = ()
     warnings: tuple[str, ...] = ()
+    others: tuple[Pilot, ...] = ()  # this service's pilots in the same place that have another backend's name
 
 
 @dataclass(frozen=True)
@@ -268,7 +271,7 @@ class JobClass:
     waited: Mapping[float, int] = field(default_factory=dict)  # seconds -> jobs idle at least so long
     unmaterialized: int = 0  # more of its kind, which the schedd makes as these start
     fits: Mapping[FlavorId, Fit] = field(default_factory=dict)
-    blocked: tuple[str, str] | None = None  # reason and detail, if no pilot could help it now
+    blocked: Why | None = None  # if no pilot could help it now
     read_at: float | None = None  # if that was later than the rest of its queue
     timings: tuple[Timing, ...] = ()  # its other jobs can be matched at any time
     running_limits: tuple[str, ...] = ()  # those of its queue that it counts against

@@ -1,6 +1,5 @@
 """The slot ad that pilots of every profile advertise."""
 
-import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
@@ -72,11 +71,11 @@ class Order:
             above = (f"{request} > {least}" for request, least in zip(requests, bounds, strict=True) if least)
             attributes[slot_names.OWN_SHAPE] = " && ".join(above) or "true"
             # False on a dynamic slot, against which a request that depends on the slot may come out smaller.
-            first = math.ceil(self.idle_timeout / 2)
+            first, again = (sizes.reserved_for(self.idle_timeout, after_a_job=each) for each in (False, True))
             attributes[slot_names.RESERVED] = (
                 "MY.PartitionableSlot =?= true && (MY.NumDynamicSlots ?: 0) == 0 && time() < ifThenElse("
                 f"(MY.JobStarts ?: 0) == 0, MY.{slot_names.START_TIME} + {first},"
-                f" (MY.NumDynamicSlotsTime ?: 0) + {min(first, sizes.RESERVED_AGAIN)})"
+                f" (MY.NumDynamicSlotsTime ?: 0) + {again})"
             )
         return attributes
 

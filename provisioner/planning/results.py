@@ -5,11 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from provisioner.model import Group, JobClass, Pilot
-
-
-class Why(NamedTuple):
-    reason: str  # see `reasons`
-    detail: str = ""
+from provisioner.reasons import Why as Why
 
 
 class Waiting(NamedTuple):

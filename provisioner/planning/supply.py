@@ -109,7 +109,9 @@ class Supply:
             return True
         if not live.claimed:
             return self._snapshot.now - pilot.started < seconds
-        return not slot.running and self._snapshot.now - slot.changed < min(seconds, sizes.RESERVED_AGAIN)
+        return not slot.running and self._snapshot.now - slot.changed < sizes.reserved_for(
+            2 * seconds, after_a_job=True
+        )
 
     def subtract(self, demands: Sequence[Demand]) -> None:
         """Earlier demands choose first."""

@@ -10,6 +10,7 @@ from provisioner.model import JobClass, Place
 from provisioner.pool import ads, policy, timing, vanilla_start
 from provisioner.pool.collector import Schedd
 from provisioner.pool.policy import Policy
+from provisioner.reasons import Reason, Why
 
 LARGEST_CLASS = 256 * 1024  # characters
 MOST_REMEMBERED = 20_000
@@ -82,11 +83,11 @@ class Maker:
             job_class, _ = _known(ad, content + tuple(sorted(kept.items())), required)
         blocked = job_class.blocked
         if own is None:
-            blocked = ("not_evaluated", f"job {first_job} left the queue while it was being read")
+            blocked = Why(Reason.NOT_EVALUATED, f"job {first_job} left the queue while it was being read")
         if refusal:
-            blocked = ("schedd_policy", f"{refusal} is not true on {schedd.name}")
+            blocked = Why(Reason.SCHEDD_POLICY, f"{refusal} is not true on {schedd.name}")
         if why := self._why_not_flocking(ad, job_class.submitter):
-            blocked = ("not_flocking", why)
+            blocked = Why(Reason.NOT_FLOCKING, why)
         limits: tuple[str, ...] = ()
         if rules.records.limits:
             names = (policy.user_limit(user), policy.project_limit(ads.string(ad, "ProjectName")))
@@ -131,7 +132,7 @@ def _job_class(ad: ads.ClassAd, attributes: dict[str, str], required: str) -> tu
     if required:
         attributes = vanilla_start.with_requirement(attributes, required)
     if len(text := ads.ad_text(attributes)) > LARGEST_CLASS:
-        blocked = ("set_aside", f"its expressions are longer than {LARGEST_CLASS} characters")
+        blocked = Why(Reason.SET_ASIDE, f"its expressions are longer than {LARGEST_CLASS} characters")
         return JobClass(key, 0, submitter=submitter, blocked=blocked), frozenset()
     _, other = ads.reach(attributes.values(), attributes.get)
     asked = frozenset(name for name in other.keys() - _USAGE if name.isidentifier() and name.isascii())

@@ -9,6 +9,7 @@ from provisioner.model import Fit, FlavorId, JobClass, Queue
 from provisioner.pool.access import PoolError
 from provisioner.pool.fitting import Offer, fit_all
 from provisioner.pool.workers import Overdue, Workers
+from provisioner.reasons import Reason, Why
 
 EVALUATION_TIMEOUT = 5  # for one class on all flavors
 # At first the fault may be the worker's, or a freeze of the whole machine, so the class is soon tried again.
@@ -79,9 +80,9 @@ class Fits:
             return job_class
         entry = self._entries.get(job_class.ad)
         if entry and entry.problem:
-            return replace(job_class, blocked=("set_aside", entry.problem))
+            return replace(job_class, blocked=Why(Reason.SET_ASIDE, entry.problem))
         if not entry or entry.fits.keys() != self._offers.keys():
-            return replace(job_class, blocked=("not_evaluated", ""))
+            return replace(job_class, blocked=Why(Reason.NOT_EVALUATED, ""))
         return replace(job_class, fits=entry.fits)
 
     def _due(self) -> list[tuple[str, list[FlavorId]]]:

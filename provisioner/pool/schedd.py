@@ -26,6 +26,7 @@ from provisioner.pool.classes import (
 )
 from provisioner.pool.collector import Schedd
 from provisioner.pool.policy import Policy
+from provisioner.reasons import Reason, Why
 
 MOST_CLASSES = 10_000  # grouped ads in one reply; the other jobs are served once these have started
 SOON = 3600  # in a queue with more, the deferred jobs that can be matched within this time are read apart
@@ -120,7 +121,7 @@ class _Reader:
             *["FlockTo"] * (schedd.submitters is not None and not config.flock_by_default),
         ]
         self._priorities = PRIORITIES if config.match_limit else ()
-        self._too_many = ("not_evaluated", f"{schedd.name} has more than {MOST_CLASSES} job classes")
+        self._too_many = Why(Reason.NOT_EVALUATED, f"{schedd.name} has more than {MOST_CLASSES} job classes")
 
     def at_once(self, constraint: str, most: int) -> list[Part] | None:
         """None if times or priorities split the classes into more than one reply holds."""
@@ -134,9 +135,14 @@ class _Reader:
         """Jobs that cannot start soon are read apart, so that they crowd out no others."""
         few, times = min(most, MOST_LATER), (timing.COOL_DOWN,)
         sections = (
-            (timing.closed_by(self.now), times, few, ("deferral_missed", "their times have passed")),
-            (timing.opens_after(self.now + SOON), times, few, ("deferred", "they start in over an hour")),
-            (f"{timing.COOL_DOWN} >= {self.now:.0f}", times, few, ("cool_down", "")),
+            (timing.closed_by(self.now), times, few, Why(Reason.DEFERRAL_MISSED, "their times have passed")),
+            (
+                timing.opens_after(self.now + SOON),
+                times,
+                few,
+                Why(Reason.DEFERRED, "they start in over an hour"),
+            ),
+            (f"{timing.COOL_DOWN} >= {self.now:.0f}", times, few, Why(Reason.COOL_DOWN, "")),
             ("DeferralTime isnt undefined", times, most, self._too_many),
             ("true", (), most, self._too_many),
         )
@@ -149,7 +155,7 @@ class _Reader:
         return merged(found)
 
     def _completed(
-        self, parts: list[Part], constraint: str, details: Sequence[str], limit: int, blocked: tuple[str, str]
+        self, parts: list[Part], constraint: str, details: Sequence[str], limit: int, blocked: Why
     ) -> list[Part]:
         """With their waits, and a count of the jobs that the reply had no room for, which are `blocked`."""
         rest = self._rest(constraint, parts, blocked) if sum(part.groups for part in parts) >= limit else []
@@ -182,7 +188,7 @@ class _Reader:
 
         return [part._replace(job_class=counted(part)) for part in parts]
 
-    def _rest(self, constraint: str, read: list[Part], blocked: tuple[str, str]) -> list[Part]:
+    def _rest(self, constraint: str, read: list[Part], blocked: Why) -> list[Part]:
         filtered = (name for _, name in references(self._question.job_filter or ""))
         names = ["JobStatus", "JobUniverse", *filtered]
         totals = [ads.lines(ad) for ad in _query(self._schedd, constraint, names, "GroupBy", MOST_CLASSES)]

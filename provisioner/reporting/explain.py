@@ -8,9 +8,9 @@ from provisioner import sources
 from provisioner.errors import error_text
 from provisioner.model import JobClass, Pilot
 from provisioner.planning import timing
-from provisioner.planning.reasons import describe
-from provisioner.planning.results import Waiting, Why
+from provisioner.planning.results import Waiting
 from provisioner.pool.schedd import SLOTLESS_UNIVERSES, Job
+from provisioner.reasons import Why, wording_of
 from provisioner.reporting.report import Json, group_json, pilot_json
 from provisioner.service.cycle import Cycle, Provisioner
 
@@ -120,7 +120,7 @@ def _about_class(job_class: JobClass, cycle: Cycle) -> Json:
     sized = next((fit for fit in fits.values() if fit.need), None)
     alike = f"It is one of {jobs.total()} idle jobs that are alike. " if jobs.total() > 1 else ""
     return {
-        "summary": alike + describe(jobs.most_common(1)[0][0].reason).meaning,
+        "summary": alike + wording_of(jobs.most_common(1)[0][0].reason).meaning,
         "size": sized and sized.need and sized.need._asdict() | {"duration_s": sized.duration or None},
         "flavors": [
             {
@@ -135,7 +135,7 @@ def _about_class(job_class: JobClass, cycle: Cycle) -> Json:
             for flavor, fit in fits.items()
         ],
         "waiting": [
-            {"jobs": row.jobs, **row.why._asdict(), **describe(row.why.reason)._asdict()}
+            {"jobs": row.jobs, **row.why._asdict(), **wording_of(row.why.reason)._asdict()}
             | {"group": row.group and group_json(row.group)}
             for row in rows
         ],

@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 from provisioner.model import FlavorId, Group, Purpose
 from provisioner.planning.results import Waiting
+from provisioner.reasons import wording_of
 from provisioner.reporting.logs import tell
-from provisioner.reporting.report import Json, example, group_json, kind_of, warnings
+from provisioner.reporting.report import Json, example, group_json, warnings
 from provisioner.service.cycle import Cycle
 
 CALM_CYCLES = 3  # a condition is over when it has been absent for so many, so that flapping makes no flood
@@ -134,7 +135,7 @@ def _waits(cycle: Cycle) -> Iterator[_Condition]:
         jobs[key] += waiting.jobs
         first.setdefault(key, waiting)
     for (flavor, reason), count in jobs.most_common():
-        if (kind := kind_of(reason, served=flavor is not None)) == "coming":
+        if (kind := wording_of(reason).kind) == "coming":
             continue
         waiting = first[flavor, reason]
         where, job, detail = f" for {flavor}" if flavor else "", example(waiting), waiting.why.detail

@@ -11,7 +11,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector, disable_creat
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from provisioner.model import FlavorId, State
-from provisioner.planning.reasons import REASONS
+from provisioner.reasons import WORDING
 from provisioner.reporting.report import longest_life, warnings
 from provisioner.service.cycle import Cycle
 from provisioner.service.daemon import Daemon
@@ -88,7 +88,7 @@ class Metrics:
         return flavor.backend, self._flavor(flavor.flavor)
 
     def _reason(self, reason: str) -> str:
-        if reason in REASONS:
+        if reason in WORDING:
             return reason
         return self._own_reason(reason) if re.fullmatch(r"[a-z][a-z0-9_.]{0,39}", reason) else OTHER
 

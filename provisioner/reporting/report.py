@@ -8,22 +8,14 @@ from typing import Any
 from provisioner.model import Group, Pilot, State
 from provisioner.planning.backoff import Pauses
 from provisioner.planning.evidence import Live
-from provisioner.planning.reasons import describe
-from provisioner.planning.results import GroupPlan, Waiting, Why
+from provisioner.planning.results import GroupPlan, Waiting
+from provisioner.reasons import Why, wording_of
 from provisioner.service.cycle import Cycle
 
 Json = dict[str, Any]
 MOST_ROWS = 200  # of unserved jobs; the rest are summed by reason
 MOST_PILOTS = 50
 TOKEN_WARNING = 7 * 86400  # before a token is too short for a new pilot's life
-
-_KINDS = {
-    "coming": {"pilot_on_its_way", "pilot_ready"},
-    "paced": {"trial", "first_burst", "ramp", "short_jobs", "min_job_wait", "not_evaluated"}
-    | {"deferred", "cool_down"},
-    "fault": {"rejected", "refused", "launch_failed", "backend_unread", "schedd_unread", "no_flavor"}
-    | {"pilots_failing", "pilots_unclaimed", "pilots_overrun", "billing"},
-}
 
 
 def report(cycle: Cycle) -> Json:
@@ -75,12 +67,6 @@ def report(cycle: Cycle) -> Json:
     }
 
 
-def kind_of(reason: str, *, served: bool) -> str:
-    """How much a reason should worry the operator. `served` is whether some flavor could run the jobs."""
-    kinds = (kind for kind, reasons in _KINDS.items() if reason in reasons)
-    return next(kinds, "limited" if served else "unserved")
-
-
 def example(waiting: Waiting) -> str | None:
     """A job to give to `provisioner explain`."""
     job_class = waiting.job_class
@@ -93,11 +79,11 @@ def _reasons(waiting: Iterable[Waiting]) -> list[Json]:
         by_reason[each.why.reason].append(each)
     rows: list[Json] = []
     for reason, some in by_reason.items():
-        largest, words = max(some, key=lambda each: each.jobs), describe(reason)
+        largest, words = max(some, key=lambda each: each.jobs), wording_of(reason)
         rows.append(
             {
                 "reason": reason,
-                "kind": kind_of(reason, served=largest.group is not None),
+                "kind": words.kind,
                 "idle_jobs": sum(each.jobs for each in some),
                 "meaning": words.meaning,
                 "remedy": words.operator or None,

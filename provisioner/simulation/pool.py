@@ -162,7 +162,7 @@ class Pool:
             return False
         if terms.only is not None:
             return kind in terms.only and not worker.running
-        reserved_for = min(terms.idle_timeout / 2, sizes.RESERVED_AGAIN if worker.jobs_run else math.inf)
+        reserved_for = sizes.reserved_for(terms.idle_timeout, after_a_job=bool(worker.jobs_run))
         if terms.reserve_above and not worker.running and now < worker.idle_since + reserved_for:
             return all(size > low for size, low in zip(kind.need, terms.reserve_above, strict=True) if low)
         return True

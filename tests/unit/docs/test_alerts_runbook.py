@@ -8,8 +8,7 @@ import yaml
 from paths import ROOT
 from provisioner.backend import Refusal
 from provisioner.model import Cause
-from provisioner.planning.reasons import REASONS
-from provisioner.reporting.report import kind_of
+from provisioner.reasons import WORDING, Reason, wording_of
 
 RULES = yaml.safe_load((ROOT / "deploy/alerts.yaml").read_text())["groups"][0]["rules"]
 
@@ -41,9 +40,11 @@ def reasons_in(path):
 def test_every_reason_has_its_kind_and_a_remedy():
     paths = ROOT.glob("backends/**/*.py")
     documented = rows("Reasons")
-    assert documented.keys() == {*REASONS, Refusal.reason}.union(*map(reasons_in, paths))
+    assert WORDING.keys() == set(Reason)
+    assert documented.keys() == {*Reason, Refusal.reason}.union(*map(reasons_in, paths))
     for reason, (kind, meaning, remedy) in documented.items():
-        assert kind in (kind_of(reason, served=True), kind_of(reason, served=False)), reason
+        assert kind == wording_of(reason).kind, reason
+        assert kind != "fault" or wording_of(reason).operator, reason
         assert meaning and remedy, reason
 
 

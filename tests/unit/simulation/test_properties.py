@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from provisioner import sizes
 from provisioner.config.loading import validate
 from provisioner.model import Purpose, Shape, State, Verdict
-from provisioner.planning.reasons import REASONS
+from provisioner.reasons import WORDING
 from provisioner.simulation.ours import Ours, flavors_of
 from provisioner.simulation.scenario import Asks, Fault, Job, Kind, Scenario, Site, Trouble
 from provisioner.simulation.world import World, serves
@@ -216,7 +216,7 @@ class Watched(Ours):
         explained = Counter()
         for waiting in self.plan.waiting:
             assert waiting.jobs > 0
-            assert waiting.why.reason in REASONS
+            assert waiting.why.reason in WORDING
             explained[waiting.job_class.key] += waiting.jobs
         assert explained == {each.key: each.count for queue in snapshot.queues for each in queue.classes}
         granted = Counter(grant.pilot.group for grant in self.plan.grants)

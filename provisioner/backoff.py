@@ -1,0 +1,19 @@
+"""How long the service waits before it tries again something that has failed."""
+
+from typing import NamedTuple
+
+
+class Backoff(NamedTuple):
+    """A pause in seconds that grows with each failed retry."""
+
+    first: float
+    longest: float
+    factor: float = 2
+
+    def pause(self, failed_retries: int) -> float:
+        return min(self.longest, self.first * self.factor ** min(failed_retries, 30))
+
+
+LAUNCHES = Backoff(2, 60)
+# The first slow evaluation may be due to the worker or the machine, so the job class is soon tried again.
+EVALUATIONS = Backoff(1, 3600, factor=60)
