@@ -12,6 +12,7 @@ from typing import Any, ClassVar, Generic, Protocol, TypeVar
 from provisioner import files
 from provisioner.config.backends import DEFAULT_FLAVOR, BackendSettings, FlavorSettings, Gpu
 from provisioner.config.pilot import PilotSettings
+from provisioner.config.settings import Settings
 from provisioner.config.values import AnyCase, Count, Duration, FilePath, Name, Size, Table, Text
 from provisioner.errors import CallError
 from provisioner.model import (
@@ -177,6 +178,11 @@ def backend_types() -> list[str]:
 def backend_class(type_name: str) -> type[Backend[Any]]:
     found: type[Backend[Any]] = entry_points(group=ENTRY_POINT_GROUP)[type_name].load()
     return found
+
+
+def make_backend(settings: Settings, name: str) -> Backend[Any]:
+    table = settings.backends[name]
+    return backend_class(table.type)(name, table, settings.service.name)
 
 
 def read_secret(path: Path) -> str:

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from provisioner.config.loading import validate
+from provisioner.engine import Cycle
 from provisioner.model import (
     Cause,
     Ending,
@@ -28,7 +29,6 @@ from provisioner.model import (
 )
 from provisioner.planning import Evidence, Plan, learn, plan
 from provisioner.service import http
-from provisioner.service.cycle import Cycle
 from provisioner.service.daemon import Daemon
 from provisioner.sources import SourceState
 

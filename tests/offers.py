@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from provisioner import pilot
+from provisioner.backend import make_backend
 from provisioner.config.loading import validate
 from provisioner.pool.fitting import Offer, fit_all
-from provisioner.service.cycle import make_backend
 
 OSG = {"profile": "osg", "attributes": {"GLIDEIN_Site": "Here", "GLIDEIN_ResourceName": "Here-1"}}
 

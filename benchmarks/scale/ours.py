@@ -16,12 +16,12 @@ from benchmarks.scale.load import submit
 from lab import host
 from lab.pool import Schedd
 from provisioner.config.loading import load
+from provisioner.engine import Cycle
 from provisioner.pool import read_schedule
 from provisioner.pool import reader as pool_reader
 from provisioner.pool.workers import Workers
 from provisioner.reporting import journal
 from provisioner.service import http
-from provisioner.service.cycle import Cycle
 from provisioner.service.daemon import Daemon
 
 Figures = dict[str, float]

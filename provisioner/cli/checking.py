@@ -6,14 +6,13 @@ from typing import Annotated, Any
 
 import typer
 
-from provisioner.backend import Backend, BackendError
+from provisioner.backend import Backend, BackendError, make_backend
 from provisioner.cli.common import DEFAULT_SETTINGS, Failure, JsonOption, SettingsOption, print_json, say
 from provisioner.config.loading import SettingsError, load
 from provisioner.config.values import parse_size
 from provisioner.model import Flavor, Shape
 from provisioner.reporting.report import group_json
 from provisioner.service.check import check_offline, check_online
-from provisioner.service.cycle import make_backend
 from provisioner.service.launches import example_launch
 
 

@@ -12,10 +12,10 @@ from provisioner.cli.common import DEFAULT_SETTINGS, Failure, JsonOption, Settin
 from provisioner.cli.tables import print_report
 from provisioner.config.loading import load
 from provisioner.config.settings import Settings
+from provisioner.engine import Cycle
 from provisioner.reporting import journal, logs
 from provisioner.reporting.report import report
 from provisioner.service import http
-from provisioner.service.cycle import Cycle
 from provisioner.service.daemon import Daemon
 
 log = logging.getLogger(__name__)

@@ -10,10 +10,10 @@ from logging import INFO, WARNING
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
+from provisioner.engine import Cycle
 from provisioner.model import FAILURES, Cause, Pilot, Purpose, State
 from provisioner.reporting.logs import tell
 from provisioner.reporting.report import pilot_json
-from provisioner.service.cycle import Cycle
 
 REMEMBERED = 20_000  # ended pilots, in case a backend shows one again
 LONGEST_GAP = 600  # beyond the poll interval; what pilots did while the process was frozen is not known

@@ -5,6 +5,7 @@ from collections import Counter
 from functools import partial
 
 from provisioner import sources
+from provisioner.engine import Cycle
 from provisioner.errors import error_text
 from provisioner.model import JobClass, Pilot
 from provisioner.planning import timing
@@ -12,7 +13,7 @@ from provisioner.planning.results import Waiting
 from provisioner.pool.schedd import SLOTLESS_UNIVERSES, Job
 from provisioner.reasons import Why, wording_of
 from provisioner.reporting.report import Json, group_json, pilot_json
-from provisioner.service.cycle import Cycle, Provisioner
+from provisioner.service.cycle import Provisioner
 
 _STATUSES = {1: "idle", 2: "running", 3: "removed", 4: "completed", 5: "held", 6: "running", 7: "suspended"}
 _LOST = (

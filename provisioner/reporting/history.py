@@ -2,8 +2,8 @@
 
 from collections import Counter
 
+from provisioner.engine import Cycle
 from provisioner.model import State
-from provisioner.service.cycle import Cycle
 
 MOST_CYCLES = 480  # two hours at the default poll interval
 _STATES = tuple(state for state in State if state is not State.ENDED)

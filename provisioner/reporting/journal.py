@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from logging import INFO, WARNING
 from typing import NamedTuple
 
+from provisioner.engine import Cycle
 from provisioner.model import FlavorId, Group, Purpose
 from provisioner.planning.results import Waiting
 from provisioner.reasons import wording_of
 from provisioner.reporting.logs import tell
 from provisioner.reporting.report import Json, example, group_json, warnings
-from provisioner.service.cycle import Cycle
 
 CALM_CYCLES = 3  # a condition is over when it has been absent for so many, so that flapping makes no flood
 RETELL_AFTER = 3600  # a condition whose detail has changed is told again, but no sooner than this

@@ -10,10 +10,10 @@ from importlib.metadata import version
 from prometheus_client import CollectorRegistry, ProcessCollector, disable_created_metrics, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
+from provisioner.engine import Cycle
 from provisioner.model import FlavorId, State
 from provisioner.reasons import WORDING
 from provisioner.reporting.report import longest_life, warnings
-from provisioner.service.cycle import Cycle
 from provisioner.service.daemon import Daemon
 from provisioner.text import printable
 

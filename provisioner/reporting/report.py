@@ -5,12 +5,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from provisioner.engine import Cycle
 from provisioner.model import Group, Pilot, State
 from provisioner.planning.backoff import Pauses
 from provisioner.planning.evidence import Live
 from provisioner.planning.results import GroupPlan, Waiting
 from provisioner.reasons import Why, wording_of
-from provisioner.service.cycle import Cycle
 
 Json = dict[str, Any]
 MOST_ROWS = 200  # of unserved jobs; the rest are summed by reason

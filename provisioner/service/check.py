@@ -6,8 +6,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from provisioner import sources
-from provisioner.backend import DEFAULT_FLAVOR, Finding
+from provisioner.backend import DEFAULT_FLAVOR, Finding, make_backend
 from provisioner.config.settings import Settings
+from provisioner.engine import Cycle
 from provisioner.errors import error_text
 from provisioner.model import FlavorId
 from provisioner.pool import collector
@@ -17,7 +18,7 @@ from provisioner.pool.reader import access_of
 from provisioner.pool.workers import Workers
 from provisioner.reporting.report import warnings
 from provisioner.service.actor import Actor
-from provisioner.service.cycle import Cycle, Provisioner, make_backend
+from provisioner.service.cycle import Provisioner
 from provisioner.service.launches import example_launch
 
 _PILOT_TOKEN = "the pilots' token"

@@ -5,12 +5,12 @@ import logging
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import replace
 
 from provisioner import pilot as pilots
-from provisioner.backend import Backend, backend_class
+from provisioner.backend import make_backend
 from provisioner.config.settings import Settings
+from provisioner.engine import Cycle
 from provisioner.model import Flavor, FlavorId, SlotAd, SlotTemplate, Snapshot
 from provisioner.planning import Evidence, Plan, learn, plan
 from provisioner.planning.learning import MOST_ADS
@@ -22,35 +22,11 @@ from provisioner.pool.reader import PoolReader
 from provisioner.pool.schedd import Question
 from provisioner.service.actor import Actor, Term
 from provisioner.service.launches import make_launch
-from provisioner.sources import SourceState, cancel, wait_for
+from provisioner.sources import cancel, wait_for
 
 log = logging.getLogger(__name__)
 
 CLOCK_STEP = 30
-
-
-@dataclass(frozen=True)
-class Cycle:
-    """What one cycle saw and decided. Nothing changes it later, so any thread may read it."""
-
-    settings: Settings
-    snapshot: Snapshot
-    evidence: Evidence
-    plan: Plan
-    sources: tuple[SourceState, ...] = ()
-    acted: bool = False  # False in a dry run, and on a replica that is not the leader
-    seconds: float = 0
-    errors: Mapping[str, str] = field(default_factory=dict)  # backend -> its latest failed launch or removal
-    launches: Mapping[str, int] = field(default_factory=dict)  # backend -> all that it has accepted
-    token_expiry: Mapping[str | None, float] = field(default_factory=dict)  # by backend; None is the pool's
-
-    def answered(self, kind: str) -> bool:
-        return any(source.ok for source in self.sources if source.kind == kind)
-
-
-def make_backend(settings: Settings, name: str) -> Backend[Any]:
-    table = settings.backends[name]
-    return backend_class(table.type)(name, table, settings.service.name)
 
 
 class Provisioner:

@@ -8,11 +8,13 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from provisioner.backend import make_backend
 from provisioner.config.loading import SettingsError, load
 from provisioner.config.settings import Settings
+from provisioner.engine import Cycle
 from provisioner.errors import error_text
 from provisioner.service import systemd
-from provisioner.service.cycle import Cycle, Provisioner, make_backend
+from provisioner.service.cycle import Provisioner
 from provisioner.service.leader import Election
 from provisioner.sources import cancel
 

@@ -15,13 +15,13 @@ from socketserver import TCPServer
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, urlsplit
 
+from provisioner.engine import Cycle
 from provisioner.errors import error_text
 from provisioner.reporting.accounts import Accounts
 from provisioner.reporting.explain import NotFound, explain_job, explain_pilot
 from provisioner.reporting.history import History
 from provisioner.reporting.metrics import CONTENT_TYPE, Metrics
 from provisioner.reporting.report import Json, report
-from provisioner.service.cycle import Cycle
 from provisioner.service.daemon import Daemon
 
 log = logging.getLogger(__name__)

@@ -6,12 +6,11 @@ from dataclasses import replace
 from itertools import count
 
 from provisioner import sizes
-from provisioner.backend import Backend
+from provisioner.backend import Backend, make_backend
 from provisioner.config.settings import Settings
 from provisioner.model import Flavor, JobClass, Observation, Pilot, PoolView, Queue, Slot, Snapshot
 from provisioner.planning import Evidence, Plan, learn, plan
 from provisioner.planning.results import Grant
-from provisioner.service.cycle import make_backend
 from provisioner.simulation.matching import Fits, slot_ad
 from provisioner.simulation.pool import Terms, Worker
 from provisioner.simulation.scenario import Kind, Trouble

@@ -15,12 +15,12 @@ from hypothesis import strategies as st
 
 from paths import ROOT
 from provisioner import pilot
+from provisioner.backend import make_backend
 from provisioner.config import legacy, values
 from provisioner.config.legacy.ini import KEYS
 from provisioner.config.loading import SettingsError, load, validate
 from provisioner.pool.access import PoolError, expiry, read_tokens
 from provisioner.reporting.explain import parse_job
-from provisioner.service.cycle import make_backend
 from provisioner.simulation.history import BadHistory, read_history
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from provisioner.backend import make_backend
 from provisioner.config.backends import DAYS
 from provisioner.config.loading import validate
 from provisioner.model import (
@@ -32,7 +33,6 @@ from provisioner.model import (
     Verdict,
 )
 from provisioner.planning import Evidence, Plan, learn, plan
-from provisioner.service.cycle import make_backend
 
 SMALL, BIG = Shape(1, 1024, 1024), Shape(8, 8192, 8192)
 AD = SlotAd("ad", {}, frozenset())
