@@ -1,14 +1,22 @@
-"""Reads small text files as people really save them."""
+"""Reads text files: UTF-8, or UTF-16 with a byte order mark, and with any line endings."""
 
-import codecs
 import re
 from pathlib import Path
+from typing import Literal
+
+import webencodings
 
 LARGEST_FILE = 2**20
 
 
 class Unreadable(Exception):
-    """The text says what is wrong with the file and what to do, and quotes none of it."""
+    """The message says what is wrong with the file and what to do. It never quotes the file."""
+
+
+def decode(data: bytes, errors: Literal["strict", "replace"] = "strict") -> str:
+    """The text, with Unix line endings."""
+    text, _ = webencodings.decode(data, "utf-8", errors=errors)
+    return re.sub(r"\r+\n|\r", "\n", text)
 
 
 def read_text(path: Path) -> str:
@@ -19,10 +27,8 @@ def read_text(path: Path) -> str:
         raise Unreadable(f"cannot be read: {error.strerror}; check the path and its rights") from None
     if len(data) > LARGEST_FILE:
         raise Unreadable("is larger than the limit of 1 MiB; is it the right file?")
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if utf16 else "utf-8-sig")
+        return decode(data)
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise Unreadable(f"is not UTF-8 on line {line}; save it as UTF-8") from None
-    return re.sub(r"\r+\n|\r", "\n", text)

@@ -1,6 +1,5 @@
 """Reads what `condor_history` prints, with -json, -jsonl or -long, into a scenario's jobs."""
 
-import codecs
 import json
 import math
 import re
@@ -10,7 +9,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
-from provisioner import sizes
+from provisioner import files, sizes
 from provisioner.model import Shape
 from provisioner.pool import ads, matching
 from provisioner.simulation.scenario import Job, Kind
@@ -87,9 +86,7 @@ def _read(path: Path) -> str:
     if data.startswith((b"\x1f\x8b", b"PK\x03\x04")):
         raise BadHistory("is compressed; unpack it first")
     # Users' arguments and paths come in any encoding, and are not needed.
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = data.decode("utf-16" if utf16 else "utf-8-sig", errors="replace")
-    return re.sub(r"\r+\n|\r", "\n", text).replace("\xa0", " ").rstrip("\x1a\0")
+    return files.decode(data, errors="replace").replace("\xa0", " ").rstrip("\x1a\0")
 
 
 def _json_ads(text: str) -> Iterator[tuple[str, _Ad]]:

@@ -27,6 +27,7 @@ KEYS = {
 }
 _KNOWN = {key for keys in KEYS.values() for key in keys.split()}
 _FREE_TEXT = ("envs_dict", "annotations_dict")
+_ZERO_WIDTH_SPACES = re.compile("[\u200b\ufeff]")  # left in the text by copy and paste, or by joining files
 _TYPOGRAPHY = str.maketrans("\u201c\u201d\u00a0", '"" ')
 
 
@@ -50,7 +51,7 @@ class Ini:
         self.backend = "lancium" if lancium else "k8s"
 
     def _parse(self, path: Path) -> dict[str, dict[str, str]]:
-        text = textwrap.dedent(re.sub("[\ufeff\u200b]", "", read_text(path)))
+        text = textwrap.dedent(_ZERO_WIDTH_SPACES.sub("", read_text(path)))
         # Inheritance is ours to do, so that each key is known by the section that it stands in.
         parser = configparser.ConfigParser(interpolation=None, default_section="\n")
         try:
