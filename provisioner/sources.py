@@ -62,12 +62,12 @@ class Source(Generic[T]):
         self.late = self.late and time.monotonic() - began > 0.5
 
 
-async def wait_for(sources: Iterable[Source[Any]], patience: float | None) -> None:
-    """Waits for the readings that are likely to arrive in time; with no `patience`, for all."""
+async def wait_for(sources: Iterable[Source[Any]], wait_timeout: float | None) -> None:
+    """Waits for the readings that are likely to arrive in time; with no `wait_timeout`, for all."""
     tasks = {source.task: source for source in sources if source.task and source.busy}
-    awaited = [task for task, source in tasks.items() if patience is None or not source.late]
+    awaited = [task for task, source in tasks.items() if wait_timeout is None or not source.late]
     if awaited:
-        _, pending = await asyncio.wait(awaited, timeout=patience)
+        _, pending = await asyncio.wait(awaited, timeout=wait_timeout)
         for task in pending:
             tasks[task].late = True
 

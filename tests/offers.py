@@ -5,7 +5,7 @@ from pathlib import Path
 from provisioner import pilot
 from provisioner.backend import make_backend
 from provisioner.config.loading import validate
-from provisioner.pool.fitting import Offer, fit_all
+from provisioner.pool.fitting import FlavorDescription, fit_all
 
 OSG = {"profile": "osg", "attributes": {"GLIDEIN_Site": "Here", "GLIDEIN_ResourceName": "Here-1"}}
 
@@ -21,6 +21,8 @@ def fit_of(ad, real=(), **flavor):
     [offered] = make_backend(settings, "b").flavors()
     policy = settings.policy(offered.id)
     life = policy.pilot.lifetime, policy.pilot.retirement
-    offer = Offer(offered, pilot.slot_template(settings, offered), policy.job_filter, *life, tuple(real))
+    offer = FlavorDescription(
+        offered, pilot.slot_template(settings, offered), policy.job_filter, *life, tuple(real)
+    )
     [fits] = fit_all([(repr(ad), [offered.id])], [offer])
     return fits[offered.id]

@@ -9,7 +9,7 @@ from provisioner.pool import collector, schedd, slots
 
 
 def queries(
-    address: str, location: collector.Schedd, question: schedd.Question, asked: frozenset[str]
+    address: str, location: collector.Schedd, question: schedd.JobQuery, asked: frozenset[str]
 ) -> float:
     request = slots.Request("default", asked)
     began = time.monotonic()

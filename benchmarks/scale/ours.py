@@ -76,8 +76,8 @@ async def compared(daemon: Daemon) -> Figures:
     figures, pool = await steady(daemon), daemon.provisioner.pool
     workers = Workers(pool_reader.access_of(pool.settings))
     workers.refresh_token()
-    [location] = pool._schedds.values()
-    arguments = (pool.settings.collectors[0], location, pool.question, pool._asked)
+    [location] = pool.schedds.values()
+    arguments = (pool.settings.collectors[0], location, pool.job_query, pool.slot_attributes)
     pairs = [(await workers.call(60, bare.queries, *arguments), (await _timed(daemon))[0]) for _ in range(7)]
     await workers.close()
     figures |= {

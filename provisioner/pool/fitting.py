@@ -7,7 +7,7 @@ from typing import NamedTuple
 from provisioner import sizes
 from provisioner.model import Fit, Flavor, FlavorId, GpuModel, Shape, SlotAd, SlotTemplate, Verdict
 from provisioner.pool import gpus, hints, names, sizing
-from provisioner.pool.matching import REQUESTS, Failure, Job, Slot, Unsizable
+from provisioner.pool.matching import REQUESTS, Failure, JobAd, ResizableSlot, Unsizable
 
 _PARALLEL_UNIVERSE = "11"
 _BEST_FIRST = (Verdict.YES, Verdict.UNKNOWN, Verdict.NO)
@@ -15,7 +15,7 @@ _LEARNED = "real pilots show that "
 
 
 @dataclass(frozen=True)
-class Offer:
+class FlavorDescription:
     """All that is known of a flavor's pilots."""
 
     flavor: Flavor
@@ -28,12 +28,12 @@ class Offer:
 
 
 def fit_all(
-    jobs: Sequence[tuple[str, Sequence[FlavorId]]], offers: Sequence[Offer]
+    jobs: Sequence[tuple[str, Sequence[FlavorId]]], offers: Sequence[FlavorDescription]
 ) -> Iterator[dict[FlavorId, Fit]]:
     """For each job ad in turn, its fits on the flavors listed with it."""
     fitters = {offer.flavor.id: _Fitter(offer) for offer in offers}
     for text, flavors in jobs:
-        job = Job(text)
+        job = JobAd(text)
         yield {flavor: fitters[flavor].fit(job) for flavor in flavors}
 
 
@@ -41,7 +41,7 @@ class _Attempt(NamedTuple):
     """A job against one slot."""
 
     fit: Fit
-    slot: Slot
+    slot: ResizableSlot
     faults: tuple[Failure, ...] = ()  # the clauses that are certain to fail, with their remedies
 
     def but(self, fit: Fit) -> "_Attempt":
@@ -49,7 +49,7 @@ class _Attempt(NamedTuple):
 
 
 class _Fitter:
-    def __init__(self, offer: Offer) -> None:
+    def __init__(self, offer: FlavorDescription) -> None:
         self._offer = offer
         self._flavor = offer.flavor
         self._template = {name.lower(): text for name, text in offer.template.attributes.items()}
@@ -65,19 +65,21 @@ class _Fitter:
             [ad.id for ad in offer.ads if model in gpus.models_of(ad, self._models)] for model in self._models
         ]
 
-    def _slot(self, attributes: Mapping[str, str], gpu: Mapping[str, str], known: frozenset[str]) -> Slot:
+    def _slot(
+        self, attributes: Mapping[str, str], gpu: Mapping[str, str], known: frozenset[str]
+    ) -> ResizableSlot:
         known |= {*gpu, *(f"gpus_{name}" for name in gpu)}
         device = {**gpus.SOME_DEVICE, **gpu} if self._flavor.gpus else {}
-        return Slot(attributes, device, known, self._life, self._certain)
+        return ResizableSlot(attributes, device, known, self._life, self._certain)
 
-    def _real_slot(self, ad: SlotAd) -> Slot:
+    def _real_slot(self, ad: SlotAd) -> ResizableSlot:
         assumed = names.OF_NEW_PILOT | self._template
         unasked = {name: text for name, text in assumed.items() if name not in ad.asked}
         declared_names = {name: self._template[name] for name in self._certain & names.ATTRIBUTES}
         known = self._certain | ad.asked | set(ad.attributes) | {f"gpus_{n}" for n in gpus.asked_of(ad)}
         return self._slot({**unasked, **ad.attributes, **declared_names}, gpus.shown(ad, self._models), known)
 
-    def fit(self, job: Job) -> Fit:
+    def fit(self, job: JobAd) -> Fit:
         if clause := job.passes(self._offer.job_filter):
             return Fit(Verdict.NO, "filtered", f"the job filter {clause} is not true")
         if job.source("JobUniverse") == _PARALLEL_UNIVERSE and "dedicatedscheduler" not in self._template:
@@ -104,7 +106,7 @@ class _Fitter:
             exact=shape is not None and not slot.sized(self._flavor.max).matches(job),
         )
 
-    def _attempt(self, job: Job, slot: Slot) -> _Attempt:
+    def _attempt(self, job: JobAd, slot: ResizableSlot) -> _Attempt:
         slot.set_clock()
         if shapes := sorted(self._flavor.shapes, key=lambda shape: (shape.gpus, shape)):
             attempts = [self._at(job, slot, shape, adjust=False) for shape in shapes]
@@ -118,7 +120,7 @@ class _Fitter:
                     return _Attempt(replace(fit, need=sizing.resized(fit.need, dimension, size)), slot)
         return attempt
 
-    def _at(self, job: Job, slot: Slot, shape: Shape, *, adjust: bool) -> _Attempt:
+    def _at(self, job: JobAd, slot: ResizableSlot, shape: Shape, *, adjust: bool) -> _Attempt:
         try:
             asked = sizing.requests(job, slot, shape)
         except Unsizable as error:
@@ -154,7 +156,7 @@ class _Fitter:
         unknown = _unknown(failures[0].detail, failures[0].unknown, need, shape)
         return _Attempt(replace(unknown, duration=duration), slot)
 
-    def _beyond(self, job: Job, need: Shape, shape: Shape, duration: int) -> tuple[str, str] | None:
+    def _beyond(self, job: JobAd, need: Shape, shape: Shape, duration: int) -> tuple[str, str] | None:
         if need.gpus and not self._flavor.gpus:
             return "other_kind", f"the job needs {need.gpus} GPU, and pilots have none"
         if self._flavor.gpus and not need.gpus:

@@ -3,19 +3,19 @@
 from collections.abc import Mapping
 
 from provisioner import slot_names
-from provisioner.pool.matching import Failure, Job, Slot
+from provisioner.pool.matching import Failure, JobAd, ResizableSlot
 
 _CONTAINERS = frozenset(name.lower() for name in slot_names.CONTAINERS)
 _SETTING = 'the setting containers = "auto"'
 
 
-def explained(failure: Failure, job: Job, slot: Slot, template: Mapping[str, str]) -> str:
+def explained(failure: Failure, job: JobAd, slot: ResizableSlot, template: Mapping[str, str]) -> str:
     """The failure's detail, with a remedy if one applies. `template` is the ad that the settings give."""
     hint = _hint(failure, job, slot, template)
     return f"{failure.detail} ({hint})" if hint else failure.detail
 
 
-def _hint(failure: Failure, job: Job, slot: Slot, template: Mapping[str, str]) -> str | None:
+def _hint(failure: Failure, job: JobAd, slot: ResizableSlot, template: Mapping[str, str]) -> str | None:
     off = all(template.get(name) == "false" for name in _CONTAINERS)
     lacking = [name for name in failure.reads & _CONTAINERS if slot.source(name) != "true"]
     if lacking and off:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from provisioner.model import Fit, FlavorId, JobClass, Queue
 from provisioner.pool.access import PoolError
-from provisioner.pool.fitting import Offer, fit_all
+from provisioner.pool.fitting import FlavorDescription, fit_all
 from provisioner.pool.workers import Overdue, Workers
 from provisioner.reasons import Reason, Why
 
@@ -30,18 +30,18 @@ class _Entry:
         return now - self.made > SET_ASIDE_FOR[min(self.failures, len(SET_ASIDE_FOR)) - 1]
 
 
-class Fits:
+class MatchCache:
     def __init__(self, workers: Workers) -> None:
         self._workers = workers
         self._entries: dict[str, _Entry] = {}  # by the class's ad
         self._classes: dict[str, JobClass] = {}
-        self._offers: dict[FlavorId, Offer] = {}
+        self._offers: dict[FlavorId, FlavorDescription] = {}
         self._versions: dict[FlavorId, int] = {}
         self._attached = 0.0  # a class is tried once a cycle at most, so that `plan` ends
         self.task: asyncio.Task[None] | None = None
 
     async def attach(
-        self, queues: Sequence[Queue], offers: Iterable[Offer], patience: float | None
+        self, queues: Sequence[Queue], offers: Iterable[FlavorDescription], wait_timeout: float | None
     ) -> tuple[Queue, ...]:
         """The queues with their fits. Until it is made again, a fit to an older offer stands."""
         self._take_offers({offer.flavor.id: offer for offer in offers})
@@ -54,11 +54,11 @@ class Fits:
         }
         if (not self.task or self.task.done()) and self._due():
             self.task = asyncio.create_task(self._work())
-            await asyncio.wait([self.task], timeout=patience)
+            await asyncio.wait([self.task], timeout=wait_timeout)
         return tuple(replace(queue, classes=tuple(map(self.fitted, queue.classes))) for queue in queues)
 
-    def _take_offers(self, offers: dict[FlavorId, Offer]) -> None:
-        def without_ads(offer: Offer | None) -> Offer | None:
+    def _take_offers(self, offers: dict[FlavorId, FlavorDescription]) -> None:
+        def without_ads(offer: FlavorDescription | None) -> FlavorDescription | None:
             return offer and replace(offer, ads=(), outdated_ads=())
 
         for flavor, old in self._offers.items():

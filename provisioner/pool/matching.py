@@ -81,7 +81,7 @@ def _short(text: str) -> str:
     return text if len(text) <= _LONGEST_CLAUSE else text[:_LONGEST_CLAUSE] + "..."
 
 
-class Job:
+class JobAd:
     def __init__(self, text: str) -> None:
         self.text = text
         self.ad = classad2.ClassAd(text)
@@ -101,7 +101,7 @@ class Job:
         failed = (clause for clause in _clauses(job_filter) if not _number(_value(clause, self.ad, _NO_SLOT)))
         return next(map(_short, failed), None)
 
-    def request(self, dimension: int, slot: "Slot | None") -> int:
+    def request(self, dimension: int, slot: "ResizableSlot | None") -> int:
         """What the job would take of a slot. Raises Unsizable."""
         name = REQUESTS[dimension]
         if name not in self:
@@ -122,7 +122,7 @@ class Job:
         raise Unsizable(detail, slot.unknown(self.slot_references(name)) if slot else ())
 
 
-class Slot:
+class ResizableSlot:
     """A slot ad that can be given any size."""
 
     def __init__(
@@ -149,7 +149,7 @@ class Slot:
     def set_clock(self) -> None:
         self.ad[slot_names.RETIRES], self.ad[slot_names.DIES] = (int(time.time() + t) + 1 for t in self._life)
 
-    def sized(self, shape: Shape) -> "Slot":
+    def sized(self, shape: Shape) -> "ResizableSlot":
         if shape != self._shape:
             self._shape = shape
             for name, size, unit in zip(_RESOURCES, shape, UNITS, strict=True):
@@ -163,14 +163,14 @@ class Slot:
     def source(self, name: str) -> str | None:
         return self._attributes.get(name.lower())
 
-    def duration(self, job: Job) -> int:
+    def duration(self, job: JobAd) -> int:
         declared = _number(_value(slot_names.JOB_DURATION, self.ad, job.ad))
         return max(0, math.ceil(min(declared or 0, _LARGEST_REQUEST)))
 
-    def matches(self, job: Job) -> bool:
+    def matches(self, job: JobAd) -> bool:
         return bool(job.ad.symmetricMatch(self.ad))
 
-    def failures(self, job: Job) -> list[Failure]:
+    def failures(self, job: JobAd) -> list[Failure]:
         """Why the two do not match; nothing if they do."""
         of_gpu = list(self._gpu_failures(job)) if self._shape and self._shape.gpus else []
         if not of_gpu and self.matches(job):
@@ -188,7 +188,7 @@ class Slot:
                 found.append(Failure(detail, self.unknown(reads), frozenset(reads), clause, of_pilot=True))
         return found or [Failure("the job and the pilot do not match", (), frozenset())]
 
-    def avoided(self, job: Job) -> frozenset[str]:
+    def avoided(self, job: JobAd) -> frozenset[str]:
         """The names with which this slot would no longer match the job. Only those in the job's ad are
         tried, so the cost does not depend on the number of pilots."""
         if not (self._reads_names or names.are_read_by(job.text)):
@@ -203,7 +203,7 @@ class Slot:
             self.ad[attribute] = _parse(self._attributes[attribute])
         return frozenset(found)
 
-    def operands(self, job: Job, failure: Failure) -> set[float]:
+    def operands(self, job: JobAd, failure: Failure) -> set[float]:
         """The numbers that a clause compares, such as 5120 in `TARGET.Memory <= 5 * 1024`."""
         my, target = (self, job) if failure.of_pilot else (job, self)
         own, _ = ads.reach([failure.clause], my.source)
@@ -212,7 +212,7 @@ class Slot:
         values = (_number(_value(ads.parsable(_balanced(part)), my.ad, target.ad)) for part in parts)
         return {value for value in values if value}
 
-    def _gpu_failures(self, job: Job) -> Iterator[Failure]:
+    def _gpu_failures(self, job: JobAd) -> Iterator[Failure]:
         # The startd applies RequireGPUs even where the job's Requirements do not.
         if (required := job.source("RequireGPUs")) in (None, "undefined"):
             return
@@ -225,7 +225,7 @@ class Slot:
                 values = "".join(f", with {name} = {_short(job.source(name) or '')}," for name in own)
                 yield self._job_failure(f"{_short(clause)}{values} is not true of the GPU", clause, job)
 
-    def _own_references(self, clause: str, job: Job) -> dict[str, str]:
+    def _own_references(self, clause: str, job: JobAd) -> dict[str, str]:
         own, _ = ads.reach([clause], self._attributes.get)
         texts = (clause, *(self._attributes[name] for name in own))
         return {
@@ -235,7 +235,7 @@ class Slot:
             if scope == "my" or (not scope and not _SET_LATER.fullmatch(name.lower()) and name not in job)
         }
 
-    def _job_failure(self, detail: str, clause: str, job: Job) -> Failure:
+    def _job_failure(self, detail: str, clause: str, job: JobAd) -> Failure:
         reads = job.slot_references(clause)
         for name in reads.keys() & self._attributes.keys():  # CUDACapability reads GPUs_Capability
             reads |= self._own_references(self._attributes[name], job)

@@ -8,17 +8,17 @@ import time
 from dataclasses import replace
 
 from provisioner.model import JobClass, Queue
-from provisioner.pool.schedd import MOST_CLASSES, Reading
+from provisioner.pool.schedd import MOST_CLASSES, QueueReading
 
 SCHEDD_SHARE = 0.05  # of a schedd's time, which our queries may take
-ARRIVALS_SHARE = 0.02  # the part of that which may go to looking for new jobs
+NEW_JOBS_SHARE = 0.02  # the part of that which may go to looking for new jobs
 QUICK_QUERY = 0.25  # below this, the time is the network's more than the schedd's
-LONGEST_REST = 300
+LONGEST_INTERVAL = 300
 
 
-class Pace:
+class ReadSchedule:
     def __init__(self) -> None:
-        self._whole = Reading(Queue("", 0), 0)
+        self._whole = QueueReading(Queue("", 0), 0)
         self._whole_at = 0.0
         self._took: list[float] = []  # the latest whole readings
         self._spent = 0.0  # on arrivals, since the last of those
@@ -34,7 +34,7 @@ class Pace:
             return False
         took = min(self._took[-1], 2 * min(self._took))  # nor does it lengthen a rest by much
         rest = (took + self._spent) / SCHEDD_SHARE
-        return time.monotonic() - self._whole_at < min(rest, LONGEST_REST)
+        return time.monotonic() - self._whole_at < min(rest, LONGEST_INTERVAL)
 
     def arrivals(self) -> tuple[int, int] | None:
         """If a look for new jobs is due: the cluster that they come after, and how many classes may."""
@@ -42,16 +42,16 @@ class Pace:
         due = room > 0 and time.monotonic() >= self._arrivals_due
         return (self._whole.last_cluster, room) if due else None
 
-    def take_whole(self, reading: Reading) -> Queue:
+    def take_whole(self, reading: QueueReading) -> Queue:
         self._whole, self._whole_at = reading, time.monotonic()
         self._took, self._spent, self._arrivals_due = [*self._took[-2:], reading.queue.took], 0, 0
         return reading.queue
 
-    def take_arrivals(self, reading: Reading) -> Queue:
+    def take_arrivals(self, reading: QueueReading) -> Queue:
         """The sum is as old as its older part, whose jobs may have started since."""
         whole, new = self._whole.queue, reading.queue
         self._spent += new.took
-        self._arrivals_due = time.monotonic() + new.took / ARRIVALS_SHARE
+        self._arrivals_due = time.monotonic() + new.took / NEW_JOBS_SHARE
         classes = list(whole.classes)
         places = {(each.key, each.ad, each.blocked): place for place, each in enumerate(classes)}
         for each in new.classes:

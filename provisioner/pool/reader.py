@@ -14,8 +14,8 @@ from provisioner.pool import collector, schedd, slots
 from provisioner.pool.access import Access
 from provisioner.pool.collector import Listing, Schedd
 from provisioner.pool.policy_reader import PolicyReader
-from provisioner.pool.read_schedule import Pace
-from provisioner.pool.schedd import MOST_CLASSES, Job, Question, Reading
+from provisioner.pool.read_schedule import ReadSchedule
+from provisioner.pool.schedd import MOST_CLASSES, Job, JobQuery, QueueReading
 from provisioner.pool.workers import Workers
 from provisioner.sources import Source, SourceState, cancel, wait_for
 
@@ -37,47 +37,49 @@ class PoolReader:
         self._collectors = [Source[Listing]("collector", name) for name in dict.fromkeys(settings.collectors)]
         self._failed_at: dict[str, float] = {}
         self._adless_since: dict[str, float] = {}
-        self._paces: dict[str, Pace] = defaultdict(Pace)
+        self._paces: dict[str, ReadSchedule] = defaultdict(ReadSchedule)
         self.policies: dict[str, PolicyReader] = defaultdict(PolicyReader)
         self._negotiator = Source[tuple[float | None]]("negotiator", "")
         self._negotiator_due = 0.0
-        self._schedds: dict[str, Schedd] = {}
+        self.schedds: dict[str, Schedd] = {}
         self._queues: dict[str, Source[Queue]] = {}
-        self._asked: frozenset[str] = frozenset()
+        self.slot_attributes: frozenset[str] = frozenset()
         self._slots = PoolView(ok=False)
-        self.question = Question()
+        self.job_query = JobQuery()
         self.excluded: list[str] = []  # schedds that are listed, but not chosen
         self._lanes = asyncio.Semaphore(settings.workers)
         self._failing_lanes = asyncio.Semaphore(settings.workers // 2)  # the rest are kept for sound schedds
 
     async def read(
-        self, question: Question, asked: frozenset[str], legacy: bool, patience: float | None
+        self, job_query: JobQuery, asked: frozenset[str], legacy: bool, wait_timeout: float | None
     ) -> None:
         """Slots before jobs: a job that starts in between is then missed, rather than counted twice."""
-        self.question = question
-        self._asked |= asked
-        await self._read_collectors(legacy, patience)
+        self.job_query = job_query
+        self.slot_attributes |= asked
+        await self._read_collectors(legacy, wait_timeout)
         self._choose_schedds()
         for name, source in self._queues.items():
-            if name not in self._schedds:
+            if name not in self.schedds:
                 continue
             if not (source.ok and self._paces[name].is_resting()):
-                source.refresh(partial(self._read_queue, self._schedds[name], source.error is not None))
+                source.refresh(partial(self._read_queue, self.schedds[name], source.error is not None))
             elif arrivals := self._paces[name].arrivals():
-                source.refresh(partial(self._read_arrivals, self._schedds[name], *arrivals))
-        await wait_for([*self._queues.values(), self._negotiator], patience)
+                source.refresh(partial(self._read_arrivals, self.schedds[name], *arrivals))
+        await wait_for([*self._queues.values(), self._negotiator], wait_timeout)
         popular = Counter(name for q in self.queues() for each in q.classes for name in each.slot_attributes)
         wanted = asked | {name for name, _ in popular.most_common(MOST_ASKED)}
-        if not wanted <= self._asked:
+        if not wanted <= self.slot_attributes:
             # Keeping those of past jobs keeps the ads, and so the fits, the same from cycle to cycle.
-            self._asked = wanted | (self._asked if len(self._asked) < MOST_ASKED else frozenset())
+            self.slot_attributes = wanted | (
+                self.slot_attributes if len(self.slot_attributes) < MOST_ASKED else frozenset()
+            )
             if self.view().slots:
-                await self._read_collectors(legacy, patience)
+                await self._read_collectors(legacy, wait_timeout)
 
-    async def _read_collectors(self, legacy: bool, patience: float | None) -> None:
+    async def _read_collectors(self, legacy: bool, wait_timeout: float | None) -> None:
         for source in self._collectors:
             source.refresh(partial(self._read_collector, source, legacy))
-        await wait_for(self._collectors, patience)
+        await wait_for(self._collectors, wait_timeout)
         for source in self._collectors:
             if source.error:
                 self._failed_at[source.name] = time.monotonic()
@@ -86,7 +88,7 @@ class PoolReader:
 
     async def _read_collector(self, source: Source[Listing], legacy: bool) -> Listing:
         self.workers.refresh_token()
-        request, last = slots.Request(self._service, self._asked, legacy), source.value
+        request, last = slots.Request(self._service, self.slot_attributes, legacy), source.value
         before = last.changes if last and last.request == request else slots.Changes()
         arguments = (source.name, self.settings.collectors, request, before.heard)
         listing = await self.workers.call(self.settings.timeout, collector.read_pool, *arguments)
@@ -115,8 +117,8 @@ class PoolReader:
             found = await self._read_jobs(location, after, most, False)
         return self._paces[location.name].take_arrivals(found)
 
-    async def _read_jobs(self, location: Schedd, after: int, most: int, in_sections: bool) -> Reading:
-        arguments = (location, self.question, self.policies[location.name].latest, after, most, in_sections)
+    async def _read_jobs(self, location: Schedd, after: int, most: int, in_sections: bool) -> QueueReading:
+        arguments = (location, self.job_query, self.policies[location.name].latest, after, most, in_sections)
         found = await self.workers.call(self.settings.timeout, schedd.read_queue, *arguments)
         return found or await self._read_jobs(location, after, most, True)
 
@@ -130,8 +132,8 @@ class PoolReader:
         self.excluded = sorted(listed.keys() - chosen.keys())
         # A collector that is unread, or has just restarted, does not show that a schedd is gone.
         if all(time.time() - listing.started < COLLECTOR_REFILL for listing in listings):
-            chosen = {name: each for name, each in self._schedds.items() if name not in listed} | chosen
-        self._schedds = chosen
+            chosen = {name: each for name, each in self.schedds.items() if name not in listed} | chosen
+        self.schedds = chosen
         for name in chosen:
             self._queues.setdefault(name, Source("schedd", name))
         for name, source in list(self._queues.items()):
@@ -183,14 +185,14 @@ class PoolReader:
 
         async def ask(location: Schedd) -> Job | None:
             async with self._failing_lanes, self._lanes:
-                arguments = (location, self.question, self.policies[location.name].latest, cluster, proc)
+                arguments = (location, self.job_query, self.policies[location.name].latest, cluster, proc)
                 return await self.workers.call(self.settings.timeout, schedd.find_job, *arguments)
 
-        if name in self._schedds:
+        if name in self.schedds:
             names = [name]
         else:
-            names = [each for each in self._schedds if each.startswith(name or "") and self._queues[each].ok]
-        answers = await asyncio.gather(*(ask(self._schedds[each]) for each in names), return_exceptions=True)
+            names = [each for each in self.schedds if each.startswith(name or "") and self._queues[each].ok]
+        answers = await asyncio.gather(*(ask(self.schedds[each]) for each in names), return_exceptions=True)
         return dict(zip(names, answers, strict=True))
 
     async def close(self) -> None:

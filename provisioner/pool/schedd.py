@@ -43,7 +43,7 @@ _IS_GROUPED = " && ".join(f"{name} isnt undefined" for name in OVERWRITTEN)
 
 
 @dataclass(frozen=True)
-class Question:
+class JobQuery:
     job_filter: str | None = None
     attributes: frozenset[str] = frozenset()  # what our pilots and filters read in a job
     waits: tuple[float, ...] = ()  # every `min_job_wait` in use
@@ -57,7 +57,7 @@ class Question:
 
 
 @dataclass(frozen=True)
-class Reading:
+class QueueReading:
     queue: Queue
     last_cluster: int  # no job of a later cluster is in the queue
     in_sections: bool = False  # the next reading had better be made in sections at once
@@ -76,19 +76,19 @@ def _query(schedd: Schedd, constraint: str, projection: list[str], option: str, 
 
 def read_queue(
     schedd: Schedd,
-    question: Question,
+    job_query: JobQuery,
     policy: Policy,
     after: int = 0,
     most: int = MOST_CLASSES,
     in_sections: bool = False,
-) -> Reading | None:
+) -> QueueReading | None:
     """The jobs of the clusters `after` one. Passing over the others costs the schedd very little.
 
     None if the queue must be read `in_sections`, which then gets a deadline of its own.
     """
-    reader, began = _Reader(schedd, question, policy), time.monotonic()
+    reader, began = _Reader(schedd, job_query, policy), time.monotonic()
     later = f"ClusterId is undefined || ClusterId > {after}" if after else None  # a grouped ad has none
-    constraint = all_of(later, IDLE, question.job_filter)
+    constraint = all_of(later, IDLE, job_query.job_filter)
     parts = reader.in_sections(constraint, most) if in_sections else reader.at_once(constraint, most)
     if parts is None:
         return None
@@ -104,17 +104,17 @@ def read_queue(
         running_limits=policy.records.limits,
         match_limit=policy.config.match_limit,
     )
-    return Reading(queue, max((part.last_cluster for part in parts), default=after), in_sections)
+    return QueueReading(queue, max((part.last_cluster for part in parts), default=after), in_sections)
 
 
 class _Reader:
-    def __init__(self, schedd: Schedd, question: Question, policy: Policy) -> None:
-        self._schedd, self._question, self.now = schedd, question, time.time()
-        self._maker = Maker(schedd, policy, question.projection, self.now)
+    def __init__(self, schedd: Schedd, job_query: JobQuery, policy: Policy) -> None:
+        self._schedd, self._job_query, self.now = schedd, job_query, time.time()
+        self._maker = Maker(schedd, policy, job_query.projection, self.now)
         # Each attribute makes the grouping slower, so those for a rule are asked only where it applies.
         config, records = policy.config, policy.records
         self._projection = [
-            *question.projection,
+            *job_query.projection,
             *vanilla_start.job_attributes(config.start),
             *["User"] * bool(records.limits or records.owners),
             *["ProjectName"] * bool(records.limits),
@@ -173,10 +173,10 @@ class _Reader:
         )
 
     def _with_waits(self, parts: list[Part], constraint: str, details: Sequence[str]) -> list[Part]:
-        if not (parts and self._question.waits):
+        if not (parts and self._job_query.waits):
             return parts
         counts = {}
-        for wait in self._question.waits:
+        for wait in self._job_query.waits:
             # Grouping by the time would split every class. The grouped ad lacks it, and so passes.
             aged = f"EnteredCurrentStatus is undefined || EnteredCurrentStatus <= time() - {wait:.0f}"
             found = self.parts(all_of(constraint, aged), MOST_CLASSES, details)
@@ -189,7 +189,7 @@ class _Reader:
         return [part._replace(job_class=counted(part)) for part in parts]
 
     def _rest(self, constraint: str, read: list[Part], blocked: Why) -> list[Part]:
-        filtered = (name for _, name in references(self._question.job_filter or ""))
+        filtered = (name for _, name in references(self._job_query.job_filter or ""))
         names = ["JobStatus", "JobUniverse", *filtered]
         totals = [ads.lines(ad) for ad in _query(self._schedd, constraint, names, "GroupBy", MOST_CLASSES)]
         jobs = sum(int(ads.number(lines.get("jobcount"))) for lines in totals)
@@ -260,15 +260,15 @@ class Job:
     slot: str = ""  # where it runs, or last ran
 
 
-def find_job(schedd: Schedd, question: Question, policy: Policy, cluster: int, proc: int) -> Job | None:
+def find_job(schedd: Schedd, job_query: JobQuery, policy: Policy, cluster: int, proc: int) -> Job | None:
     this = f"ClusterId == {cluster} && ProcId == {proc}"
     names = ["JobStatus", "JobUniverse", "HoldReason", "LastRejMatchReason", "RemoteHost", "LastRemoteHost"]
     found = _query(schedd, this, names, "Default", 1)
     if not found:
         return None
     status, universe = (int(ads.number(ads.lines(found[0]).get(name.lower()))) for name in names[:2])
-    only = all_of(IDLE, question.job_filter, f"ClusterId is undefined || ProcId is undefined || ({this})")
-    parts = _Reader(schedd, question, policy).parts(only, 1, [timing.COOL_DOWN])
+    only = all_of(IDLE, job_query.job_filter, f"ClusterId is undefined || ProcId is undefined || ({this})")
+    parts = _Reader(schedd, job_query, policy).parts(only, 1, [timing.COOL_DOWN])
     note = ads.string(found[0], names[2] if status == 5 else names[3]).strip()
     slot = ads.string(found[0], "RemoteHost") or ads.string(found[0], "LastRemoteHost")
     return Job(status, universe, note, parts[0].job_class if parts else None, slot)

@@ -6,14 +6,14 @@ from collections.abc import Iterator, Sequence
 
 from provisioner import sizes
 from provisioner.model import Shape
-from provisioner.pool.matching import REQUESTS, UNITS, Failure, Job, Slot, Unsizable
+from provisioner.pool.matching import REQUESTS, UNITS, Failure, JobAd, ResizableSlot, Unsizable
 
 _DIMENSIONS = ("cpus", "memory", "disk", "gpus")
 MEMORY_STEP = 128  # the startd may round a request up to this
 _SMALLEST = Shape(1, MEMORY_STEP, 1, 0)  # that a job is given
 
 
-def requests(job: Job, slot: Slot, shape: Shape) -> Shape:
+def requests(job: JobAd, slot: ResizableSlot, shape: Shape) -> Shape:
     """What the job asks of a slot of this shape. Raises Unsizable."""
     return Shape(*(job.request(dimension, slot.sized(shape)) for dimension in range(len(shape))))
 
@@ -22,10 +22,10 @@ def resized(shape: Shape, dimension: int, size: int) -> Shape:
     return shape._replace(**{Shape._fields[dimension]: size})
 
 
-def own_shape(job: Job, slot: Slot, largest: Shape) -> Shape:
+def own_shape(job: JobAd, slot: ResizableSlot, largest: Shape) -> Shape:
     """A shape that holds what the job asks of a slot of that shape, from what it asks of none."""
 
-    def asked_of(against: Slot | None) -> Shape:
+    def asked_of(against: ResizableSlot | None) -> Shape:
         need = [0, 0, 0, 0]
         for dimension in range(len(need)):
             with contextlib.suppress(Unsizable):
@@ -39,7 +39,9 @@ def own_shape(job: Job, slot: Slot, largest: Shape) -> Shape:
     return shapes[-1] if shape == shapes[-1] else Shape(*map(max, *shapes, shape))
 
 
-def larger_shapes(job: Job, slot: Slot, own: Shape, largest: Shape) -> Iterator[tuple[Shape, int, int]]:
+def larger_shapes(
+    job: JobAd, slot: ResizableSlot, own: Shape, largest: Shape
+) -> Iterator[tuple[Shape, int, int]]:
     """For a job that takes more of a larger slot: `TARGET.Memory - 2000`, or a resizable job that would
     then end in time. Yields a shape, the dimension that was raised, and the size it was raised to."""
     for dimension, name in enumerate(_DIMENSIONS):
@@ -60,7 +62,7 @@ def larger_shapes(job: Job, slot: Slot, own: Shape, largest: Shape) -> Iterator[
 
 
 def within_bounds(
-    job: Job, slot: Slot, shape: Shape, largest: Shape, failures: list[Failure]
+    job: JobAd, slot: ResizableSlot, shape: Shape, largest: Shape, failures: list[Failure]
 ) -> tuple[Shape, list[Failure]]:
     """For clauses about the slot's size, such as `TARGET.Cpus >= 8` or `TARGET.Memory <= 5000`: the
     shape that meets the most of them, and the failures that remain."""
@@ -94,7 +96,9 @@ def _about(failures: Sequence[Failure], dimensions: Sequence[str]) -> list[Failu
     return [each for each in failures if any(read.endswith(tuple(dimensions)) for read in each.reads)]
 
 
-def _sizes(job: Job, slot: Slot, unmet: Sequence[Failure], dimension: int, low: int, high: int) -> list[int]:
+def _sizes(
+    job: JobAd, slot: ResizableSlot, unmet: Sequence[Failure], dimension: int, low: int, high: int
+) -> list[int]:
     """Sizes worth trying: each step of the ladder, and after it the numbers in the clauses that would be
     rounded up to that step."""
     if low > high:
@@ -107,7 +111,7 @@ def _sizes(job: Job, slot: Slot, unmet: Sequence[Failure], dimension: int, low: 
     return sorted(found, key=lambda size: min(rung for rung in rungs if rung >= size))
 
 
-def _shrunk(job: Job, slot: Slot, shape: Shape, least: Shape) -> Shape:
+def _shrunk(job: JobAd, slot: ResizableSlot, shape: Shape, least: Shape) -> Shape:
     """A shape that matches, made as small as it can be in each dimension in turn."""
     for dimension in reversed(range(len(shape))):  # GPUs cost the most
         rungs = (rung for rung in sizes.ladder(dimension, shape[dimension]) if rung >= least[dimension])

@@ -16,10 +16,10 @@ from provisioner.planning import Evidence, Plan, learn, plan
 from provisioner.planning.learning import MOST_ADS
 from provisioner.pool import ads
 from provisioner.pool.access import expiry, tokens_in
-from provisioner.pool.fitting import Offer
-from provisioner.pool.match_cache import Fits
+from provisioner.pool.fitting import FlavorDescription
+from provisioner.pool.match_cache import MatchCache
 from provisioner.pool.reader import PoolReader
-from provisioner.pool.schedd import Question
+from provisioner.pool.schedd import JobQuery
 from provisioner.service.actor import Actor, Term
 from provisioner.service.launches import make_launch
 from provisioner.sources import cancel, wait_for
@@ -33,7 +33,7 @@ class Provisioner:
     def __init__(self, settings: Settings, term: Term) -> None:
         self.settings, self._term = settings, term
         self.pool = PoolReader(settings.pool, settings.service.name)
-        self.fits = Fits(self.pool.workers)
+        self.fits = MatchCache(self.pool.workers)
         self.actors = {name: Actor(make_backend(settings, name), term) for name in settings.backends}
         self._evidence, self._plan = Evidence(), Plan()
         self._templates: dict[FlavorId, tuple[Flavor, SlotTemplate]] = {}
@@ -100,7 +100,7 @@ class Provisioner:
             self._templates[flavor.id] = (flavor, pilots.slot_template(self.settings, flavor))
         return self._templates[flavor.id][1]
 
-    def _questions(self, flavors: Iterable[Flavor]) -> tuple[Question, frozenset[str]]:
+    def _questions(self, flavors: Iterable[Flavor]) -> tuple[JobQuery, frozenset[str]]:
         """What to ask of jobs, and of slots, so that our own side of a match can be evaluated."""
         of_jobs: set[str] = set()
         of_slots: set[str] = set()
@@ -118,10 +118,10 @@ class Provisioner:
                         of_jobs.add(name)
                     if scope != "target" and name.lower() not in own and attributes is template:
                         of_slots.add(name.lower())
-        question = Question(self.settings.pool.job_filter, frozenset(of_jobs), tuple(sorted(waits - {0})))
+        question = JobQuery(self.settings.pool.job_filter, frozenset(of_jobs), tuple(sorted(waits - {0})))
         return question, frozenset(of_slots)
 
-    def _offers(self, flavors: Iterable[Flavor]) -> list[Offer]:
+    def _offers(self, flavors: Iterable[Flavor]) -> list[FlavorDescription]:
         evidence = self._evidence
         outdated: dict[FlavorId, dict[str, SlotAd]] = defaultdict(dict)
         for live in evidence.live.values():
@@ -133,7 +133,9 @@ class Provisioner:
             current = tuple(ad for ad, _ in evidence.ads.get(flavor.id, {}).values())
             life = (policy.pilot.lifetime, policy.pilot.retirement)
             others = tuple(outdated[flavor.id].values())[:MOST_ADS]
-            offers.append(Offer(flavor, self._template(flavor), policy.job_filter, *life, current, others))
+            offers.append(
+                FlavorDescription(flavor, self._template(flavor), policy.job_filter, *life, current, others)
+            )
         return offers
 
     def _act(self, snapshot: Snapshot, flavors: Mapping[FlavorId, Flavor]) -> None:
@@ -170,7 +172,7 @@ class Provisioner:
             await cancel([self.fits.task])
             await self.pool.close()
             self.pool = PoolReader(settings.pool, settings.service.name)
-            self.fits = Fits(self.pool.workers)
+            self.fits = MatchCache(self.pool.workers)
         for name, actor in self.actors.items():
             actor.drop_unsent()
             if name not in backends:

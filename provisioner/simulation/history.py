@@ -178,7 +178,7 @@ def _need(ad: _Ad) -> Shape:
 @lru_cache(maxsize=4096)
 def _request(dimension: int, text: str) -> int:
     try:
-        job = matching.Job(text)
+        job = matching.JobAd(text)
     except Exception:  # the bindings raise a different class in each release
         raise BadHistory(f"{matching.REQUESTS[dimension]} is not a ClassAd expression; {REMEDY}") from None
     return job.request(dimension, None)

@@ -7,7 +7,7 @@ from provisioner.config.settings import Settings
 from provisioner.expressions import literal
 from provisioner.model import Fit, Flavor, FlavorId, GpuModel, SlotAd, SlotTemplate
 from provisioner.planning import Evidence
-from provisioner.pool.fitting import Offer, fit_all
+from provisioner.pool.fitting import FlavorDescription, fit_all
 from provisioner.simulation.pool import UNDECLARED_CAPABILITY
 from provisioner.simulation.scenario import Asks, Kind
 
@@ -53,7 +53,7 @@ class Fits:
             self._known.update(zip(new, fit_all([(_job_ad(kind), ids) for kind in new], offers), strict=True))
         return self._known
 
-    def _offer(self, flavor: Flavor, evidence: Evidence) -> Offer:
+    def _offer(self, flavor: Flavor, evidence: Evidence) -> FlavorDescription:
         pilot = self._settings.policy(flavor.id).pilot
         ads = tuple(ad for ad, _ in evidence.ads.get(flavor.id, {}).values())
-        return Offer(flavor, _TEMPLATE, "true", pilot.lifetime, pilot.retirement, ads)
+        return FlavorDescription(flavor, _TEMPLATE, "true", pilot.lifetime, pilot.retirement, ads)

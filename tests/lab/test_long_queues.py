@@ -15,14 +15,14 @@ from provisioner.service.cycle import Provisioner
 @pytest.fixture
 def read(service, monkeypatch):
     """Runs a cycle, and gives the idle jobs by the first job of their class. Every schedd counts as slow."""
-    for name, value in {"QUICK_QUERY": 0, "SCHEDD_SHARE": 1e-9, "ARRIVALS_SHARE": 1e9}.items():
+    for name, value in {"QUICK_QUERY": 0, "SCHEDD_SHARE": 1e-9, "NEW_JOBS_SHARE": 1e9}.items():
         monkeypatch.setattr(read_schedule, name, value)
     service.configure({"pool": {"job_filter": 'Site =!= "other"'}, "pilot": {"start": 'Project =!= "no"'}})
     with asyncio.Runner() as runner:
         provisioner = Provisioner(load(service.settings_file), lambda: None)
 
         def cycle(whole=False):
-            monkeypatch.setattr(read_schedule, "LONGEST_REST", 0 if whole else 3600)
+            monkeypatch.setattr(read_schedule, "LONGEST_INTERVAL", 0 if whole else 3600)
             [queue] = runner.run(provisioner.cycle(None)).snapshot.queues
             assert queue.ok
             found = Counter()

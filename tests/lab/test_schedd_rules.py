@@ -12,7 +12,7 @@ from provisioner.planning.timing import date
 from provisioner.pool.collector import read_pool
 from provisioner.pool.policy import Policy
 from provisioner.pool.reader import PoolReader
-from provisioner.pool.schedd import Question, read_queue
+from provisioner.pool.schedd import JobQuery, read_queue
 from provisioner.pool.slots import Request
 
 
@@ -89,7 +89,7 @@ def test_more_times_than_one_reply_holds_crowd_out_no_other_job(pool, service):
             reader.workers.refresh_token()
             arguments = (pool.address, [pool.address], Request("default"), {})
             [schedd] = (await reader.workers.call(60, read_pool, *arguments)).schedds
-            found = await reader.workers.call(60, read_queue, schedd, Question(), Policy(), 0, *options)
+            found = await reader.workers.call(60, read_queue, schedd, JobQuery(), Policy(), 0, *options)
         finally:
             await reader.close()
         if not found:

@@ -105,7 +105,7 @@ def test_the_largest_expressions_are_read():
 
 def test_a_string_that_is_not_utf_8_is_read():
     assert ads.string(classad2.ClassAd(r'[Owner = "caf\351"]'), "Owner") == r"caf\351"
-    job = matching.Job(r'[Note = "caf\351"; RequestMemory = Note]')
+    job = matching.JobAd(r'[Note = "caf\351"; RequestMemory = Note]')
     assert job.passes("Note") == "Note"
     assert job.slot_references("Note == Other") == {"other": "Other"}
     with pytest.raises(matching.Unsizable):

@@ -14,7 +14,7 @@ from provisioner.pool import ads, policy, policy_reader, vanilla_start
 from provisioner.pool.access import PoolError
 from provisioner.pool.classes import Maker, merged
 from provisioner.pool.collector import Schedd
-from provisioner.pool.fitting import Offer, fit_all
+from provisioner.pool.fitting import FlavorDescription, fit_all
 from provisioner.pool.policy import Config, Policy, Records
 from provisioner.simulation.ours import flavors_of
 from provisioner.simulation.runs import default_settings
@@ -74,7 +74,7 @@ def test_jobs_stay_one_class_although_pilots_count_their_wait(prep, durations):
     job = f"{DEFERRED}; DeferralPrepTime = {prep}; RequestMemory = 1; RequestDisk = 1"
     texts = (f"{job}; DeferralTime = {now + start}" for start in (10**6, 10**7, 600))
     jobs = [(each.ad, [flavor.id]) for each in classes(*texts, needed=needed, now=now)]
-    fits = fit_all(jobs, [Offer(flavor, template)])
+    fits = fit_all(jobs, [FlavorDescription(flavor, template)])
     assert [fit[flavor.id].duration for fit in fits] == pytest.approx(durations, abs=120)
 
 

@@ -29,7 +29,7 @@ def test_a_class_that_overran_is_tried_again_soon_and_then_rarely(monkeypatch, f
         store({})
 
     async def blocked_at_last():
-        cache = match_cache.Fits(SimpleNamespace(stream=stream))
+        cache = match_cache.MatchCache(SimpleNamespace(stream=stream))
         for now[0] in range(0, 4000, 15):
             [queue] = await cache.attach([Queue("ap", 0, (JobClass("key", 1, ad="[]"),))], [], None)
         return queue.classes[0].blocked
