@@ -13,13 +13,13 @@ from provisioner.model import COLLECTOR_REFILL, PoolView, Queue
 from provisioner.pool import collector, schedd, slots
 from provisioner.pool.access import Access
 from provisioner.pool.collector import Listing, Schedd
+from provisioner.pool.known_demand import DEMAND_EXPIRES, KnownDemand, LastReading, known_demand
 from provisioner.pool.policy_reader import PolicyReader
 from provisioner.pool.read_schedule import ReadSchedule
-from provisioner.pool.schedd import MOST_CLASSES, Job, JobQuery, QueueReading
+from provisioner.pool.schedd import MOST_CLASSES, Job, JobQuery, NotMaterialized, QueueReading
 from provisioner.pool.workers import Workers
 from provisioner.sources import Source, SourceState, cancel, wait_for
 
-DEMAND_EXPIRES = 600  # an unread schedd's last demand stands for this long
 NEGOTIATOR_INTERVAL = 60
 MOST_ASKED = 300  # slot attributes
 
@@ -125,13 +125,16 @@ class PoolReader:
     def _listings(self) -> list[Listing]:
         return [source.value for source in self._collectors if source.ok and source.value]
 
+    def _collector_uptime(self) -> float | None:
+        return max((time.time() - listing.started for listing in self._listings()), default=None)
+
     def _choose_schedds(self) -> None:
         listings = self._listings()
         listed = {each.name: each for listing in reversed(listings) for each in listing.schedds}
         chosen = {name: each for name, each in sorted(listed.items()) if self._is_chosen(each)}
         self.excluded = sorted(listed.keys() - chosen.keys())
         # A collector that is unread, or has just restarted, does not show that a schedd is gone.
-        if all(time.time() - listing.started < COLLECTOR_REFILL for listing in listings):
+        if (self._collector_uptime() or 0) < COLLECTOR_REFILL:
             chosen = {name: each for name, each in self.schedds.items() if name not in listed} | chosen
         self.schedds = chosen
         for name in chosen:
@@ -163,27 +166,25 @@ class PoolReader:
             return self._slots
         return replace(self._slots, ok=False)
 
+    def demand(self) -> KnownDemand:
+        schedds = [LastReading(source.value, source.age, source.ok) for source in self._queues.values()]
+        return known_demand(schedds, self._collector_uptime())
+
     def queues(self) -> tuple[Queue, ...]:
-        return tuple(
-            source.value if source.ok else replace(source.value, ok=False)
-            for source in self._queues.values()
-            if source.value and (source.ok or source.age < DEMAND_EXPIRES)
-        )
+        return self.demand().queues
 
     def is_complete(self) -> bool:
-        """Whether there is no schedd whose demand is not known and may yet have to be."""
-        sources = self._queues.values() or self._collectors
-        return all(s.age > DEMAND_EXPIRES or (s.value is not None and s.kind == "schedd") for s in sources)
+        return self.demand().complete
 
     def states(self) -> list[SourceState]:
         return [source.state() for source in self._collectors] + [s.state() for s in self._queues.values()]
 
     async def find_job(
         self, name: str | None, cluster: int, proc: int
-    ) -> dict[str, Job | BaseException | None]:
+    ) -> dict[str, Job | NotMaterialized | BaseException | None]:
         """What each schedd, or each whose name begins so, has under a job id."""
 
-        async def ask(location: Schedd) -> Job | None:
+        async def ask(location: Schedd) -> Job | NotMaterialized | None:
             async with self._failing_lanes, self._lanes:
                 arguments = (location, self.job_query, self.policies[location.name].latest, cluster, proc)
                 return await self.workers.call(self.settings.timeout, schedd.find_job, *arguments)

@@ -258,17 +258,61 @@ class Job:
     note: str  # why it is held, or was last passed over by the negotiator
     job_class: JobClass | None  # if it counts as demand
     slot: str = ""  # where it runs, or last ran
+    failed_starts: int = 0  # times that it was sent to a slot, and came back before it had completed
+    last_failure: str = ""  # HTCondor's reason for the last of those; older schedds often record none
 
 
-def find_job(schedd: Schedd, job_query: JobQuery, policy: Policy, cluster: int, proc: int) -> Job | None:
+@dataclass(frozen=True)
+class NotMaterialized:
+    """A job that its cluster's factory has yet to make."""
+
+    made: int  # jobs so far
+    total: int
+    paused: str = ""  # why the factory makes no jobs now, if it is paused
+    max_idle: int | None = None
+    max_materialize: int | None = None
+
+
+_RUNNING = (2, 6, 7)  # also while it transfers its output, or is suspended
+_HELD = 5
+_ABOUT_JOB = [
+    *("JobStatus", "JobUniverse", "HoldReason", "LastRejMatchReason", "RemoteHost", "LastRemoteHost"),
+    *("NumShadowStarts", "NumJobCompletions", "VacateReason", "LastShadowException"),
+]
+
+
+def find_job(
+    schedd: Schedd, job_query: JobQuery, policy: Policy, cluster: int, proc: int
+) -> Job | NotMaterialized | None:
     this = f"ClusterId == {cluster} && ProcId == {proc}"
-    names = ["JobStatus", "JobUniverse", "HoldReason", "LastRejMatchReason", "RemoteHost", "LastRemoteHost"]
-    found = _query(schedd, this, names, "Default", 1)
+    found = _query(schedd, this, _ABOUT_JOB, "Default", 1)
     if not found:
-        return None
-    status, universe = (int(ads.number(ads.lines(found[0]).get(name.lower()))) for name in names[:2])
+        return _not_materialized(schedd, cluster, proc)
+    ad, lines = found[0], ads.lines(found[0])
+    status, universe, starts, completions = (
+        int(ads.number(lines.get(name)))
+        for name in ("jobstatus", "jobuniverse", "numshadowstarts", "numjobcompletions")
+    )
     only = all_of(IDLE, job_query.job_filter, f"ClusterId is undefined || ProcId is undefined || ({this})")
     parts = _Reader(schedd, job_query, policy).parts(only, 1, [timing.COOL_DOWN])
-    note = ads.string(found[0], names[2] if status == 5 else names[3]).strip()
-    slot = ads.string(found[0], "RemoteHost") or ads.string(found[0], "LastRemoteHost")
-    return Job(status, universe, note, parts[0].job_class if parts else None, slot)
+    note = ads.string(ad, "HoldReason" if status == _HELD else "LastRejMatchReason").strip()
+    slot = ads.string(ad, "RemoteHost") or ads.string(ad, "LastRemoteHost")
+    failed = max(0, starts - completions - (status in _RUNNING))
+    why = ads.string(ad, "VacateReason")
+    if why in ("", "Shadow Exception"):
+        why = ads.string(ad, "LastShadowException") or why
+    job_class = parts[0].job_class if parts else None
+    return Job(status, universe, note, job_class, slot, failed, why.strip() if failed else "")
+
+
+def _not_materialized(schedd: Schedd, cluster: int, proc: int) -> NotMaterialized | None:
+    names = [f"JobMaterialize{name}" for name in ("NextProcId", "MaxIdle", "Limit", "Paused")]
+    constraint = f"ClusterId == {cluster} && ProcId is undefined && {FACTORY} isnt undefined"
+    projection = ["TotalSubmitProcs", *names, "JobMaterializePauseReason"]
+    for ad in _query(schedd, constraint, projection, "IncludeClusterAd", 1):
+        lines = ads.lines(ad)
+        total, made, max_idle, limit, paused = (int(ads.number(lines.get(n.lower()))) for n in projection[:5])
+        if made <= proc < total:
+            why = (ads.string(ad, projection[5]).strip() or "no reason is given") if paused else ""
+            return NotMaterialized(made, total, why, max_idle or None, limit if 0 < limit < total else None)
+    return None
