@@ -16,7 +16,7 @@ from lab.cluster import Namespace
 from lab.host import LabError
 from lab.pool import Pool
 from lab.sandbox import Sandbox
-from provisioner.cli.common import print_table
+from provisioner.cli.terminal import print_table
 from provisioner.config.loading import load
 from provisioner.simulation import runs
 from provisioner.simulation.history import read_history

@@ -28,6 +28,7 @@ from provisioner.model import (
     Verdict,
 )
 from provisioner.planning import Evidence, Plan, learn, plan
+from provisioner.reporting.making import make_report
 from provisioner.service import http
 from provisioner.service.daemon import Daemon
 from provisioner.sources import SourceState
@@ -96,6 +97,9 @@ class Script:
         )
         return Cycle(self.settings, snapshot, self._evidence, self._plan, sources, **{"acted": True} | cycle)
 
+    def report(self, *readings, **more):
+        return make_report(self.next(*readings, **more))
+
 
 class Served:
     """The real routes on a real socket. The test stands in for the loop."""
@@ -118,9 +122,8 @@ class Served:
         self._server.server_close()
 
     def show(self, cycle):
-        self.daemon.latest, self.daemon._progress = cycle, time.monotonic()
-        for observer in self.daemon.observers:
-            observer(cycle)
+        self.daemon._progress = time.monotonic()
+        self.daemon.publish(cycle)
 
 
 @contextlib.contextmanager

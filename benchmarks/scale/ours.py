@@ -35,9 +35,8 @@ def _family() -> list[int]:
 
 
 async def _cycle(daemon: Daemon) -> Cycle:
-    cycle = daemon.latest = await daemon.provisioner.cycle(None)
-    for observer in daemon.observers:
-        observer(cycle)
+    cycle = await daemon.provisioner.cycle(None)
+    daemon.publish(cycle)
     await daemon.provisioner.finish()
     if failed := [source for source in cycle.sources if not source.ok] or daemon.provisioner.errors():
         raise RuntimeError(failed)

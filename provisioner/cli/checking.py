@@ -7,11 +7,12 @@ from typing import Annotated, Any
 import typer
 
 from provisioner.backend import Backend, BackendError, make_backend
-from provisioner.cli.common import DEFAULT_SETTINGS, Failure, JsonOption, SettingsOption, print_json, say
+from provisioner.cli.common import DEFAULT_SETTINGS, Failure, JsonOption, SettingsOption, print_json
+from provisioner.cli.terminal import say
 from provisioner.config.loading import SettingsError, load
 from provisioner.config.values import parse_size
 from provisioner.model import Flavor, Shape
-from provisioner.reporting.report import group_json
+from provisioner.reporting.report import PilotType, to_json
 from provisioner.service.check import check_offline, check_online
 from provisioner.service.launches import example_launch
 
@@ -90,7 +91,7 @@ def render(
                 continue
             text = each.render(launch)
             if as_json:
-                print_json(group_json(launch.pilot.group) | {"text": text})
+                print_json(to_json(PilotType.of_group(launch.pilot.group)) | {"text": text})
             else:
                 print(text.rstrip("\n"))
             return

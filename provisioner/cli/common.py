@@ -1,16 +1,15 @@
-"""What the commands share: options, output, and calls to a running service."""
+"""What the commands share: options, JSON output, and calls to a running service."""
 
 import json
-import sys
-from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import typer
 
 from provisioner.config.settings import Settings
-from provisioner.text import printable
+from provisioner.reporting.report import from_json
 
+T = TypeVar("T")
 DEFAULT_SETTINGS = Path("/etc/pilot-provisioner/provisioner.toml")
 
 SettingsOption = Annotated[
@@ -35,38 +34,6 @@ def print_json(document: object) -> None:
     print(json.dumps(document, indent=2))
 
 
-def say(*parts: object) -> None:
-    print(*map(printable, parts))
-
-
-def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Numbers go to the right. Only a terminal's lines are wrapped, so that pipes get whole rows."""
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
-
-    rows = list(rows)
-    table = Table(box=None, pad_edge=False)
-    for column, heading in enumerate(headings):
-        numeric = all(isinstance(row[column], int | float) for row in rows)
-        table.add_column(heading, justify="right" if numeric else "left", overflow="fold")
-    for row in rows:
-        table.add_row(*(Text("" if cell is None else printable(cell)) for cell in row))
-    console = Console(width=None if sys.stdout.isatty() else 10_000)
-    with console.capture() as captured:
-        console.print(table)
-    print("\n".join(line.rstrip() for line in captured.get().splitlines()))
-
-
-def size_text(mib: int) -> str:
-    return f"{mib / 1024:g}Gi" if mib % 256 == 0 and mib >= 1024 else f"{mib}Mi"
-
-
-def shape_text(shape: Mapping[str, Any]) -> str:
-    text = f"{shape['cpus']} CPU, {size_text(shape['memory_mib'])}, {size_text(shape['disk_mib'])} disk"
-    return f"{text}, {shape['gpus']} GPU" if shape["gpus"] else text
-
-
 def service_url(settings: Settings) -> str:
     if not settings.service.listen:
         raise NoService("[service] listen is empty, so the service cannot be asked; set it, or use `plan`")
@@ -74,7 +41,8 @@ def service_url(settings: Settings) -> str:
     return f"http://{ {'0.0.0.0': '127.0.0.1', '[::]': '[::1]'}.get(host, host) }:{port}"
 
 
-def ask_service(url: str, route: str, **query: str) -> Any:
+def ask_service(url: str, route: str, kind: type[T], **query: str) -> tuple[T, dict[str, Any]]:
+    """Also returns the JSON as it came, since a newer service may send keys that `kind` lacks."""
     import requests
 
     address = (url if "://" in url else f"http://{url}").strip().rstrip("/").removesuffix("/status")
@@ -90,4 +58,7 @@ def ask_service(url: str, route: str, **query: str) -> Any:
     if not reply.ok:
         error = document.get("error") if isinstance(document, dict) else None
         raise Failure(str(error or reply.reason), 2 if reply.status_code == 400 else 1)
-    return document
+    try:
+        return from_json(kind, document), document
+    except ValueError:
+        raise Failure(f"{address} is not a provisioner; check the address") from None

@@ -1,18 +1,25 @@
 """`explain`."""
 
 import asyncio
+from collections.abc import Iterator
 from datetime import datetime
 from typing import Annotated
 
 import typer
 
 from provisioner.cli import common
-from provisioner.cli.common import DEFAULT_SETTINGS, Failure, JsonOption, SettingsOption, UrlOption, say
+from provisioner.cli.common import DEFAULT_SETTINGS, Failure, JsonOption, SettingsOption, UrlOption
+from provisioner.cli.tables import size_text
+from provisioner.cli.terminal import Block, Table, print_blocks
 from provisioner.config.loading import load
 from provisioner.config.settings import Settings
-from provisioner.reporting.explain import NotFound, explain_job, explain_pilot, parse_job
-from provisioner.reporting.report import Json
+from provisioner.reporting.explain import NotFound, parse_job
+from provisioner.reporting.explanations import FitRow, JobExplanation, PilotExplanation
+from provisioner.reporting.report import to_json
 from provisioner.service.cycle import Provisioner
+from provisioner.service.explaining import look_up_job, look_up_pilot
+
+Explanation = JobExplanation | PilotExplanation
 
 
 def explain(
@@ -31,92 +38,88 @@ def explain(
     except ValueError as error:
         raise Failure(str(error), 2) from None
     query = {"job": job} if job else {"pilot": (pilot or "").strip()}
+    kind: type[Explanation] = JobExplanation if job else PilotExplanation
     if url:
-        answer = common.ask_service(url, "/explain", **query)
+        answer, document = common.ask_service(url, "/explain", kind, **query)
     else:
         settings = load(config)
         try:
-            answer = common.ask_service(common.service_url(settings), "/explain", **query)
+            answer, document = common.ask_service(common.service_url(settings), "/explain", kind, **query)
         except common.NoService:
-            answer = asyncio.run(_without_service(settings, query)) | {"service_running": False}
+            answer = asyncio.run(_without_service(settings, query))
+            document = to_json(answer) | {"service_running": False}
     if as_json:
-        common.print_json(answer)
+        common.print_json(document)
         return
-    (_print_job if job else _print_pilot)(answer)
-    if "service_running" in answer:
+    print_blocks(job_blocks(answer) if isinstance(answer, JobExplanation) else pilot_blocks(answer))
+    if "service_running" in document:
         print("\nNo service answers on this machine, so this is what one would do if it were started now.")
 
 
-async def _without_service(settings: Settings, query: dict[str, str]) -> Json:
+async def _without_service(settings: Settings, query: dict[str, str]) -> Explanation:
     provisioner = Provisioner(settings, lambda: None)
     try:
         cycle = await provisioner.cycle(None)
         if "pilot" in query:
-            return await explain_pilot(provisioner, cycle, query["pilot"])
+            return await look_up_pilot(provisioner, cycle, query["pilot"])
         if not cycle.answered("collector"):
             raise Failure("no collector answered; `provisioner check` gives the remedy")
-        return await explain_job(provisioner, cycle, query["job"])
+        return await look_up_job(provisioner, cycle, query["job"])
     except NotFound as error:
         raise Failure(str(error)) from None
     finally:
         await provisioner.close()
 
 
-def _print_job(answer: Json) -> None:
-    say(f"Job {answer['job']} is {answer['status']}. {answer['summary']}")
-    if answer["note"]:
-        say(f"HTCondor says: {answer['note']}")
-    if last := answer.get("last_pilot"):  # an older service does not say
-        detail = f": {last['detail']}" if last["detail"] else ""
-        say(f"Its last pilot, {last['name']}, ended as {last['cause']}{detail}")
-    if size := answer["size"]:
-        duration = f", for {size['duration_s']} s" if size["duration_s"] else ""
-        say(f"It needs {common.shape_text(size)}{duration}.")
-    if answer["flavors"]:
-        print()
-        rows = [
-            (f"{f['backend']}/{f['flavor']}", f["verdict"], f["detail"] or _pilot_for(f))
-            for f in answer["flavors"]
-        ]
-        common.print_table(("Flavor", "Verdict", "Why"), rows)
-    for row in answer["waiting"]:
-        print()
-        where = " on {backend}/{flavor}".format(**row["group"]) if row["group"] else ""
-        say(f"{row['jobs']} waiting{where} ({row['reason']}): {row['meaning']}")
-        for label, key in (
-            ("Detail", "detail"),
-            ("Its owner can", "owner"),
-            ("The operator can", "operator"),
-        ):
-            if row[key]:
-                say(f"  {label}: {row[key]}")
+def job_blocks(job: JobExplanation) -> Iterator[Block]:
+    yield f"Job {job.job} is {job.status}. {job.summary}"
+    if job.note:
+        yield f"HTCondor says: {job.note}"
+    if last := job.last_pilot:
+        yield f"Its last pilot, {last.name}, ended as {last.cause}" + (
+            f": {last.detail}" if last.detail else ""
+        )
+    if job.size:
+        duration = f", for {job.size.duration_s} s" if job.size.duration_s else ""
+        yield f"It needs {size_text(job.size)}{duration}."
+    if job.flavors:
+        yield ""
+        yield Table(("Flavor", "Verdict", "Why"), [(f.flavor_id, f.verdict, _why(f)) for f in job.flavors])
+    for row in job.waiting:
+        yield ""
+        where = f" on {row.group.flavor_id}" if row.group else ""
+        yield f"{row.jobs} waiting{where} ({row.reason}): {row.meaning}"
+        more = {"Detail": row.detail, "Its owner can": row.owner, "The operator can": row.operator}
+        yield from (f"  {label}: {text}" for label, text in more.items() if text)
 
 
-def _pilot_for(fit: Json) -> str:
-    models = f" ({' or '.join(fit['gpu_models'])})" if fit["gpu_models"] else ""
-    return f"it fits a pilot of {common.shape_text(fit['shape'])}{models}"
+def _why(fit: FitRow) -> str | None:
+    if fit.detail or not fit.shape:
+        return fit.detail
+    models = f" ({' or '.join(fit.gpu_models)})" if fit.gpu_models else ""
+    return f"it fits a pilot of {size_text(fit.shape)}{models}"
 
 
-def _print_pilot(answer: Json) -> None:
-    say(f"Pilot {answer['name']} ({answer['purpose']}) is {answer['state']}.")
+def pilot_blocks(pilot: PilotExplanation) -> Iterator[Block]:
+    yield f"Pilot {pilot.name} ({pilot.purpose}) is {pilot.state}."
     facts = {
-        "Flavor": f"{answer['backend']}/{answer['flavor']}",
-        "Shape": common.shape_text(answer),
-        "Node": answer["node"],
-        **{
-            key.title(): answer[key] and f"{datetime.fromtimestamp(answer[key]).astimezone():%F %T %Z}"
-            for key in ("created", "started", "ended")
-        },
-        "Cause": answer["cause"],
-        "Detail": answer["detail"],
-        "Jobs run": answer["jobs_run"],
-        "Busy": None if answer["jobs_run"] is None else f"{answer['busy_seconds']:.0f} s",
+        "Flavor": pilot.flavor_id,
+        "Shape": size_text(pilot),
+        "Node": pilot.node,
+        "Created": _date(pilot.created),
+        "Started": _date(pilot.started),
+        "Ended": _date(pilot.ended),
+        "Cause": pilot.cause,
+        "Detail": pilot.detail,
+        "Jobs run": pilot.jobs_run,
+        # An older service sends 0 busy seconds for a pilot that left no exit record.
+        "Busy": None if None in (pilot.jobs_run, pilot.busy_seconds) else f"{pilot.busy_seconds:.0f} s",
     }
-    for label, value in facts.items():
-        if value is not None:
-            say(f"  {label:9}{value}")
-    for title, lines in (("Events", answer["events"]), ("End of its log", answer["log"].splitlines())):
+    yield from (f"  {label:9}{value}" for label, value in facts.items() if value is not None)
+    for title, lines in (("Events:", pilot.events), ("End of its log:", pilot.log.splitlines())):
         if lines:
-            print(f"\n{title}:")
-        for line in lines:
-            say(f"  {line}")
+            yield from ("", title, *(f"  {line}" for line in lines))
+
+
+def _date(time: float | None) -> str | None:
+    return f"{datetime.fromtimestamp(time).astimezone():%F %T %Z}" if time else None

@@ -9,12 +9,14 @@ from typing import Annotated
 import typer
 
 from provisioner.cli.common import DEFAULT_SETTINGS, Failure, JsonOption, SettingsOption, print_json
-from provisioner.cli.tables import print_report
+from provisioner.cli.tables import report_blocks
+from provisioner.cli.terminal import print_blocks
 from provisioner.config.loading import load
 from provisioner.config.settings import Settings
 from provisioner.engine import Cycle
 from provisioner.reporting import journal, logs
-from provisioner.reporting.report import report
+from provisioner.reporting.making import make_report
+from provisioner.reporting.report import to_json
 from provisioner.service import http
 from provisioner.service.daemon import Daemon
 
@@ -69,7 +71,11 @@ async def _once(path: Path, settings: Settings, dry_run: bool) -> Cycle:
 
 
 def _conclude(cycle: Cycle, as_json: bool) -> None:
-    (print_json if as_json else print_report)(report(cycle))
+    report = make_report(cycle)
+    if as_json:
+        print_json(to_json(report))
+    else:
+        print_blocks(report_blocks(report))
     if silent := [kind for kind in ("collector", "backend") if not cycle.answered(kind)]:
         raise Failure(f"no {' and no '.join(silent)} answered; `provisioner check` gives the remedy")
     if cycle.errors:

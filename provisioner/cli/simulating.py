@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from provisioner.cli.common import Failure, JsonOption, print_json, print_table, say
+from provisioner.cli.common import Failure, JsonOption, print_json
+from provisioner.cli.terminal import print_table, say
 from provisioner.config.loading import load
 from provisioner.config.values import parse_duration
 from provisioner.simulation.scenario import Scenario

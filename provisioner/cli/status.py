@@ -1,23 +1,22 @@
 """`status`."""
 
 import contextlib
-import io
 import json
-import shutil
 import sys
 import time
-from typing import Annotated
+from collections.abc import Iterator
+from typing import Annotated, Any
 
 import typer
 
 from provisioner.cli import common
-from provisioner.cli.common import DEFAULT_SETTINGS, Failure, JsonOption, SettingsOption, UrlOption, say
-from provisioner.cli.tables import print_status
+from provisioner.cli.common import DEFAULT_SETTINGS, Failure, JsonOption, SettingsOption, UrlOption
+from provisioner.cli.tables import status_blocks
+from provisioner.cli.terminal import Block, print_blocks, renderable
 from provisioner.config.loading import load
-from provisioner.reporting.report import Json
+from provisioner.reporting.report import Status
 
 WATCH_INTERVAL = 2
-_CLEAR = "\x1b[H\x1b[J"
 
 
 def status(
@@ -33,59 +32,43 @@ def status(
         with contextlib.suppress(KeyboardInterrupt):
             _watch(address, pilots, as_json)
         return
-    document = _ask(address)
+    current, document = common.ask_service(address, "/status", Status)
     if as_json:
         common.print_json(document)
     else:
-        print_status(document, pilots=pilots)
-    if not document["healthy"]:
+        print_blocks(status_blocks(current, pilots=pilots))
+    if not current.healthy:
         raise Failure("the service's loop has stalled; read its log, and restart it")
 
 
-def _ask(address: str) -> Json:
-    document = common.ask_service(address, "/status")
-    if not (isinstance(document, dict) and {"groups", "healthy"} <= document.keys()):
-        raise Failure(f"{address} is not a provisioner; check the address")
-    return document
-
-
-def _watch(address: str, pilots: bool, as_json: bool) -> None:
-    """Outlasts a restart of the service."""
+def _changes(address: str, pilots: bool) -> Iterator[tuple[dict[str, Any], list[Block]]]:
+    """Each new status or error, as JSON and for people. It goes on while the service restarts."""
     shown = None
     while True:
         try:
-            document = _ask(address)
+            current, document = common.ask_service(address, "/status", Status)
+            blocks = list(status_blocks(current, pilots=pilots))
         except Failure as error:
-            document = {"error": str(error)}
-        if shown != (shown := [document.get(key) for key in ("time", "healthy", "error")]):
-            if as_json:
-                print(json.dumps(document), flush=True)
-            else:
-                _show(document, pilots)
+            document, blocks = {"error": str(error)}, [f"{error} (trying again)"]
+        if (latest := [document.get(key) for key in ("time", "healthy", "error")]) != shown:
+            shown = latest
+            yield document, blocks
         time.sleep(WATCH_INTERVAL)
 
 
-class _Frame(io.StringIO):
-    """Gathers a whole screen, so that it is drawn at once."""
+def _watch(address: str, pilots: bool, as_json: bool) -> None:
+    from rich.console import Console, Group
+    from rich.live import Live
 
-    def __init__(self, terminal: bool) -> None:
-        super().__init__()
-        self._terminal = terminal
-
-    def isatty(self) -> bool:
-        return self._terminal
-
-
-def _show(document: Json, pilots: bool) -> None:
-    with contextlib.redirect_stdout(_Frame(sys.stdout.isatty())) as frame:
-        if "error" in document:
-            say(f"{document['error']} (trying again)")
-        else:
-            print_status(document, pilots=pilots)
-    lines = frame.getvalue().splitlines()
-    if frame.isatty():
-        room = max(2, shutil.get_terminal_size().lines - 2)
-        more = [f"({len(lines) - room} more lines)"] if len(lines) > room else []
-        print(_CLEAR + "\n".join(lines[:room] + more), flush=True)
+    changes, console = _changes(address, pilots), Console()
+    if as_json:
+        for document, _ in changes:
+            print(json.dumps(document), flush=True)
+    elif sys.stdout.isatty() and console.is_interactive:
+        with Live(console=console, auto_refresh=False) as live:
+            for _, blocks in changes:
+                live.update(Group(*map(renderable, blocks)), refresh=True)
     else:
-        print("\n".join(lines), end="\n\n", flush=True)
+        for _, blocks in changes:
+            print_blocks(blocks)
+            print(flush=True)

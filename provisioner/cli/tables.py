@@ -1,96 +1,101 @@
-"""A report, for people."""
+"""A report, as lines and tables."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 
-from provisioner.cli.common import print_table, say, shape_text
-from provisioner.reporting.report import Json
+from provisioner.cli.terminal import Block, Table
+from provisioner.reasons import Kind
+from provisioner.reporting.report import GroupRow, LivePilotRow, Report, Size, SourceRow, Status
 
 
-def print_status(status: Json, *, pilots: bool = False) -> None:
-    """What a running service has sent: a report, and the state of the service itself."""
-    role = "a dry run" if status["dry_run"] else "acting" if status["acting"] else "on standby"
-    when = datetime.fromtimestamp(status["time"]).astimezone()
-    say(f"Service {status['service']} is {role}. Its last cycle was at {when:%T %Z}.")
-    if not status["healthy"]:
-        say(f"STALLED: what follows is {_duration(status['age_s'])} old.")
-    print_report(status)
-    troubled = [pilot for pilot in status["live"] if pilot["problem"]]
-    live = status["live"] if pilots else troubled
-    _table(
+def status_blocks(status: Status, *, pilots: bool = False) -> Iterator[Block]:
+    role = "a dry run" if status.dry_run else "acting" if status.acting else "on standby"
+    when = datetime.fromtimestamp(status.time).astimezone()
+    yield f"Service {status.service} is {role}. Its last cycle was at {when:%T %Z}."
+    if not status.healthy:
+        yield f"STALLED: what follows is {_duration(status.age_s)} old."
+    yield from report_blocks(status)
+    if pilots:
+        yield from _live_pilots(status.live, status.time)
+        if (more := sum(status.pilots.values()) - len(status.live)) > 0:
+            yield f"and {more} older ones"
+        yield from _table(
+            ("Ended pilot", "Flavor", "Cause", "Ago", "Jobs run", "Detail"),
+            [
+                (p.name, p.flavor_id, p.cause, _ago(p.ended, status.time), p.jobs_run, p.detail)
+                for p in status.ended
+            ],
+        )
+    elif status.live or status.ended:
+        yield from _live_pilots([pilot for pilot in status.live if pilot.problem], status.time)
+        yield ""
+        yield "--pilots lists the pilots; `provisioner explain` says more about a job or a pilot."
+
+
+def report_blocks(report: Report) -> Iterator[Block]:
+    pilots = ", ".join(f"{count} {state}" for state, count in report.pilots.items() if count)
+    yield f"{report.idle_jobs} idle jobs; pilots: {pilots or 'none'}"
+    yield from _sources(report.sources)
+    yield from (f"warning: {text}" for text in report.warnings)
+    yield from _table(
+        ("Flavor", "Shape", "Pilots", "Idle jobs", "Wanted", "Granted", "Jobs wait for"),
+        [
+            (g.flavor_id, size_text(g), sum(g.pilots.values()), g.idle_jobs, g.wanted, g.granted, _waiting(g))
+            for g in report.groups
+        ],
+    )
+    yield from _table(
+        ("Unserved", "Reason", "Detail", "Example"),
+        [(row.idle_jobs, row.reason, row.detail, row.example) for row in report.unserved],
+    )
+    if held_back := [row for row in report.reasons if row.kind != Kind.COMING]:
+        yield ""
+        yield from (f"{row.reason}: {row.meaning} {row.remedy or ''}".rstrip() for row in held_back)
+
+
+def _sources(sources: Sequence[SourceRow]) -> Iterator[str]:
+    known = Counter(source.kind for source in sources)
+    read = Counter(source.kind for source in sources if source.ok)
+    kinds = ("collector", "schedd", "backend")
+    yield "read: " + ", ".join(f"{read[kind]} of {known[kind]} {kind}s" for kind in kinds)
+    for source in sources:
+        if not source.ok:
+            since = "" if source.age_s is None else f" (last read {_duration(source.age_s)} ago)"
+            yield f"{source.kind} {source.name} cannot be read: {source.error}{since}"
+
+
+def _live_pilots(pilots: Sequence[LivePilotRow], now: float) -> Iterator[Block]:
+    return _table(
         ("Pilot", "Flavor", "State", "Age", "Jobs", "Node", "Detail"),
         [
             (
-                *(p["name"], _flavor(p), p["state"], _duration(status["time"] - p["created"])),
-                *(p["running_jobs"], p["node"], p["problem"] or p["detail"]),
+                p.name,
+                p.flavor_id,
+                p.state,
+                _ago(p.created, now),
+                p.running_jobs,
+                p.node,
+                p.problem or p.detail,
             )
-            for p in live
+            for p in pilots
         ],
     )
-    if pilots:
-        if (more := sum(status["pilots"].values()) - len(live)) > 0:
-            say(f"and {more} older ones")
-        _table(
-            ("Ended pilot", "Flavor", "Cause", "Ago", "Jobs run", "Detail"),
-            [
-                (
-                    *(p["name"], _flavor(p), p["cause"], _duration(status["time"] - p["ended"])),
-                    *(p["jobs_run"], p["detail"]),
-                )
-                for p in status["ended"]
-            ],
-        )
-    elif status["live"] or status["ended"]:
-        print("\n--pilots lists the pilots; `provisioner explain` tells more of a job or a pilot.")
 
 
-def print_report(report: Json) -> None:
-    pilots = ", ".join(f"{count} {state}" for state, count in report["pilots"].items() if count)
-    say(f"{report['idle_jobs']} idle jobs; pilots: {pilots or 'none'}")
-    _print_sources(report["sources"])
-    for text in report["warnings"]:
-        say(f"warning: {text}")
-    _table(
-        ("Flavor", "Shape", "Pilots", "Idle jobs", "Wanted", "Granted", "Jobs wait for"),
-        [
-            (
-                *(_flavor(group), shape_text(group), sum(group["pilots"].values())),
-                *(group["idle_jobs"], group["wanted"], group["granted"], _waiting(group)),
-            )
-            for group in report["groups"]
-        ],
-    )
-    keys = ("idle_jobs", "reason", "detail", "example")
-    _table(
-        ("Unserved", "Reason", "Detail", "Example"), [[row[k] for k in keys] for row in report["unserved"]]
-    )
-    if held_back := [row for row in report["reasons"] if row["kind"] != "coming"]:
-        print()
-    for row in held_back:
-        say(f"{row['reason']}: {row['meaning']} {row['remedy'] or ''}".rstrip())
-
-
-def _print_sources(sources: list[Json]) -> None:
-    known = Counter(source["kind"] for source in sources)
-    read = Counter(source["kind"] for source in sources if source["ok"])
-    kinds = ("collector", "schedd", "backend")
-    say("read:", ", ".join(f"{read[kind]} of {known[kind]} {kind}s" for kind in kinds))
-    for source in sources:
-        if not source["ok"]:
-            age = source["age_s"]
-            since = "" if age is None else f" (last read {_duration(age)} ago)"
-            say(f"{source['kind']} {source['name']} cannot be read: {source['error']}{since}")
-
-
-def _table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+def _table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> Iterator[Block]:
     if rows:
-        print()
-        print_table(headings, rows)
+        yield ""
+        yield Table(headings, rows)
 
 
-def _flavor(row: Json) -> str:
-    return f"{row['backend']}/{row['flavor']}"
+def _waiting(group: GroupRow) -> str:
+    text = ", ".join(f"{each.jobs} {each.reason}" for each in group.waiting) or group.reason or ""
+    return f"{text} ({group.detail})" if group.detail else text
+
+
+def _ago(time: float | None, now: float) -> str | None:
+    return None if time is None else _duration(now - time)
 
 
 def _duration(seconds: float) -> str:
@@ -100,6 +105,10 @@ def _duration(seconds: float) -> str:
     return f"{max(0, seconds):.0f}s"
 
 
-def _waiting(group: Json) -> str:
-    text = ", ".join(f"{each['jobs']} {each['reason']}" for each in group["waiting"]) or group["reason"] or ""
-    return f"{text} ({group['detail']})" if group["detail"] else text
+def size_text(size: Size) -> str:
+    text = f"{size.cpus} CPU, {_mib_text(size.memory_mib)}, {_mib_text(size.disk_mib)} disk"
+    return f"{text}, {size.gpus} GPU" if size.gpus else text
+
+
+def _mib_text(mib: int) -> str:
+    return f"{mib / 1024:g}Gi" if mib % 256 == 0 and mib >= 1024 else f"{mib}Mi"

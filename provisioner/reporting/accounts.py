@@ -1,19 +1,17 @@
-"""What pilots have cost and done: the counters, and one line in the log for each that ends.
+"""What pilots have cost and done: the counters, and one line in the log for each pilot that ends.
 
-Only the replica that acts keeps accounts, and only from its first reading of a backend on. So nothing is
-counted twice after a restart or a change of leader.
+Only the leader counts, and only from its first reading of a backend on. So nothing is counted twice after a
+restart or a change of leader.
 """
 
 import json
-from collections import Counter as Sums
 from logging import INFO, WARNING
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
-from provisioner.engine import Cycle
-from provisioner.model import FAILURES, Cause, Pilot, Purpose, State
-from provisioner.reporting.logs import tell
-from provisioner.reporting.report import pilot_json
+from provisioner.model import FAILURES, Cause, Purpose
+from provisioner.reporting.logs import log_event
+from provisioner.reporting.report import PilotRow, Report, to_json
 
 REMEMBERED = 20_000  # ended pilots, in case a backend shows one again
 LONGEST_GAP = 600  # beyond the poll interval; what pilots did while the process was frozen is not known
@@ -38,29 +36,31 @@ class Accounts:
             buckets=_FIRST_JOB_BUCKETS,
             registry=registry,
         )
-        self._since: dict[str, float] = {}  # backend -> when its accounts were opened
-        self._last: Cycle | None = None
-        self._told: dict[str, None] = {}  # oldest first
+        self._counting_since: dict[str, float] = {}  # by backend
+        self._last: Report | None = None
+        self._seen_ended: dict[str, None] = {}  # pilot names, the oldest first
 
-    def __call__(self, cycle: Cycle) -> None:
-        last, self._last, snapshot = self._last, cycle, cycle.snapshot
-        for backend in snapshot.backends:
-            self._start_at_zero(backend)
-        self._since = {b: at for b, at in self._since.items() if cycle.acted and b in snapshot.backends}
-        for pilot in cycle.evidence.just_ended:
-            if pilot.name not in self._told and self._is_ours(pilot):
-                self._end(pilot)
-            self._told[pilot.name] = None
-            if len(self._told) > REMEMBERED:
-                del self._told[next(iter(self._told))]
-        if last and self._since:
-            self._follow(last, cycle)
-        if cycle.acted:
-            for backend in snapshot.backends.keys() - snapshot.unread:
-                self._since.setdefault(backend, snapshot.now)
-
-    def _is_ours(self, pilot: Pilot) -> bool:
-        return pilot.group.backend in self._since and not pilot.inherited
+    def __call__(self, report: Report) -> None:
+        last, self._last = self._last, report
+        names = [backend.name for backend in report.backends]
+        for name in names:
+            self._start_at_zero(name)
+        self._counting_since = {
+            name: at for name, at in self._counting_since.items() if report.acting and name in names
+        }
+        for pilot in report.just_ended:
+            if pilot.name not in self._seen_ended and pilot.backend in self._counting_since:
+                self._count_ending(pilot)
+                _log_ending(pilot)
+            self._seen_ended[pilot.name] = None
+            if len(self._seen_ended) > REMEMBERED:
+                del self._seen_ended[next(iter(self._seen_ended))]
+        if last and self._counting_since:
+            self._count_first_jobs(last, report)
+            self._count_time(report.time - last.time, report)
+        for backend in report.backends:
+            if report.acting and backend.is_read:
+                self._counting_since.setdefault(backend.name, report.time)
 
     def _start_at_zero(self, backend: str) -> None:
         """Prometheus sees no increase in a series that appears at 1."""
@@ -74,49 +74,45 @@ class Accounts:
             self._held.labels(backend, resource)
             self._used.labels(backend, resource)
 
-    def _follow(self, last: Cycle, cycle: Cycle) -> None:
-        now, before = cycle.snapshot.now, last.evidence.live
-        held: Sums[tuple[str, str]] = Sums()
-        used: Sums[tuple[str, str]] = Sums()
-        for name, live in cycle.evidence.live.items():
-            pilot, (backend, _, shape) = live.pilot, live.pilot.group
-            if live.state is State.QUEUED or not self._is_ours(pilot):
-                continue
-            # Backends give whole seconds. Older pilots may have had jobs unseen; spares are meant to wait.
-            is_new = pilot.created > self._since[backend] - 1 and pilot.purpose is not Purpose.SPARE
-            if live.claimed and is_new and not (name in before and before[name].claimed):
-                self._first_job.labels(backend).observe(max(0, now - pilot.created))
-            if backend not in cycle.snapshot.unread:
-                held[backend, "cpu"] += shape.cpus
-                held[backend, "gpu"] += shape.gpus
-                if live.slot and live.slot.running:
-                    used[backend, "cpu"] += min(shape.cpus, max(0, shape.cpus - live.slot.free.cpus))
-                    used[backend, "gpu"] += min(shape.gpus, max(0, shape.gpus - live.slot.free.gpus))
-        seconds = now - last.snapshot.now
-        if 0 < seconds < cycle.settings.service.poll_interval + LONGEST_GAP:
-            for counter, sums in ((self._held, held), (self._used, used)):
-                for labels, amount in sums.items():
-                    counter.labels(*labels).inc(amount * seconds)
+    def _count_first_jobs(self, last: Report, report: Report) -> None:
+        for pilot in (pilot for name, pilot in report.claimed.items() if name not in last.claimed):
+            since = self._counting_since.get(pilot.group.backend)
+            # An older pilot may have run jobs before we counted. Backends give whole seconds.
+            is_new = since is not None and pilot.created > since - 1
+            if is_new and pilot.purpose is not Purpose.SPARE:  # spares are meant to wait
+                self._first_job.labels(pilot.group.backend).observe(max(0, report.time - pilot.created))
 
-    def _end(self, pilot: Pilot) -> None:
-        ending, (backend, _, shape) = pilot.ending, pilot.group
-        assert ending
-        self._ended.labels(backend, ending.cause).inc()
-        if ending.overrun:
-            self._overruns.labels(backend, ending.overrun).inc()
-        self._jobs.labels(backend).inc(ending.jobs_run or 0)
-        held = round(max(0, ending.at - (pilot.placed or pilot.started or ending.at)))
-        fields = pilot_json(pilot)
-        name, detail = fields.pop("name"), fields.pop("detail")
-        del fields["state"]
-        fields = {"cause": ending.cause, **fields, "held_seconds": held}
-        fields |= {"cpu_seconds": held * shape.cpus, "gpu_seconds": held * shape.gpus, "detail": detail}
-        text = " ".join(f"{key}={_word(value)}" for key, value in fields.items() if value is not None)
-        level = WARNING if ending.cause in FAILURES else INFO
-        tell(level, "pilot_ended", f"pilot {name} ended: {text}", pilot=name, **fields)
+    def _count_time(self, seconds: float, report: Report) -> None:
+        if not 0 < seconds < report.poll_interval_s + LONGEST_GAP:
+            return
+        for backend in report.backends:
+            if backend.is_read and backend.name in self._counting_since:
+                for counter, amounts in ((self._held, backend.held), (self._used, backend.used)):
+                    for resource, amount in amounts.items():
+                        counter.labels(backend.name, resource).inc(amount * seconds)
+
+    def _count_ending(self, pilot: PilotRow) -> None:
+        self._ended.labels(pilot.backend, pilot.cause).inc()
+        if pilot.overrun:
+            self._overruns.labels(pilot.backend, pilot.overrun).inc()
+        self._jobs.labels(pilot.backend).inc(pilot.jobs_run or 0)
 
 
-def _word(value: object) -> str:
+def _log_ending(pilot: PilotRow) -> None:
+    held = pilot.held_seconds
+    fields = {
+        "cause": pilot.cause,
+        **{key: value for key, value in to_json(pilot).items() if key not in ("name", "state", "detail")},
+        "cpu_seconds": held and held * pilot.cpus,
+        "gpu_seconds": held and held * pilot.gpus,
+        "detail": pilot.detail,
+    }
+    text = " ".join(f"{key}={_value_text(value)}" for key, value in fields.items() if value is not None)
+    level = WARNING if pilot.cause in FAILURES else INFO
+    log_event(level, "pilot_ended", f"pilot {pilot.name} ended: {text}", pilot=pilot.name, **fields)
+
+
+def _value_text(value: object) -> str:
     if isinstance(value, int | float):
         return f"{value:.0f}"
     text = str(value)

@@ -1,25 +1,19 @@
 """Recent demand and pilots, for the status page's chart."""
 
-from collections import Counter
-
-from provisioner.engine import Cycle
-from provisioner.model import State
+from provisioner.reporting.report import ACTIVE_STATES, Report
 
 MOST_CYCLES = 480  # two hours at the default poll interval
-_STATES = tuple(state for state in State if state is not State.ENDED)
-_COLUMNS = ("time", "idle_jobs", *_STATES)
+_COLUMNS = ("time", "idle_jobs", *ACTIVE_STATES)
 
 
 class History:
     def __init__(self) -> None:
         self._rows: tuple[tuple[float, ...], ...] = ()  # replaced whole, so any thread may read it
 
-    def __call__(self, cycle: Cycle) -> None:
-        states = Counter(live.state for live in cycle.evidence.live.values())
-        idle_jobs = sum(waiting.jobs for waiting in cycle.plan.waiting)
-        row = (round(cycle.snapshot.now, 1), idle_jobs, *(states[state] for state in _STATES))
+    def __call__(self, report: Report) -> None:
+        row = (round(report.time, 1), report.idle_jobs, *(report.pilots[state] for state in ACTIVE_STATES))
         self._rows = (*self._rows[1 - MOST_CYCLES :], row)
 
-    def columns(self) -> dict[str, list[float]]:
+    def columns(self) -> dict[str, tuple[float, ...]]:
         rows = self._rows
-        return {name: [row[index] for row in rows] for index, name in enumerate(_COLUMNS)}
+        return {name: tuple(row[index] for row in rows) for index, name in enumerate(_COLUMNS)}

@@ -1,108 +1,105 @@
-"""Tells the log what has changed: each trouble when it begins and when it is over, and each launch."""
+"""Logs what has changed: the start and the end of each problem, and each launch."""
 
 import re
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from logging import INFO, WARNING
 from typing import NamedTuple
 
-from provisioner.engine import Cycle
-from provisioner.model import FlavorId, Group, Purpose
-from provisioner.planning.results import Waiting
-from provisioner.reasons import wording_of
-from provisioner.reporting.logs import tell
-from provisioner.reporting.report import Json, example, group_json, warnings
+from provisioner.model import Group, Purpose
+from provisioner.reasons import Kind, wording_of
+from provisioner.reporting.logs import log_event
+from provisioner.reporting.report import PilotType, Report, to_json
 
-CALM_CYCLES = 3  # a condition is over when it has been absent for so many, so that flapping makes no flood
-RETELL_AFTER = 3600  # a condition whose detail has changed is told again, but no sooner than this
-DRY_RUN_INTERVAL = 60  # between lines about one group
+CYCLES_TO_END = 3  # a condition has ended when it is absent for so many, so that flapping cannot fill the log
+REPEAT_AFTER = 3600  # a condition whose detail has changed is logged again, but no sooner than this
+DRY_RUN_INTERVAL = 60  # between lines about one flavor and shape
 MOST_CONDITIONS = 50  # of one event, other than unread sources
-_NEVER_READ = "no answer yet"  # the first reading's deadline will bring an answer or the real error
+_NEVER_READ = "no answer yet"  # not logged: an answer or the real error comes by the first reading's deadline
 
 
 class _Condition(NamedTuple):
     event: str
     key: Hashable  # what stays the same while it lasts
     level: int
-    begins: str | None  # None if it has been told elsewhere
-    ends: str
-    fields: Json
+    start_message: str | None  # None if its start is logged elsewhere
+    end_message: str
+    fields: Mapping[str, str]
     detail: str = ""
 
 
 @dataclass
-class _Told:
+class _Logged:
     condition: _Condition
     at: float
-    absent: int = 0
+    cycles_absent: int = 0
 
 
 class Journal:
     def __init__(self, *, dry_run: bool = False) -> None:
         self._dry_run = dry_run
-        self._told: dict[tuple[str, Hashable], _Told] = {}
-        self._would_launch: dict[tuple[Group, Purpose], tuple[int, float]] = {}  # how many, and when told
+        self._logged: dict[tuple[str, Hashable], _Logged] = {}
+        self._would_launch: dict[tuple[Group, Purpose], tuple[int, float]] = {}  # how many, and when logged
 
-    def __call__(self, cycle: Cycle) -> None:
-        conditions = [*_unread(cycle), *_warnings(cycle)]
-        if cycle.acted or self._dry_run:  # a standby leaves the jobs to the leader
-            conditions += _waits(cycle)
-        self._begin(conditions, cycle.snapshot.now)
-        self._end({(each.event, each.key) for each in conditions}, cycle)
-        grants = Counter((grant.pilot.group, grant.pilot.purpose) for grant in cycle.plan.grants)
-        if cycle.acted:
-            for (group, purpose), count in grants.items():
-                _tell_launch("launching", group, purpose, count)
+    def __call__(self, report: Report) -> None:
+        conditions = [*_unread(report), *_warnings(report)]
+        if report.acting or self._dry_run:  # a standby does not log waiting jobs, since the leader does
+            conditions += _waits(report)
+        self._log_new(conditions, report.time)
+        self._log_ended({(each.event, each.key) for each in conditions}, report)
+        if report.acting:
+            for (group, purpose), count in report.grants.items():
+                _log_launch("launching", group, purpose, count)
         elif self._dry_run:
-            self._tell_dry_run(grants, cycle.snapshot.now)
+            self._log_dry_run(report.grants, report.time)
 
-    def _begin(self, conditions: list[_Condition], now: float) -> None:
-        standing = Counter(event for event, _ in self._told)
+    def _log_new(self, conditions: list[_Condition], now: float) -> None:
+        counts = Counter(event for event, _ in self._logged)
         for each in conditions:
-            if told := self._told.get((each.event, each.key)):
-                told.absent = 0
-                if each.detail == told.condition.detail or now - told.at < RETELL_AFTER:
+            if logged := self._logged.get((each.event, each.key)):
+                logged.cycles_absent = 0
+                if each.detail == logged.condition.detail or now - logged.at < REPEAT_AFTER:
                     continue
-            elif standing[each.event] >= MOST_CONDITIONS and each.event != "unread":
+            elif counts[each.event] >= MOST_CONDITIONS and each.event != "unread":
                 continue
-            standing[each.event] += not told
-            self._told[each.event, each.key] = _Told(each, now)
-            if each.begins:
-                tell(each.level, each.event, each.begins, **each.fields, detail=each.detail)
+            counts[each.event] += not logged
+            self._logged[each.event, each.key] = _Logged(each, now)
+            if each.start_message:
+                log_event(each.level, each.event, each.start_message, **each.fields, detail=each.detail)
 
-    def _end(self, present: set[tuple[str, Hashable]], cycle: Cycle) -> None:
-        for key, told in list(self._told.items()):
-            told.absent += key not in present
-            if told.absent < CALM_CYCLES:
+    def _log_ended(self, present: set[tuple[str, Hashable]], report: Report) -> None:
+        for key, logged in list(self._logged.items()):
+            logged.cycles_absent += key not in present
+            if logged.cycles_absent < CYCLES_TO_END:
                 continue
-            del self._told[key]
-            each, message = told.condition, told.condition.ends
-            if each.event == "unread" and not any((s.kind, s.name) == each.key for s in cycle.sources):
+            del self._logged[key]
+            each, message = logged.condition, logged.condition.end_message
+            if each.event == "unread" and not any((s.kind, s.name) == each.key for s in report.sources):
                 message = "{kind} {name} is no longer watched".format(**each.fields)
-            if each.event != "waiting" or cycle.acted or self._dry_run:
-                tell(INFO, f"{each.event}_over", message, **each.fields)
+            if each.event != "waiting" or report.acting or self._dry_run:
+                log_event(INFO, f"{each.event}_over", message, **each.fields)
 
-    def _tell_dry_run(self, grants: Counter[tuple[Group, Purpose]], now: float) -> None:
-        """No pilot comes of a dry run's grants, so each cycle makes them again."""
+    def _log_dry_run(self, grants: Mapping[tuple[Group, Purpose], int], now: float) -> None:
+        """A dry run starts no pilots, so each cycle grants the same ones again. Only changes are logged."""
         for key in grants.keys() | self._would_launch.keys():
-            count, at = self._would_launch.get(key, (0, -float("inf")))
+            before, at = self._would_launch.get(key, (0, -float("inf")))
             if now - at < DRY_RUN_INTERVAL:
                 continue
-            if grants[key] != count:
-                _tell_launch("would launch", *key, grants[key])
-                self._would_launch[key] = (grants[key], now)
+            if (count := grants.get(key, 0)) != before:
+                _log_launch("would launch", *key, count)
+                self._would_launch[key] = (count, now)
             elif not count:
                 del self._would_launch[key]
 
 
-def _tell_launch(verb: str, group: Group, purpose: Purpose, count: int) -> None:
-    message = f"{verb} {count} for {purpose}: {group}"
-    tell(INFO, verb.replace(" ", "_"), message, **group_json(group), purpose=purpose, pilots=count)
+def _log_launch(verb: str, group: Group, purpose: Purpose, count: int) -> None:
+    message, fields = f"{verb} {count} for {purpose}: {group}", to_json(PilotType.of_group(group))
+    log_event(INFO, verb.replace(" ", "_"), message, **fields, purpose=purpose, pilots=count)
 
 
-def _unread(cycle: Cycle) -> Iterator[_Condition]:
-    for source in cycle.sources:
+def _unread(report: Report) -> Iterator[_Condition]:
+    for source in report.sources:
         if not source.ok and source.error != _NEVER_READ:
             subject = f"{source.kind} {source.name}"
             yield _Condition(
@@ -116,37 +113,31 @@ def _unread(cycle: Cycle) -> Iterator[_Condition]:
             )
 
 
-def _warnings(cycle: Cycle) -> Iterator[_Condition]:
-    errors = {f"backend {name}: {text}": name for name, text in cycle.errors.items()}
-    for text in warnings(cycle):
-        if name := errors.get(text):  # the actor has told it, when the call failed
+def _warnings(report: Report) -> Iterator[_Condition]:
+    errors = {backend.error_warning: backend.name for backend in report.backends}
+    for text in report.warnings:
+        if name := errors.get(text):  # the failed call was logged when it happened
             yield _Condition("failing", name, WARNING, None, f"backend {name} works again", {"backend": name})
         else:
-            subject, colon, rest = text.partition(":")  # the digits of a backend's name do matter
+            # A warning stays the same when its figures change, but not when a backend's name does.
+            subject, colon, rest = text.partition(":")
             key = (subject if colon else "", re.sub(r"\d+", "", rest if colon else text))
-            yield _Condition("warning", key, WARNING, text, f"no longer so: {text}", {}, text)
+            yield _Condition("warning", key, WARNING, text, f"resolved: {text}", {}, text)
 
 
-def _waits(cycle: Cycle) -> Iterator[_Condition]:
-    jobs: Counter[tuple[FlavorId | None, str]] = Counter()
-    first: dict[tuple[FlavorId | None, str], Waiting] = {}
-    for waiting in cycle.plan.waiting:
-        key = (waiting.group.flavor_id if waiting.group else None, waiting.why.reason)
-        jobs[key] += waiting.jobs
-        first.setdefault(key, waiting)
-    for (flavor, reason), count in jobs.most_common():
-        if (kind := wording_of(reason).kind) == "coming":
+def _waits(report: Report) -> Iterator[_Condition]:
+    for wait in report.waits:
+        if (kind := wording_of(wait.reason).kind) is Kind.COMING:
             continue
-        waiting = first[flavor, reason]
-        where, job, detail = f" for {flavor}" if flavor else "", example(waiting), waiting.why.detail
+        where = f" for {wait.flavor}" if wait.flavor else ""
         yield _Condition(
             "waiting",
-            (flavor, reason),
-            WARNING if kind == "fault" else INFO,
-            f"{count} job(s) wait{where}: {reason}"
-            + (f", such as {job}" if job else "")
-            + (f" ({detail})" if detail else ""),
-            f"no more jobs wait{where}: {reason}",
-            {"reason": reason, **(flavor._asdict() if flavor else {})},
-            detail,
+            (wait.flavor, wait.reason),
+            WARNING if kind is Kind.FAULT else INFO,
+            f"{wait.jobs} job(s) wait{where}: {wait.reason}"
+            + (f", such as {wait.example}" if wait.example else "")
+            + (f" ({wait.detail})" if wait.detail else ""),
+            f"no more jobs wait{where}: {wait.reason}",
+            {"reason": wait.reason, **(wait.flavor._asdict() if wait.flavor else {})},
+            wait.detail,
         )

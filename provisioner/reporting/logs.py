@@ -15,8 +15,8 @@ _PRIORITIES = {"DEBUG": 7, "INFO": 6, "WARNING": 4, "ERROR": 3, "CRITICAL": 2}  
 log = logging.getLogger("provisioner")
 
 
-def tell(level: int, event: str, message: str, /, **fields: Any) -> None:
-    """Logs an event. JSON gives its fields apart, so the message must say all that a person needs."""
+def log_event(level: int, event: str, message: str, /, **fields: Any) -> None:
+    """Logs an event. The text format leaves the fields out, so the message must be complete by itself."""
     log.log(level, "%s", message, extra={"fields": {"event": event, **fields}})
 
 
@@ -34,7 +34,7 @@ class _Formatter(logging.Formatter):
             entry |= getattr(record, "fields", {}) | ({"traceback": trace} if trace else {})
             lines = [json.dumps(entry)]
         else:
-            # An exception may quote untrusted text. Indented, none of it can pass for an entry.
+            # An exception may quote untrusted text. It is indented, so it cannot look like a log entry.
             lines = [printable(message), *(f"    {printable(line)}" for line in trace.splitlines())]
             if not self._journald:
                 lines[0] = f"{time} {record.levelname} {lines[0]}"

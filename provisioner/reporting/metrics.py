@@ -1,33 +1,30 @@
-"""Prometheus metrics. Gauges are worked out from the latest cycle at each scrape, so none goes stale."""
+"""Prometheus metrics. The gauges are made from the latest report at each scrape, so none is left over."""
 
 import re
 import threading
-import time
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib.metadata import version
 
 from prometheus_client import CollectorRegistry, ProcessCollector, disable_created_metrics, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from provisioner.engine import Cycle
-from provisioner.model import FlavorId, State
-from provisioner.reasons import WORDING
-from provisioner.reporting.report import longest_life, warnings
-from provisioner.service.daemon import Daemon
+from provisioner.model import FlavorId
+from provisioner.reasons import WORDING, Reason
+from provisioner.reporting.report import ACTIVE_STATES, Report, ServiceState
 from provisioner.text import printable
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 MOST_SCHEDDS = 500
 MOST_FLAVORS = 200
-MOST_OWN_REASONS = 20  # of backends, beyond the vocabulary
+MOST_OWN_REASONS = 20  # that backends give, and reasons.py does not list
 OTHER = "other"
 
 Labels = tuple[str, ...]
 
 
-class _Bounded:
-    """The first so many values that a label takes in the life of the process keep their names."""
+class _LabelValues:
+    """Bounds the values of a label. The first ones that the process sees are kept; the rest are "other"."""
 
     def __init__(self, most: int) -> None:
         self._most = most
@@ -51,12 +48,12 @@ def _one(name: str, text: str, value: float) -> Metric:
 
 
 class Metrics:
-    def __init__(self, daemon: Daemon) -> None:
-        self._daemon = daemon
+    def __init__(self, current: Callable[[], tuple[ServiceState, Report | None]]) -> None:
+        self._current = current
         self._version = version("pilot-provisioner")
         self._lock = threading.Lock()
-        self._schedd, self._flavor = _Bounded(MOST_SCHEDDS), _Bounded(MOST_FLAVORS)
-        self._own_reason = _Bounded(MOST_OWN_REASONS)
+        self._schedd, self._flavor = _LabelValues(MOST_SCHEDDS), _LabelValues(MOST_FLAVORS)
+        self._own_reason = _LabelValues(MOST_OWN_REASONS)
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = CollectorRegistry(auto_describe=False)
         self.registry.register(self)
@@ -67,22 +64,22 @@ class Metrics:
             return generate_latest(self.registry)
 
     def collect(self) -> Iterator[Metric]:
-        daemon, cycle = self._daemon, self._daemon.latest
-        identity = (daemon.provisioner.settings.service.name, self._version)
+        service, report = self._current()
+        identity, acting = (service.name, self._version), bool(report and report.acting)
         yield _gauge("info", "The service's name and version.", ("name", "version"), {identity: 1})
-        yield _one("healthy", "1 while cycles complete.", daemon.is_healthy())
-        yield _one("dry_run", "1 in a dry run.", daemon.dry_run)
-        yield _one("acting", "1 if this replica launched in its last cycle, or could have.", _acts(cycle))
-        yield _one("settings_refused", "1 if the last reload was refused.", bool(daemon.reload_error))
-        if cycle:
-            yield _one("last_cycle_timestamp_seconds", "When the last cycle planned.", cycle.snapshot.now)
-            yield _one("cycle_duration_seconds", "How long the last cycle took.", cycle.seconds)
-            lease = bool(daemon.election and daemon.election.error)
-            count = sum(1 for _ in warnings(cycle)) - len(cycle.errors) + lease
-            yield _one("warnings", "Warnings in the status that have no metric of their own.", max(0, count))
-            yield from self._demand(cycle)
-            yield from self._sources(cycle)
-            yield from _backends(cycle)
+        yield _one("healthy", "1 while cycles complete.", service.healthy)
+        yield _one("dry_run", "1 in a dry run.", service.dry_run)
+        yield _one("acting", "1 if this replica launched in its last cycle, or could have.", acting)
+        yield _one("settings_refused", "1 if the last reload was refused.", bool(service.reload_error))
+        if report:
+            yield _one("last_cycle_timestamp_seconds", "When the last cycle planned.", report.time)
+            yield _one("cycle_duration_seconds", "How long the last cycle took.", report.cycle_seconds)
+            errors = sum(bool(backend.error) for backend in report.backends)
+            count = len(report.warnings) - errors + bool(service.lease_error)
+            yield _one("warnings", "Warnings in the status that have no metric of their own.", count)
+            yield from self._demand(report)
+            yield from self._sources(report, service.now)
+            yield from _backends(report)
 
     def _labels(self, flavor: FlavorId) -> Labels:
         return flavor.backend, self._flavor(flavor.flavor)
@@ -92,25 +89,23 @@ class Metrics:
             return reason
         return self._own_reason(reason) if re.fullmatch(r"[a-z][a-z0-9_.]{0,39}", reason) else OTHER
 
-    def _demand(self, cycle: Cycle) -> Iterator[Metric]:
+    def _demand(self, report: Report) -> Iterator[Metric]:
         idle: Counter[Labels] = Counter()
         wanted: Counter[Labels] = Counter()
         granted: Counter[Labels] = Counter()
         pilots: Counter[Labels] = Counter()
-        for flavor in (each for seen in cycle.snapshot.backends.values() for each in seen.flavors):
-            labels = self._labels(flavor.id)  # zeros, so that a quiet flavor shows as quiet
-            idle[*labels, "pilot_on_its_way"] = wanted[*labels, "none"] = granted[*labels, "none"] = 0
-            pilots.update({(*labels, state): 0 for state in State if state is not State.ENDED})
-        for waiting in cycle.plan.waiting:
-            labels = self._labels(waiting.group.flavor_id) if waiting.group else ("", "")
-            idle[*labels, self._reason(waiting.why.reason)] += waiting.jobs
-        for group, plan in cycle.plan.groups.items():
-            labels = (*self._labels(group.flavor_id), self._reason(plan.why.reason) if plan.why else "none")
-            wanted[labels] += plan.wanted
-            granted[labels] += plan.granted
-        states = Counter((live.pilot.group, live.state) for live in cycle.evidence.live.values())
-        for (group, state), count in states.items():
-            pilots[*self._labels(group.flavor_id), state] += count
+        for flavor in report.flavors:
+            labels = self._labels(flavor.flavor_id)  # a flavor with no jobs or pilots shows zeros
+            idle[*labels, Reason.PILOT_ON_ITS_WAY] = wanted[*labels, "none"] = granted[*labels, "none"] = 0
+            pilots.update({(*labels, state): 0 for state in ACTIVE_STATES})
+        for wait in report.waits:
+            labels = self._labels(wait.flavor) if wait.flavor else ("", "")
+            idle[*labels, self._reason(wait.reason)] += wait.jobs
+        for row in report.groups:
+            labels, reason = self._labels(row.flavor_id), self._reason(row.reason) if row.reason else "none"
+            wanted[*labels, reason] += row.wanted
+            granted[*labels, reason] += row.granted
+            pilots.update({(*labels, state): count for state, count in row.pilots.items() if count})
         by_reason = ("backend", "flavor", "reason")
         yield _gauge("idle_jobs", "Idle jobs, by why they wait.", by_reason, idle)
         yield _gauge(
@@ -119,34 +114,34 @@ class Metrics:
         yield _gauge("pilots_granted", "New pilots granted in the last cycle.", by_reason, granted)
         yield _gauge("pilots", "Live pilots.", ("backend", "flavor", "state"), pilots)
 
-    def _sources(self, cycle: Cycle) -> Iterator[Metric]:
+    def _sources(self, report: Report, now: float) -> Iterator[Metric]:
         up: dict[Labels, float] = {}
         ages: dict[Labels, float] = {}
-        since = max(0, time.time() - cycle.snapshot.now)  # ages go on growing if the loop stalls
-        for source in cycle.sources:
+        since = max(0, now - report.time)  # ages go on growing if the loop stalls
+        for source in report.sources:
             key = (source.kind, self._schedd(source.name) if source.kind == "schedd" else source.name)
             up[key] = min(up.get(key, 1), source.ok)  # "other" is as bad as the worst of its schedds
-            ages[key] = max(ages.get(key, 0), source.age + since)
+            ages[key] = max(ages.get(key, 0), source.age_or_wait + since)
         yield _gauge("source_up", "1 if the last reading was good.", ("kind", "name"), up)
         yield _gauge("source_age_seconds", "Since the last good reading.", ("kind", "name"), ages)
 
 
-def _acts(cycle: Cycle | None) -> bool:
-    return bool(cycle and cycle.acted)
-
-
-def _backends(cycle: Cycle) -> Iterator[Metric]:
+def _backends(report: Report) -> Iterator[Metric]:
     launches = CounterMetricFamily("provisioner_launches", "Launches accepted.", labels=("backend",))
-    for backend, count in cycle.launches.items():
-        launches.add_metric((backend,), count)
-    yield launches
-    failing: dict[Labels, float] = {(name,): name in cycle.errors for name in cycle.snapshot.backends}
-    yield _gauge("backend_failing", "1 if the latest launch or removal failed.", ("backend",), failing)
+    failing: dict[Labels, float] = {}
     expiry: dict[Labels, float] = {}
     needed: dict[Labels, float] = {}
-    for owner, at in cycle.token_expiry.items():
-        key = ("pilot", owner) if owner else ("pool", "")
-        expiry[key], needed[key] = at, longest_life(cycle, owner) if owner else 0
+    if report.pool_token_expiry:
+        expiry["pool", ""], needed["pool", ""] = report.pool_token_expiry, 0
+    for backend in report.backends:
+        failing[(backend.name,)] = bool(backend.error)
+        if backend.launches is not None:
+            launches.add_metric((backend.name,), backend.launches)
+        if backend.token_expiry:
+            expiry["pilot", backend.name] = backend.token_expiry
+            needed["pilot", backend.name] = backend.longest_pilot_life
+    yield launches
+    yield _gauge("backend_failing", "1 if the latest launch or removal failed.", ("backend",), failing)
     labels = ("token", "backend")
     yield _gauge("token_expiry_timestamp_seconds", "When a token expires, if ever.", labels, expiry)
     yield _gauge("token_needed_seconds", "For how long a new pilot needs its token.", labels, needed)

@@ -1,190 +1,243 @@
-"""A cycle as JSON: what `plan --json` prints and `/status` serves."""
+"""The report of one cycle. The JSON, the terminal, the page, the metrics and the log all show this value.
 
-import heapq
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
-from typing import Any
+A field's name is its JSON key, which docs/monitoring.md describes. None means "not known", or "none".
+The commands also read reports from services of other releases. So a new field needs a default, and states,
+causes and kinds are plain strings.
+"""
 
-from provisioner.engine import Cycle
-from provisioner.model import Group, Pilot, State
-from provisioner.planning.backoff import Pauses
-from provisioner.planning.evidence import Live
-from provisioner.planning.results import GroupPlan, Waiting
-from provisioner.reasons import Why, wording_of
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import Annotated, Any, Self, TypeVar
 
-Json = dict[str, Any]
-MOST_ROWS = 200  # of unserved jobs; the rest are summed by reason
-MOST_PILOTS = 50
-TOKEN_WARNING = 7 * 86400  # before a token is too short for a new pilot's life
+from pydantic import Field, SkipValidation, TypeAdapter
 
+from provisioner.model import FlavorId, Group, Pilot, Purpose, Shape, State
 
-def report(cycle: Cycle) -> Json:
-    by_group: dict[Group | None, list[Waiting]] = defaultdict(list)
-    for waiting in cycle.plan.waiting:
-        by_group[waiting.group].append(waiting)
-    states: dict[Group, Counter[str]] = defaultdict(Counter)
-    for live in cycle.evidence.live.values():
-        states[live.pilot.group][live.state] += 1
-    groups = sorted({*cycle.plan.groups, *states, *filter(None, by_group)})
-    ended = heapq.nlargest(MOST_PILOTS, cycle.evidence.ended.values(), key=lambda pilot: pilot.created)
-    pauses = Pauses(cycle.snapshot.now, cycle.settings.scaling, cycle.evidence)
-    return {
-        "service": cycle.settings.service.name,
-        "time": cycle.snapshot.now,
-        "acting": cycle.acted,
-        "idle_jobs": sum(waiting.jobs for waiting in cycle.plan.waiting),
-        "running_jobs": sum(live.slot.running for live in cycle.evidence.live.values() if live.slot),
-        "pilots": _states(sum(states.values(), Counter())),
-        "reasons": _reasons(cycle.plan.waiting),
-        "groups": [_group(g, cycle.plan.groups.get(g, GroupPlan()), by_group[g], states[g]) for g in groups],
-        "unserved": _unserved(by_group[None]),
-        "sources": [
-            {
-                "kind": s.kind,
-                "name": s.name,
-                "ok": s.ok,
-                "error": s.error,
-                "age_s": round(s.age, 1) if s.ever_read else None,
-            }
-            for s in cycle.sources
-        ],
-        "flavors": [
-            {"backend": f.backend, "flavor": f.name, "max": f.max._asdict(), "note": f.note or None}
-            | {"proven": f.id in cycle.evidence.proven, "avoided_nodes": pauses.avoided.get(f.id, [])}
-            for observation in cycle.snapshot.backends.values()
-            for f in observation.flavors
-        ],
-        "removals": [{"pilot": each.pilot.name, "reason": each.reason} for each in cycle.plan.removals],
-        "live": [
-            pilot_json(live.pilot, live.state)
-            | {"problem": live.problem or None, "running_jobs": live.slot.running if live.slot else 0}
-            for live in heapq.nsmallest(MOST_PILOTS, cycle.evidence.live.values(), key=_troubled_first)
-        ],
-        "ended": [pilot_json(pilot) for pilot in ended],
-        "poll_interval_s": cycle.settings.service.poll_interval,
-        "negotiation_period_s": cycle.snapshot.pool.negotiation_period,
-        "warnings": list(warnings(cycle)),
-    }
+T = TypeVar("T")
+NotInJson = Annotated[T, SkipValidation, Field(exclude=True)]
+ACTIVE_STATES = tuple(state for state in State if state is not State.ENDED)
 
 
-def example(waiting: Waiting) -> str | None:
-    """A job to give to `provisioner explain`."""
-    job_class = waiting.job_class
-    return f"{job_class.schedd}#{job_class.first_job}" if job_class.first_job else None
+@dataclass(frozen=True, kw_only=True)
+class Size:
+    cpus: int
+    memory_mib: int
+    disk_mib: int
+    gpus: int
+
+    @classmethod
+    def of(cls, shape: Shape, **more: Any) -> Self:
+        return cls(**shape._asdict(), **more)
 
 
-def _reasons(waiting: Iterable[Waiting]) -> list[Json]:
-    by_reason = defaultdict(list)
-    for each in waiting:
-        by_reason[each.why.reason].append(each)
-    rows: list[Json] = []
-    for reason, some in by_reason.items():
-        largest, words = max(some, key=lambda each: each.jobs), wording_of(reason)
-        rows.append(
-            {
-                "reason": reason,
-                "kind": words.kind,
-                "idle_jobs": sum(each.jobs for each in some),
-                "meaning": words.meaning,
-                "remedy": words.operator or None,
-                "detail": largest.why.detail or None,
-                "example": example(largest),
-            }
+@dataclass(frozen=True, kw_only=True)
+class OnFlavor:
+    backend: str
+    flavor: str
+
+    @property
+    def flavor_id(self) -> FlavorId:
+        return FlavorId(self.backend, self.flavor)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PilotType(Size, OnFlavor):
+    """A `Group`, with its shape as separate fields."""
+
+    @classmethod
+    def of_group(cls, group: Group, **more: Any) -> Self:
+        return cls.of(group.shape, backend=group.backend, flavor=group.flavor, **more)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PilotRow(PilotType):
+    name: str
+    purpose: str
+    state: str
+    node: str | None
+    created: float | None
+    started: float | None
+    ended: float | None
+    cause: str | None
+    detail: str | None
+    overrun: str | None = None
+    jobs_run: int | None
+    busy_seconds: float | None
+    held_seconds: int | None = None  # from getting a node to its end
+
+
+@dataclass(frozen=True, kw_only=True)
+class LivePilotRow(PilotRow):
+    problem: str | None
+    running_jobs: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReasonRow:
+    reason: str
+    kind: str
+    idle_jobs: int
+    meaning: str
+    remedy: str | None
+    detail: str | None
+    example: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobCount:
+    jobs: int
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupRow(PilotType):
+    idle_jobs: int
+    wanted: int
+    granted: int
+    reason: str | None
+    detail: str | None
+    waiting: tuple[JobCount, ...]
+    pilots: Mapping[str, int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class UnservedRow:
+    idle_jobs: int
+    reason: str
+    detail: str
+    example: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceRow:
+    kind: str
+    name: str
+    ok: bool
+    error: str | None
+    age_s: float | None
+    age_or_wait: NotInJson[float] = 0  # if it has never been read: the time since it was first known
+
+
+@dataclass(frozen=True, kw_only=True)
+class FlavorRow(OnFlavor):
+    max: Size
+    note: str | None
+    proven: bool
+    avoided_nodes: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RemovalRow:
+    pilot: str
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class FlavorWait:
+    """The jobs that wait on one flavor for one reason. The detail and the example are of the first."""
+
+    flavor: FlavorId | None  # None: no flavor serves them
+    reason: str
+    jobs: int
+    detail: str
+    example: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class BackendRow:
+    name: str
+    is_read: bool
+    error: str | None  # of its latest launch or removal
+    launches: int | None  # all that it has accepted from this process
+    token_expiry: float | None
+    longest_pilot_life: float
+    held: Mapping[str, int]  # "cpu" or "gpu" -> how many its pilots hold on nodes now
+    used: Mapping[str, int]  # the part of that which jobs have claimed
+
+    @property
+    def error_warning(self) -> str | None:
+        """The error, as it stands among the report's warnings."""
+        return self.error and f"backend {self.name}: {self.error}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    service: str
+    time: float
+    acting: bool
+    idle_jobs: int
+    running_jobs: int
+    pilots: Mapping[str, int]
+    reasons: tuple[ReasonRow, ...]
+    groups: tuple[GroupRow, ...]
+    unserved: tuple[UnservedRow, ...]
+    sources: tuple[SourceRow, ...]
+    flavors: tuple[FlavorRow, ...]
+    removals: tuple[RemovalRow, ...]
+    live: tuple[LivePilotRow, ...]
+    ended: tuple[PilotRow, ...]
+    poll_interval_s: float
+    negotiation_period_s: float | None
+    warnings: tuple[str, ...]
+
+    # For the metrics and the log. Inherited pilots are left out of these.
+    cycle_seconds: NotInJson[float] = 0
+    pool_token_expiry: NotInJson[float | None] = None
+    backends: NotInJson[tuple[BackendRow, ...]] = ()
+    waits: NotInJson[tuple[FlavorWait, ...]] = ()  # the most jobs first
+    grants: NotInJson[Mapping[tuple[Group, Purpose], int]] = field(default_factory=dict)
+    claimed: NotInJson[Mapping[str, Pilot]] = field(default_factory=dict)  # live pilots that have had a job
+    just_ended: NotInJson[tuple[PilotRow, ...]] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServiceState:
+    """What the process knows of itself now, which may be long after its last cycle."""
+
+    name: str
+    now: float
+    healthy: bool
+    dry_run: bool
+    reload_error: str | None
+    lease_error: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Status(Report):
+    """What `/status` serves: the last report, and the state of the service."""
+
+    healthy: bool
+    dry_run: bool
+    age_s: float
+    history: Mapping[str, tuple[float, ...]]
+
+    @classmethod
+    def of(cls, report: Report, service: ServiceState, history: Mapping[str, tuple[float, ...]]) -> Self:
+        warnings = report.warnings
+        if service.reload_error:
+            warnings += (f"new settings were refused: {service.reload_error}",)
+        if service.lease_error:
+            warnings += (f"the lease cannot be renewed: {service.lease_error}",)
+        return cls(
+            **vars(replace(report, warnings=warnings)),
+            healthy=service.healthy,
+            dry_run=service.dry_run,
+            age_s=round(max(0, service.now - report.time), 1),
+            history=history,
         )
-    return sorted(rows, key=lambda row: (row["kind"] != "fault", -row["idle_jobs"]))
 
 
-def _troubled_first(live: Live) -> tuple[bool, float, str]:
-    return not live.problem, -live.pilot.created, live.pilot.name
+_adapter: Callable[[type], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
-def group_json(group: Group) -> Json:
-    return {"backend": group.backend, "flavor": group.flavor, **group.shape._asdict()}
+def to_json(value: object) -> dict[str, Any]:
+    """For `json.dumps`. Pydantic's own JSON mode refuses text that is not valid Unicode."""
+    document: dict[str, Any] = _adapter(value.__class__).dump_python(value, warnings=False)
+    return document
 
 
-def pilot_json(pilot: Pilot, state: State | None = None) -> Json:
-    ending = pilot.ending
-    return {
-        "name": pilot.name,
-        **group_json(pilot.group),
-        "purpose": pilot.purpose,
-        "state": state or pilot.state,
-        "node": pilot.node or None,
-        "created": pilot.created,
-        "started": pilot.started,
-        "ended": ending and ending.at,
-        "cause": ending and ending.cause,
-        "detail": (ending.detail if ending else pilot.detail) or None,
-        "overrun": (ending and ending.overrun) or None,
-        "jobs_run": ending and ending.jobs_run,
-        "busy_seconds": ending and ending.busy_seconds,
-    }
-
-
-def _states(counts: Counter[str]) -> Json:
-    return {state: counts[state] for state in State if state is not State.ENDED}
-
-
-def _group(group: Group, plan: GroupPlan, waiting: list[Waiting], states: Counter[str]) -> Json:
-    jobs: Counter[str] = Counter()
-    for each in waiting:
-        jobs[each.why.reason] += each.jobs
-    details = (each.why.detail for each in waiting if each.why.detail)
-    return {
-        **group_json(group),
-        "idle_jobs": jobs.total(),
-        "wanted": plan.wanted,
-        "granted": plan.granted,
-        "reason": plan.why and plan.why.reason,
-        "detail": (plan.why and plan.why.detail) or next(details, None),
-        "waiting": [{"jobs": count, "reason": reason} for reason, count in jobs.items()],
-        "pilots": _states(states),
-    }
-
-
-def _unserved(waiting: Iterable[Waiting]) -> list[Json]:
-    jobs: Counter[Why] = Counter()
-    examples: dict[Why, str] = {}
-    for each in waiting:
-        jobs[each.why] += each.jobs
-        if job := example(each):
-            examples.setdefault(each.why, job)
-    for why, _ in jobs.most_common()[MOST_ROWS:]:
-        count = jobs.pop(why)
-        jobs[Why(why.reason, "various")] += count
-    return [
-        {"idle_jobs": count, "reason": why.reason, "detail": why.detail, "example": examples.get(why)}
-        for why, count in jobs.most_common()
-    ]
-
-
-def warnings(cycle: Cycle) -> Iterator[str]:
-    """What works for now, or in part, but needs the operator."""
-    snapshot, settings = cycle.snapshot, cycle.settings
-    period = snapshot.pool.negotiation_period
-    if cycle.answered("collector") and not any(source.kind == "schedd" for source in cycle.sources):
-        yield "no schedd is read: the collector lists none, or [pool] schedds and its like leave all out"
-    if (at := cycle.token_expiry.get(None)) and at - snapshot.now < TOKEN_WARNING:
-        yield f"the token in [pool] token_file {_expires(at - snapshot.now)}; replace it"
-    for name, observation in snapshot.backends.items():
-        yield from (
-            f"backend {name}: {text}" for text in (*observation.warnings, cycle.errors.get(name)) if text
-        )
-        policies = [settings.policy(flavor.id) for flavor in observation.flavors]
-        life = longest_life(cycle, name)
-        if (at := cycle.token_expiry.get(name)) and at - snapshot.now < life + TOKEN_WARNING:
-            yield f"backend {name}: the pilots' token {_expires(at - snapshot.now)}; replace it"
-        if period and any(policy.idle_timeout(period) < 2 * period for policy in policies):
-            yield (
-                f"backend {name}: idle_timeout is under two negotiation cycles of {period:.0f} s,"
-                ' so pilots may leave before their first match; set it to "auto"'
-            )
-
-
-def longest_life(cycle: Cycle, backend: str) -> float:
-    pilots = (cycle.settings.policy(flavor.id).pilot for flavor in cycle.snapshot.backends[backend].flavors)
-    return max((pilot.lifetime + pilot.retirement for pilot in pilots), default=0)
-
-
-def _expires(seconds: float) -> str:
-    return "has expired" if seconds <= 0 else f"expires within {seconds // 86400 + 1:.0f} day(s)"
+def from_json(kind: type[T], document: object) -> T:
+    """Ignores unknown keys. Raises ValueError."""
+    value: T = _adapter(kind).validate_python(document)
+    return value

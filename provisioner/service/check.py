@@ -16,7 +16,7 @@ from provisioner.pool.access import UNREACHABLE, PoolError, read_tokens, tokens_
 from provisioner.pool.policy import MATCH_LIMIT
 from provisioner.pool.reader import access_of
 from provisioner.pool.workers import Workers
-from provisioner.reporting.report import warnings
+from provisioner.reporting.making import make_report
 from provisioner.service.actor import Actor
 from provisioner.service.cycle import Provisioner
 from provisioner.service.launches import example_launch
@@ -25,13 +25,13 @@ _PILOT_TOKEN = "the pilots' token"
 _NEW_READ_TOKEN = "make one with `condor_token_create -identity provisioner@POOL -authz READ`"
 _NEW_PILOT_TOKEN = (
     "make a new one with `condor_token_create -identity pilot@POOL -authz READ -authz ADVERTISE_MASTER"
-    " -authz ADVERTISE_STARTD`, and see that the collector's ALLOW_ADVERTISE_* admit that identity"
+    " -authz ADVERTISE_STARTD`, and check that the collector's ALLOW_ADVERTISE_* settings allow that identity"
 )
 
 
 def check_offline(settings: Settings) -> Iterator[Finding]:
     yield Finding("settings")
-    yield from _users(settings)
+    yield from _user_modes(settings)
     if settings.pool.token_file:
         try:
             read_tokens(settings.pool.token_file)
@@ -40,8 +40,8 @@ def check_offline(settings: Settings) -> Iterator[Finding]:
             yield Finding("[pool] token_file", str(error), _NEW_READ_TOKEN)
 
 
-def _users(settings: Settings) -> Iterator[Finding]:
-    """Says which of the two modes each flavor has. Neither is a fault."""
+def _user_modes(settings: Settings) -> Iterator[Finding]:
+    """Says whether the jobs of each flavor share an account. Neither mode is a fault."""
     for name, backend in settings.backends.items():
         for flavor in (FlavorId(name, each) for each in backend.flavors or [DEFAULT_FLAVOR]):
             if settings.policy(flavor).pilot.separate_users:
@@ -77,7 +77,7 @@ async def check_online(settings: Settings) -> list[Finding]:
         cycle = replace(cycle, token_expiry=provisioner.token_expiry())
     finally:
         await provisioner.close()
-    notes = [Finding("service", text, warning=True) for text in warnings(cycle)]
+    notes = [Finding("service", text, warning=True) for text in make_report(cycle).warnings]
     schedds = _schedd_limits(cycle, {name: each.problem for name, each in provisioner.pool.policies.items()})
     backends = (finding for some in found for finding in some)
     return [*_pool(cycle), *schedds, *backends, *_old_images(cycle), *notes, *_election(settings)]

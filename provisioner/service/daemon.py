@@ -13,6 +13,8 @@ from provisioner.config.loading import SettingsError, load
 from provisioner.config.settings import Settings
 from provisioner.engine import Cycle
 from provisioner.errors import error_text
+from provisioner.reporting.making import make_report
+from provisioner.reporting.report import Report
 from provisioner.service import systemd
 from provisioner.service.cycle import Provisioner
 from provisioner.service.leader import Election
@@ -30,8 +32,9 @@ class Daemon:
     def __init__(self, path: Path, settings: Settings, *, dry_run: bool) -> None:
         self.path, self.dry_run = path, dry_run
         self.latest: Cycle | None = None
+        self.report: Report | None = None  # of that cycle
         self.reload_error: str | None = None
-        self.observers: list[Callable[[Cycle], None]] = []  # called after each cycle, in the loop's thread
+        self.observers: list[Callable[[Report], None]] = []  # called after each cycle, in the loop's thread
         self.election: Election | None = None
         if settings.service.leader_election and not dry_run:
             self.election = Election(make_backend(settings, settings.service.leader_election))
@@ -56,6 +59,12 @@ class Daemon:
         return bool(
             latest and self.is_healthy() and latest.answered("collector") and latest.answered("backend")
         )
+
+    def publish(self, cycle: Cycle) -> None:
+        """Makes the cycle's report, once for all outputs."""
+        self.latest, self.report = cycle, make_report(cycle)
+        for observer in self.observers:
+            observer(self.report)
 
     async def run(self) -> None:
         """Until SIGTERM or SIGINT. Pilots are left running: they end themselves."""
@@ -105,9 +114,7 @@ class Daemon:
                 patience = FIRST_PATIENCE
             began, interval = time.monotonic(), self.provisioner.settings.service.poll_interval
             try:
-                self.latest = await self.provisioner.cycle(patience)
-                for observer in self.observers:
-                    observer(self.latest)
+                self.publish(await self.provisioner.cycle(patience))
                 self._progress = time.monotonic()
             except Exception as error:  # health fails if this goes on, and the service is then restarted
                 log.error("the cycle failed: %s", error_text(error), exc_info=error)

@@ -15,14 +15,14 @@ from socketserver import TCPServer
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, urlsplit
 
-from provisioner.engine import Cycle
 from provisioner.errors import error_text
 from provisioner.reporting.accounts import Accounts
-from provisioner.reporting.explain import NotFound, explain_job, explain_pilot
+from provisioner.reporting.explain import NotFound
 from provisioner.reporting.history import History
 from provisioner.reporting.metrics import CONTENT_TYPE, Metrics
-from provisioner.reporting.report import Json, report
+from provisioner.reporting.report import Report, ServiceState, Status, to_json
 from provisioner.service.daemon import Daemon
+from provisioner.service.explaining import look_up_job, look_up_pilot
 
 log = logging.getLogger(__name__)
 
@@ -59,14 +59,12 @@ def _file(name: str, content_type: str, _: Mapping[str, str]) -> Reply:
 
 
 class Routes:
-    """Also sets up what watches the daemon's cycles on the routes' behalf."""
+    """Also subscribes the history and the counters to the daemon's reports."""
 
     def __init__(self, daemon: Daemon) -> None:
         self._daemon = daemon
-        self._history, metrics = History(), Metrics(daemon)
+        self._history, metrics = History(), Metrics(self._current)
         daemon.observers += [self._history, Accounts(metrics.registry)]
-        self._reported: tuple[Cycle, Json] | None = None
-        self._reporting = threading.Lock()
         self._explaining = threading.Semaphore(2)  # each costs a schedd or a backend a query
         self.table: dict[str, Callable[[Mapping[str, str]], Reply]] = {
             **{route: partial(_file, *file) for route, file in _PAGE.items()},
@@ -80,30 +78,23 @@ class Routes:
     def _probe(self, ok: bool) -> Reply:
         return json_reply({"ok": ok}, 200 if ok else 503)
 
-    def _status(self, _: Mapping[str, str]) -> Reply:
+    def _current(self) -> tuple[ServiceState, Report | None]:
         daemon = self._daemon
-        if not daemon.latest:
-            return json_reply({"error": "the first cycle has not ended yet"}, 503)
-        document = self._report(daemon.latest)
-        document = document | {
-            "healthy": daemon.is_healthy(),
-            "dry_run": daemon.dry_run,
-            "age_s": round(max(0, time.time() - document["time"]), 1),
-            "warnings": list(document["warnings"]),
-            "history": self._history.columns(),
-        }
-        if daemon.reload_error:
-            document["warnings"].append(f"new settings were refused: {daemon.reload_error}")
-        if daemon.election and daemon.election.error:
-            document["warnings"].append(f"the lease cannot be renewed: {daemon.election.error}")
-        return json_reply(document)
+        service = ServiceState(
+            name=daemon.provisioner.settings.service.name,
+            now=time.time(),
+            healthy=daemon.is_healthy(),
+            dry_run=daemon.dry_run,
+            reload_error=daemon.reload_error,
+            lease_error=daemon.election.error if daemon.election else None,
+        )
+        return service, daemon.report
 
-    def _report(self, cycle: Cycle) -> Json:
-        """Made once for a cycle, however many ask."""
-        with self._reporting:
-            if not self._reported or self._reported[0] is not cycle:
-                self._reported = (cycle, report(cycle))
-            return self._reported[1]
+    def _status(self, _: Mapping[str, str]) -> Reply:
+        service, report = self._current()
+        if not report:
+            return json_reply({"error": "the first cycle has not ended yet"}, 503)
+        return json_reply(to_json(Status.of(report, service, self._history.columns())))
 
     def answer(self, target: str) -> Reply:
         try:
@@ -123,13 +114,13 @@ class Routes:
         if not cycle or not self._explaining.acquire(timeout=5):
             return json_reply({"error": "the service is starting or busy; try again"}, 503)
         try:
-            explain, subject = (
-                (explain_pilot, query["pilot"]) if "pilot" in query else (explain_job, query.get("job", ""))
+            look_up, subject = (
+                (look_up_pilot, query["pilot"]) if "pilot" in query else (look_up_job, query.get("job", ""))
             )
             future = asyncio.run_coroutine_threadsafe(
-                explain(daemon.provisioner, cycle, subject), daemon.loop
+                look_up(daemon.provisioner, cycle, subject), daemon.loop
             )
-            return json_reply(future.result(EXPLAIN_TIMEOUT))
+            return json_reply(to_json(future.result(EXPLAIN_TIMEOUT)))
         except (NotFound, ValueError) as error:
             return json_reply({"error": str(error)}, 404 if isinstance(error, NotFound) else 400)
         except TimeoutError:
@@ -140,7 +131,7 @@ class Routes:
 
 
 def serve(listen: str, routes: Routes) -> ThreadingHTTPServer:
-    """Raises OSError if the address cannot be had."""
+    """Raises OSError if it cannot listen on the address."""
     host, _, port = listen.rpartition(":")
 
     class Handler(BaseHTTPRequestHandler):

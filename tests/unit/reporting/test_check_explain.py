@@ -2,26 +2,22 @@
 
 import asyncio
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 
 from cycles import ended, jobs, schedd
-from provisioner.cli.explaining import _print_job
+from provisioner.cli.explaining import job_blocks
+from provisioner.cli.terminal import print_blocks
 from provisioner.config.loading import validate
 from provisioner.model import Cause
 from provisioner.pool.schedd import Job
-from provisioner.reporting.explain import NotFound, explain_job
+from provisioner.reporting.explain import NotFound, explain_job, parse_job
 from provisioner.service.check import check_offline, check_online
 
 
 def not_found(cycle, job, answers):
-    async def find_job(*_):
-        return answers
-
-    provisioner = SimpleNamespace(pool=SimpleNamespace(find_job=find_job, excluded=["test1"]))
     with pytest.raises(NotFound) as raised:
-        asyncio.run(explain_job(provisioner, cycle, job))
+        explain_job(cycle, parse_job(job), answers, ["test1"])
     return str(raised.value)
 
 
@@ -54,13 +50,8 @@ def test_check_tests_the_pilots_token_even_of_a_backend_that_is_down(tmp_path, t
 def test_explain_says_how_a_jobs_last_pilot_ended(script, capsys, status):
     pilots = [ended("p1", script.now), ended("p10", script.now, Cause.FAILED, "out of memory: OOMKilled")]
     cycle = script.next([jobs(1)], pilots)
-
-    async def find_job(*_):
-        return {"ap1": Job(status, 5, "", jobs(1) if status == 1 else None, "slot1_1@p10@node")}
-
-    _print_job(
-        asyncio.run(explain_job(SimpleNamespace(pool=SimpleNamespace(find_job=find_job)), cycle, "1.0"))
-    )
+    job = Job(status, 5, "", jobs(1) if status == 1 else None, "slot1_1@p10@node")
+    print_blocks(job_blocks(explain_job(cycle, parse_job("1.0"), {"ap1": job})))
     text = capsys.readouterr().out
     assert "Its last pilot, p10, ended as failed: out of memory: OOMKilled" in text
     assert ("until its lease is over" in text) is (status == 2)

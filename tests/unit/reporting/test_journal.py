@@ -1,4 +1,4 @@
-"""The log tells changes, once each, and keeps one account of each pilot."""
+"""The log has each change once, and one accounting line for each pilot."""
 
 import json
 import logging
@@ -13,7 +13,7 @@ from cycles import HOSTILE, Script, ended, jobs, running, schedd
 from provisioner.model import Cause
 from provisioner.reporting import accounts, journal
 from provisioner.reporting.accounts import Accounts
-from provisioner.reporting.journal import CALM_CYCLES, Journal
+from provisioner.reporting.journal import CYCLES_TO_END, Journal
 
 
 @pytest.fixture
@@ -29,24 +29,24 @@ def lines(caplog):
     return take
 
 
-def test_a_trouble_is_told_when_it_begins_and_ends_however_its_detail_varies(lines):
-    script, tell = Script(), Journal()
-    tell(script.next(schedds=[schedd("ap1", "no answer yet")]))
+def test_a_problem_is_logged_when_it_begins_and_ends_however_its_detail_varies(lines):
+    script, log = Script(), Journal()
+    log(script.report(schedds=[schedd("ap1", "no answer yet")]))
     assert lines() == []
     for n in range(40):  # it also flaps
-        tell(script.next(schedds=[schedd("ap1", None if n % 3 == 1 else f"refused on port {n}")]))
+        log(script.report(schedds=[schedd("ap1", None if n % 3 == 1 else f"refused on port {n}")]))
     assert lines() == ["schedd ap1 cannot be read: refused on port 0"]
     for _ in range(10):
-        tell(script.next())
+        log(script.report())
     assert lines() == ["schedd ap1 is read again"]
 
 
-def test_a_new_cause_is_told_in_time_and_a_schedd_that_leaves_has_not_recovered(lines):
-    script, tell = Script(step=journal.RETELL_AFTER), Journal()
+def test_a_new_cause_is_logged_in_time_and_a_schedd_that_leaves_has_not_recovered(lines):
+    script, log = Script(step=journal.REPEAT_AFTER), Journal()
     for error in ("timeout", "timeout", "denied", "denied"):
-        tell(script.next(schedds=[schedd("ap2", error)]))
-    for _ in range(CALM_CYCLES):
-        tell(script.next())
+        log(script.report(schedds=[schedd("ap2", error)]))
+    for _ in range(CYCLES_TO_END):
+        log(script.report())
     assert lines() == [
         "schedd ap2 cannot be read: timeout",
         "schedd ap2 cannot be read: denied",
@@ -55,34 +55,34 @@ def test_a_new_cause_is_told_in_time_and_a_schedd_that_leaves_has_not_recovered(
 
 
 def test_waits_and_warnings_make_no_flood(lines):
-    script, tell = Script(quota={"pilots": 0}), Journal()
+    script, log = Script(quota={"pilots": 0}), Journal()
     for n in range(1, 30):
         unserved = [jobs(1, f"{n}-{i}", no=f"Memory > {n}{i}") for i in range(20)]
         seen = {"warnings": (f"{n} addresses are left",)}
-        tell(script.next([jobs(n), *unserved], seen=seen, errors={"k": f"remove failed: pod {n}"}))
+        log(script.report([jobs(n), *unserved], seen=seen, errors={"k": f"remove failed: pod {n}"}))
     assert lines() == [
         "backend k: 1 addresses are left",
         "20 job(s) wait: no_match, such as ap1#1.0 (Memory > 10 on every flavor)",
         "1 job(s) wait for k/default: quota.pilots, such as ap1#1.0 (backend k may have 0)",
     ]
     for _ in range(10):
-        tell(script.next())
+        log(script.report())
     assert lines() == [
-        "no longer so: backend k: 1 addresses are left",
+        "resolved: backend k: 1 addresses are left",
         "backend k works again",
         "no more jobs wait: no_match",
         "no more jobs wait for k/default: quota.pilots",
     ]
 
 
-def test_a_dry_run_tells_each_change_once_and_a_standby_nothing(lines):
+def test_a_dry_run_logs_each_change_once_and_a_standby_nothing(lines):
     script, dry, standby = Script(), Journal(dry_run=True), Journal()
     for count in [3] * 10 + [5] * 10 + [0] * 10:
-        cycle = script.next([jobs(count)] if count else [], acted=False)
-        dry(cycle)
-        standby(cycle)
+        report = script.report([jobs(count)] if count else [], acted=False)
+        dry(report)
+        standby(report)
     assert [line.partition(" for ")[0] for line in lines()] == [f"would launch {n}" for n in (3, 5, 0)]
-    Journal()(script.next([jobs(2)]))
+    Journal()(script.report([jobs(2)]))
     assert lines() == ["launching 2 for demand: k/default (4 CPU, 4096 MiB memory, 4096 MiB disk, 1 GPU)"]
 
 
@@ -90,52 +90,52 @@ def names(messages):
     return [message.split()[1] for message in messages]
 
 
-def test_each_ending_is_told_once_and_old_ones_not_at_all(lines):
+def test_each_ending_is_logged_once_and_old_ones_not_at_all(lines):
     script, account = Script(), Accounts(CollectorRegistry())
     old, new = ended("old", script.now), ended("new", script.now + 40, Cause.FAILED, 'a "b"\nc=d')
-    account(script.next(unread=True))  # the first good reading may come late
-    account(script.next(pilots=[old, running("new", script.now), running("lost", script.now)]))
+    account(script.report(unread=True))  # the first good reading may come late
+    account(script.report(pilots=[old, running("new", script.now), running("lost", script.now)]))
     assert lines() == []
-    account(script.next(pilots=[old, new, ended("theirs", script.now, inherited=True)]))
-    told = lines()
-    assert names(told) == ["new", "lost"]
-    assert "cause=vanished" in told[1]
-    assert told[0].startswith("pilot new ended: cause=failed backend=k flavor=default cpus=4 ")
-    assert told[0].endswith(
+    account(script.report(pilots=[old, new, ended("theirs", script.now, inherited=True)]))
+    logged = lines()
+    assert names(logged) == ["new", "lost"]
+    assert "cause=vanished" in logged[1]
+    assert logged[0].startswith("pilot new ended: cause=failed backend=k flavor=default cpus=4 ")
+    assert logged[0].endswith(
         'jobs_run=2 busy_seconds=50 held_seconds=100 cpu_seconds=400 gpu_seconds=100 detail="a \\"b\\"\\nc=d"'
     )
     for pilots in ([old, new], [], [old, new]):
-        account(script.next(pilots=pilots))
+        account(script.report(pilots=pilots))
     assert lines() == []
 
 
 def test_a_standby_keeps_no_accounts_and_repeats_none_when_it_takes_over(lines):
     script, account = Script(), Accounts(CollectorRegistry())
     a, b, c, d = (ended(name, script.now) for name in "abcd")
-    account(script.next(acted=False))
-    account(script.next(pilots=[a], acted=False))
-    account(script.next(pilots=[a], unread=True))
-    account(script.next(pilots=[a, b]))  # the old leader may have told of b
-    account(script.next(pilots=[a, b, c]))
-    account(script.next(pilots=[a, b, c, d], acted=False))
+    account(script.report(acted=False))
+    account(script.report(pilots=[a], acted=False))
+    account(script.report(pilots=[a], unread=True))
+    account(script.report(pilots=[a, b]))  # the old leader may have logged b
+    account(script.report(pilots=[a, b, c]))
+    account(script.report(pilots=[a, b, c, d], acted=False))
     assert names(lines()) == ["c"]
 
 
 def test_memory_stays_flat(monkeypatch):
     monkeypatch.setattr(accounts, "REMEMBERED", 10)
-    script, account, tell = Script(), Accounts(CollectorRegistry()), Journal(dry_run=True)
+    script, account, log = Script(), Accounts(CollectorRegistry()), Journal(dry_run=True)
     for n in range(200):
-        cycle = script.next(pilots=[ended(f"p{n}", script.now)], schedds=[schedd(f"ap{n}", "down")])
-        account(cycle)
-        tell(cycle)
-    assert (len(account._told), len(tell._told)) == (10, CALM_CYCLES)
+        report = script.report(pilots=[ended(f"p{n}", script.now)], schedds=[schedd(f"ap{n}", "down")])
+        account(report)
+        log(report)
+    assert (len(account._seen_ended), len(log._logged)) == (10, CYCLES_TO_END)
 
 
 PROGRAM = """
 import logging, sys
 from provisioner.reporting import logs
 logs.configure(sys.argv[1])
-logs.tell(logging.WARNING, "waiting", "wait " + sys.argv[2], reason="no_match", detail=sys.argv[2])
+logs.log_event(logging.WARNING, "waiting", "wait " + sys.argv[2], reason="no_match", detail=sys.argv[2])
 logs.log.error("the cycle failed", exc_info=ValueError(sys.argv[2]))
 """
 

@@ -92,7 +92,7 @@ def test_routes_refuse_what_they_do_not_serve(script, server, monkeypatch):
     assert get(server, "/status", "POST").status_code == 501
     assert server.routes.answer("//[").status == 400
     server.show(script.next())
-    monkeypatch.setattr(http, "report", None)
+    monkeypatch.setattr(http, "to_json", None)
     assert get(server, "/status").status_code == 500
     server.routes.table["/status"] = lambda _: http.json_reply(["another program's"])
     assert "is not a provisioner" in str(status(server).exception)
@@ -156,16 +156,28 @@ def test_watch_shows_each_cycle_and_outlasts_the_service(script, server):
     assert watch.returncode == 0
 
 
+def read_until(stream, end):
+    text = ""
+    while not text.endswith(end):
+        text += stream.read(1)
+    return text
+
+
 def test_watch_redraws_a_terminal_and_keeps_within_it(script, server):
     server.show(eventful(script))
     screen, terminal = pty.openpty()
     line = [sys.executable, "-m", "provisioner", "status", "--watch", "--pilots", "--url", server.url]
-    env = os.environ | {"LINES": "12", "COLUMNS": "200", "NO_COLOR": "1"}
+    env = os.environ | {"LINES": "12", "COLUMNS": "200", "NO_COLOR": "1", "TERM": "xterm"}
     with subprocess.Popen(line, stdout=terminal, env=env) as watch, os.fdopen(screen) as shown:
         os.close(terminal)
         try:
-            lines = [shown.readline() for _ in range(11)]
+            first = read_until(shown, "...")  # stands for the lines that do not fit
+            server.show(script.next([jobs(2)]))
+            second = read_until(shown, "2 idle jobs")
         finally:
             watch.kill()
-    assert lines[0].startswith("\x1b[H\x1b[JService default is acting.")
-    assert lines[-1].endswith("more lines)\n")
+    first = first.splitlines()
+    assert "Service default is acting." in first[0] and "14 idle jobs" in first[1]
+    assert len(first) == 12
+    assert second.count("\x1b[1A") == 11  # the cursor goes up to the first line again
+    assert "\x1b[2J" not in "".join(first)  # which is in a job's text

@@ -1,0 +1,87 @@
+"""The parts of a report that are about waiting jobs."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+
+from provisioner.model import FlavorId, Group
+from provisioner.planning.results import Waiting
+from provisioner.reasons import Kind, Why, wording_of
+from provisioner.reporting.report import FlavorWait, ReasonRow, UnservedRow
+
+MOST_ROWS = 200  # of unserved jobs; the rest are summed by reason
+
+
+def _example(waiting: Waiting) -> str | None:
+    """A job to give to `provisioner explain`."""
+    job_class = waiting.job_class
+    return f"{job_class.schedd}#{job_class.first_job}" if job_class.first_job else None
+
+
+def reason_rows(waiting: Iterable[Waiting]) -> tuple[ReasonRow, ...]:
+    """Faults first, and then the reasons with the most jobs."""
+    by_reason = defaultdict(list)
+    for each in waiting:
+        by_reason[each.why.reason].append(each)
+    rows = []
+    for reason, some in by_reason.items():
+        largest, wording = max(some, key=lambda each: each.jobs), wording_of(reason)
+        rows.append(
+            ReasonRow(
+                reason=reason,
+                kind=wording.kind,
+                idle_jobs=sum(each.jobs for each in some),
+                meaning=wording.meaning,
+                remedy=wording.operator or None,
+                detail=largest.why.detail or None,
+                example=_example(largest),
+            )
+        )
+    return tuple(sorted(rows, key=lambda row: (row.kind != Kind.FAULT, -row.idle_jobs)))
+
+
+def flavor_waits(waiting: Iterable[Waiting]) -> tuple[FlavorWait, ...]:
+    by_flavor = defaultdict(list)
+    for each in waiting:
+        by_flavor[each.group and each.group[:2], each.why.reason].append(each)
+    rows = (
+        FlavorWait(
+            flavor=FlavorId(*flavor) if flavor else None,
+            reason=reason,
+            jobs=sum(each.jobs for each in some),
+            detail=some[0].why.detail,
+            example=_example(some[0]),
+        )
+        for (flavor, reason), some in by_flavor.items()
+    )
+    return tuple(sorted(rows, key=lambda row: -row.jobs))
+
+
+def by_group(waiting: Iterable[Waiting]) -> Mapping[Group | None, Sequence[Waiting]]:
+    groups = defaultdict(list)
+    for each in waiting:
+        groups[each.group].append(each)
+    return groups
+
+
+def unserved_rows(waiting: Iterable[Waiting]) -> tuple[UnservedRow, ...]:
+    jobs: dict[Why, int] = defaultdict(int)
+    first: dict[Why, Waiting] = {}
+    for each in waiting:
+        jobs[each.why] += each.jobs
+        if each.job_class.first_job:
+            first.setdefault(each.why, each)
+    ranked = Counter(jobs).most_common()
+    shown = Counter(dict(ranked[:MOST_ROWS]))
+    others: dict[str, int] = defaultdict(int)
+    for why, count in ranked[MOST_ROWS:]:
+        others[why.reason] += count
+    shown.update({Why(reason, "various"): count for reason, count in others.items()})
+    return tuple(
+        UnservedRow(
+            idle_jobs=count,
+            reason=why.reason,
+            detail=why.detail,
+            example=_example(first[why]) if why in first else None,
+        )
+        for why, count in shown.most_common()
+    )
