@@ -14,7 +14,9 @@ from provisioner.config.backends import DEFAULT_FLAVOR, BackendSettings, FlavorS
 from provisioner.config.pilot import PilotSettings
 from provisioner.config.settings import Settings
 from provisioner.config.values import AnyCase, Count, Duration, FilePath, Name, Size, Table, Text
+from provisioner.deadline import CancelToken, Deadline, time_left
 from provisioner.errors import CallError
+from provisioner.http_client import HttpClient, HttpError, HttpReply, HttpStream
 from provisioner.model import (
     Cause,
     Ceiling,
@@ -32,12 +34,54 @@ from provisioner.model import (
 )
 
 __all__ = [
-    "DEFAULT_FLAVOR", "EXIT_RECORD_PREFIX", "METADATA_VERSION", "AnyCase", "Backend", "BackendError",
-    "BackendSettings", "Cause",
-    "Ceiling", "Changed", "Count", "Duration", "Ending", "FilePath", "Finding", "Flavor", "FlavorSettings",
-    "Gpu", "GpuModel", "Group", "Launch", "Lease", "Name", "NoCapacity", "Observation", "Pilot",
-    "PilotReport", "PilotSettings", "Program", "Purpose", "Refusal", "Rejected", "Shape", "Size", "State",
-    "Table", "Text", "read_exit_record", "read_identity", "read_secret", "write_identity",
+    "DEFAULT_FLAVOR",
+    "EXIT_RECORD_PREFIX",
+    "METADATA_VERSION",
+    "AnyCase",
+    "Backend",
+    "BackendError",
+    "BackendSettings",
+    "CancelToken",
+    "Cause",
+    "Ceiling",
+    "Changed",
+    "Count",
+    "Deadline",
+    "Duration",
+    "Ending",
+    "FilePath",
+    "Finding",
+    "Flavor",
+    "FlavorSettings",
+    "Gpu",
+    "GpuModel",
+    "Group",
+    "HttpClient",
+    "HttpError",
+    "HttpReply",
+    "HttpStream",
+    "Launch",
+    "Lease",
+    "Name",
+    "NoCapacity",
+    "Observation",
+    "Pilot",
+    "PilotReport",
+    "PilotSettings",
+    "Program",
+    "Purpose",
+    "Refusal",
+    "Rejected",
+    "Shape",
+    "Size",
+    "State",
+    "Table",
+    "Text",
+    "read_exit_record",
+    "read_identity",
+    "read_secret",
+    "time_left",
+    "write_identity",
 ]  # fmt: skip
 
 ENTRY_POINT_GROUP = "provisioner.backends"

@@ -8,8 +8,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from provisioner.backend import BackendError
-from provisioner_kubernetes.deadline import time_left, within
+from provisioner.backend import BackendError, Deadline, time_left
 
 T = TypeVar("T")
 
@@ -46,7 +45,7 @@ class Cached(Generic[T]):
             if reading and age < reading.usable_for:
                 return reading.value
             attempt = self._attempt
-        with within(self._timeout):
+        with Deadline(self._timeout):
             try:
                 error = attempt.exception(time_left())
             except TimeoutError:

@@ -6,13 +6,12 @@ import math
 import ssl
 from functools import lru_cache
 
-from provisioner.backend import BackendError, read_secret
+from provisioner.backend import BackendError, Deadline, read_secret
 from provisioner_eks.aws import Aws, AwsError
 from provisioner_eks.cached import Cached, Reading
 from provisioner_eks.settings import Cognito, EksSettings
 from provisioner_kubernetes.api import Json
 from provisioner_kubernetes.credentials import RENEW_REFUSED_AFTER, Access, CredentialsError
-from provisioner_kubernetes.deadline import within
 
 # A token is good for 15 minutes, but the temporary keys that sign it may have only 10 left.
 IAM_RENEW_AFTER, IAM_USABLE_FOR = 300, 540
@@ -45,7 +44,7 @@ class EksCredentials:
         self._token = Cached("a token", self._sign_in, settings.timeout)
 
     def access(self, refused: Access | None = None) -> Access:
-        with within(self._settings.timeout):
+        with Deadline(self._settings.timeout):
             try:
                 access = self._current()
                 if refused == access:

@@ -6,17 +6,13 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar
-from urllib.parse import urlencode
+from urllib.parse import quote, urlencode
 
 import tenacity
-import urllib3
-from urllib3.exceptions import ConnectTimeoutError, HTTPError, ReadTimeoutError, SSLError
 
-from provisioner.backend import BackendError
+from provisioner.backend import BackendError, Deadline, HttpClient, HttpError, HttpStream, time_left
 from provisioner_kubernetes.clock import Skew
 from provisioner_kubernetes.credentials import Access, Credentials
-from provisioner_kubernetes.deadline import expired, time_left, within
-from provisioner_kubernetes.transport import LINE, connect
 
 Json = dict[str, Any]
 T = TypeVar("T")
@@ -48,7 +44,7 @@ class Api:
         self.credentials, self._namespace, self.timeout = credentials, namespace, timeout
         self.skew = Skew()
         self._lock = threading.Lock()
-        self._pools: tuple[object, urllib3.PoolManager] | None = None
+        self._client: tuple[tuple[object, ...], HttpClient] | None = None  # with what it was made from
 
     @property
     def namespace(self) -> str:
@@ -76,12 +72,12 @@ class Api:
             nonlocal in_doubt
             try:
                 with self._open(method, path, body, query) as reply:
-                    return reply.read()
+                    return b"".join(reply.chunks)
             except ApiError as error:
                 error.in_doubt = in_doubt = in_doubt or error.status == 0 or error.status >= 500
                 raise
 
-        with within(self.timeout):
+        with Deadline(self.timeout):
             return _RETRYING(attempt)
 
     def list_all(self, path: str, slim: Callable[[Json], T], **query: object) -> tuple[list[T], str]:
@@ -113,9 +109,9 @@ class Api:
     def watch(self, path: str, handle: Callable[[str, Json], None], seconds: int, **query: object) -> None:
         """Returns when the server ends the watch in good order, after `seconds` at most."""
         query |= {"watch": "true", "allowWatchBookmarks": "true", "timeoutSeconds": seconds}
-        with within(seconds + self.timeout), self._open("GET", path, None, query) as reply:
+        with Deadline(seconds + self.timeout), self._open("GET", path, None, query) as reply:
             rest = b""
-            while data := reply.read1(65536):
+            for data in reply.chunks:
                 *lines, rest = (rest + data).split(b"\n")
                 for event in map(_parse, filter(None, lines)):
                     if event["type"] == "ERROR":
@@ -124,55 +120,54 @@ class Api:
 
     def close(self) -> None:
         with self._lock:
-            if self._pools:
-                self._pools[1].clear()
-            self._pools = None
+            if self._client:
+                self._client[1].close()
 
     @contextmanager
     def _open(
         self, method: str, path: str, body: Json | None, query: Mapping[str, object]
-    ) -> Iterator[urllib3.BaseHTTPResponse]:
+    ) -> Iterator[HttpStream]:
         access = self.credentials.access()
-        target = f"{path}?{urlencode(query)}" if query else path
+        target = f"{quote(path)}?{urlencode(query)}" if query else quote(path)
+        data = None if body is None else _encode(body).encode()
         try:
-            reply = self._send(access, method, target, body)
-            if reply.status == 401 and (renewed := self.credentials.access(access)) != access:
-                reply.drain_conn()
-                reply = self._send(renewed, method, target, body)
-            try:
-                if reply.status >= 300:
-                    raise _refusal(reply)
-                yield reply
-            except BaseException:
-                reply.close()
-                raise
-            finally:
-                reply.release_conn()
-        except (HTTPError, OSError) as error:
-            raise _unanswered(access.server, error) from None
+            for first_try in (True, False):
+                began = time.monotonic()
+                with self._client_for(access).stream(method, target, _headers(access, data), data) as reply:
+                    self.skew.note(reply.headers.get("Date", ""), time.monotonic() - began)
+                    if reply.status < 300:
+                        yield reply
+                        return
+                    error = _status_error(reply)
+                refused = access
+                if error.status == 401 and first_try:
+                    access = self.credentials.access(refused)
+                if access == refused:
+                    raise error
+        except HttpError as failure:
+            problem = "did not answer in time" if failure.timed_out else f"cannot be reached: {failure}"
+            reason = "TLS" if failure.bad_certificate else ""
+            raise ApiError(0, f"the API server at {access.server} {problem}", reason) from None
 
-    def _send(self, access: Access, method: str, target: str, body: Json | None) -> urllib3.BaseHTTPResponse:
+    def _client_for(self, access: Access) -> HttpClient:
+        key = access.server, access.tls, access.server_name, access.proxy
         with self._lock:
-            if not self._pools or self._pools[0] is not access.tls:
-                self._pools = access.tls, connect(access)
-            pools = self._pools[1]
-        headers = {"Accept": "application/json, */*", "User-Agent": "pilot-provisioner"}
-        if access.authorization:
-            headers["Authorization"] = access.authorization
-        if body is not None:
-            headers["Content-Type"] = "application/json"
-        began = time.monotonic()
-        reply = pools.urlopen(
-            method,
-            access.server + target,
-            body=None if body is None else _encode(body).encode(),
-            headers=headers,
-            timeout=urllib3.Timeout(total=time_left()),
-            preload_content=False,
-            redirect=False,
-        )
-        self.skew.note(reply.headers.get("Date", ""), time.monotonic() - began)
-        return reply
+            if self._client and self._client[0] == key:
+                return self._client[1]
+            if self._client:
+                self._client[1].close()
+            client = HttpClient(access.server, access.tls, tls_name=access.server_name, proxy=access.proxy)
+            self._client = key, client
+            return client
+
+
+def _headers(access: Access, body: bytes | None) -> dict[str, str]:
+    headers = {"Accept": "application/json, */*"}
+    if access.authorization:
+        headers["Authorization"] = access.authorization
+    if body is not None:
+        headers["Content-Type"] = "application/json"
+    return headers
 
 
 def _pause(state: tenacity.RetryCallState) -> float:
@@ -181,10 +176,7 @@ def _pause(state: tenacity.RetryCallState) -> float:
 
 
 def _give_up(state: tenacity.RetryCallState) -> bool:
-    line = LINE.get()
-    return (
-        state.attempt_number >= ATTEMPTS or state.upcoming_sleep >= time_left() or bool(line and line.is_cut)
-    )
+    return state.attempt_number >= ATTEMPTS or state.upcoming_sleep >= time_left()
 
 
 # One serves all threads, since tenacity keeps the state of a call for each thread.
@@ -206,8 +198,8 @@ def _parse(data: bytes) -> Json:
     return found
 
 
-def _refusal(reply: urllib3.BaseHTTPResponse) -> ApiError:
-    data = reply.read()
+def _status_error(reply: HttpStream) -> ApiError:
+    data = b"".join(reply.chunks)
     try:
         status = _parse(data)
     except ApiError:
@@ -219,11 +211,3 @@ def _refusal(reply: urllib3.BaseHTTPResponse) -> ApiError:
     return ApiError(
         reply.status, text[:1000], status.get("reason", ""), int(wait) if wait.isdecimal() else None
     )
-
-
-def _unanswered(server: str, error: Exception) -> ApiError:
-    if expired() or type(error) in (ReadTimeoutError, ConnectTimeoutError, TimeoutError):
-        return ApiError(0, f"the API server at {server} did not answer in time")
-    cause = error.__cause__ or (error.args[-1] if error.args else error)
-    permanent = isinstance(error, SSLError) and "CERTIFICATE" in str(error)
-    return ApiError(0, f"the API server at {server} cannot be reached: {cause}", "TLS" if permanent else "")

@@ -2,8 +2,8 @@
 
 import json
 import time
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, TypeVar
@@ -14,8 +14,10 @@ from provisioner.backend import (
     Backend,
     BackendError,
     BackendSettings,
+    CancelToken,
     Ceiling,
     Changed,
+    Deadline,
     Finding,
     Flavor,
     Launch,
@@ -28,7 +30,6 @@ from provisioner.backend import (
 from provisioner_kubernetes import checks, discovery, events, identity, inherited, manifests, quotas
 from provisioner_kubernetes.api import Api, ApiError, Json
 from provisioner_kubernetes.credentials import Credentials, FileCredentials
-from provisioner_kubernetes.deadline import within
 from provisioner_kubernetes.inventory import Inventory
 from provisioner_kubernetes.lease import KubernetesLease
 from provisioner_kubernetes.offers import Offer, make_offer
@@ -65,6 +66,7 @@ class ClusterBackend(Backend[S]):
         self._evictions = events.Evictions(self.api)
         self._offers: dict[str, Offer] = {}
         self._discovered: tuple[float, Survey] | None = None
+        self._reads = CancelToken()  # of the reads that began since the last `close`
 
     def credentials(self) -> Credentials:
         """Called by the constructor, so it does no I/O."""
@@ -104,8 +106,20 @@ class ClusterBackend(Backend[S]):
         )
         return Survey(offers, warnings=warnings)
 
+    @contextmanager
+    def _until_closed(self) -> Iterator[None]:
+        """The deadline for a call that may start a watch. `close` ends it."""
+        token = self._reads
+        try:
+            with Deadline(self.settings.timeout, token):
+                yield
+        except BackendError:
+            if token.cancelled:
+                raise BackendError("the backend was closed") from None
+            raise
+
     def observe(self) -> Observation:
-        with within(self.settings.timeout):
+        with self._until_closed():
             # Asked each time, this also shows that the server behind the watches still answers.
             try:
                 limits, _ = self.api.list_all(self.api.path("resourcequotas"), dict)
@@ -145,7 +159,7 @@ class ClusterBackend(Backend[S]):
 
     def launch(self, launch: Launch) -> None:
         name, template = launch.pilot.name, self.template(launch)
-        with within(self.settings.timeout):
+        with Deadline(self.settings.timeout):
             try:
                 if self._resource == "jobs":  # a Job is accepted even when its pod will be refused
                     self._create("pods", manifests.pod_manifest(name, template), dryRun="All")
@@ -174,10 +188,12 @@ class ClusterBackend(Backend[S]):
     def remove(self, pilot: Pilot) -> None:
         if pilot.inherited or (pilot.started and not pilot.ending):
             raise Changed(f"pilot {pilot.name} is running, or is another provisioner's")
-        with within(self.settings.timeout):
-            handle = pilot.handle
+        handle = pilot.handle
+        with Deadline(self.settings.timeout):
             if not isinstance(handle, Handle):
-                if current := self._inventory.find(pilot.name):
+                with self._until_closed():
+                    current = self._inventory.find(pilot.name)
+                if current:
                     self.remove(current)
                 return
             # An ending is final, so only an unstarted pilot must be just as it was seen.
@@ -214,7 +230,7 @@ class ClusterBackend(Backend[S]):
 
     def report(self, pilot: Pilot) -> PilotReport:
         pod = pilot.handle.pod.name if isinstance(pilot.handle, Handle) and pilot.handle.pod else pilot.name
-        with within(self.settings.timeout):
+        with Deadline(self.settings.timeout):
             try:
                 history = events.history(self.api, [pilot.name, pod])
             except ApiError as error:
@@ -238,7 +254,9 @@ class ClusterBackend(Backend[S]):
         return KubernetesLease(self.api, self.service, holder, duration)
 
     def close(self) -> None:
-        """A later `observe` lists afresh."""
+        """Reads that are under way fail. A later `observe` works, and lists everything again."""
+        reads, self._reads = self._reads, CancelToken()
+        reads.cancel()
         self._inventory.close()
         if self._legacy:
             self._legacy.close()

@@ -1,15 +1,14 @@
 """Our pods, or our Jobs, kept up to date by a watch, so that reading them costs no request."""
 
+import math
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from provisioner.backend import BackendError, Pilot
+from provisioner.backend import BackendError, CancelToken, Deadline, Pilot, time_left
 from provisioner_kubernetes.api import Api, Json
-from provisioner_kubernetes.deadline import time_left
-from provisioner_kubernetes.transport import LINE, Line
 
 WATCH_SECONDS = 20  # short, since only a watch that ends on time shows that it was alive
 
@@ -37,15 +36,18 @@ class Cache:
         self._version = 0  # every change up to this one is in the entries
         self._listed = False
         self._error: BackendError | None = None
-        self._line = Line()
+        self._stop = CancelToken()
         self._thread: threading.Thread | None = None
 
     def read(self) -> list[Pilot]:
         with self._changed:
+            # This includes a call that `close` has cancelled. Nothing would stop a thread that it started.
+            if Deadline.current().expired:
+                raise BackendError(f"the API server did not list the {self._resource} in time")
             if restarted := self._thread is None or self._error is not None:
-                self._listed, self._error, self._line = False, None, Line()
+                self._listed, self._error, self._stop = False, None, CancelToken()
                 name = f"watch {self._resource}"
-                self._thread = threading.Thread(target=self._run, args=[self._line], name=name, daemon=True)
+                self._thread = threading.Thread(target=self._run, args=[self._stop], name=name, daemon=True)
                 self._thread.start()
             if not self._changed.wait_for(lambda: self._listed or self._error, time_left()):
                 raise BackendError(f"the API server did not list the {self._resource} in time")
@@ -63,20 +65,20 @@ class Cache:
     def close(self) -> None:
         with self._changed:
             thread, self._thread = self._thread, None
-            self._line.cut()
+            self._stop.cancel()
             self._entries, self._version, self._listed = {}, 0, False
             self._fail(BackendError("the backend was closed"))
         if thread:
             thread.join(1)  # longer only if it is connecting, and then it ends by itself
 
-    def _run(self, line: Line) -> None:
-        LINE.set(line)
+    def _run(self, stop: CancelToken) -> None:
         try:
-            self._list(line)
-            self._watch(line)
+            with Deadline(math.inf, stop):
+                self._list(stop)
+                self._watch(stop)
         except Exception as error:
             with self._changed:
-                if not line.is_cut:
+                if not stop.cancelled:
                     unexpected = BackendError(f"the {self._resource} cannot be understood: {error!r}")
                     self._fail(error if isinstance(error, BackendError) else unexpected)
 
@@ -84,23 +86,23 @@ class Cache:
         self._error = error
         self._changed.notify_all()
 
-    def _list(self, line: Line) -> None:
+    def _list(self, stop: CancelToken) -> None:
         items, version = self._api.list_all(
             self._api.path(self._resource),
             lambda item: (item["metadata"]["uid"], _Entry(_version(item), self._slim(item))),
             labelSelector=self._selector,
         )
         with self._changed:
-            if not line.is_cut:
+            if not stop.cancelled:
                 # What we wrote during the list is newer than it.
                 newer = {uid: entry for uid, entry in self._entries.items() if entry.version > int(version)}
                 self._entries, self._version, self._listed = dict(items) | newer, int(version), True
                 self._changed.notify_all()
 
-    def _watch(self, line: Line) -> None:
+    def _watch(self, stop: CancelToken) -> None:
         def apply(kind: str, item: Json) -> None:
             with self._changed:
-                if line.is_cut:
+                if stop.cancelled:
                     return
                 self._version = _version(item)
                 if kind == "DELETED":
@@ -109,7 +111,7 @@ class Cache:
                 elif kind != "BOOKMARK":
                     self._store(item)
 
-        while not line.is_cut:
+        while not stop.cancelled:
             began, path, version = time.monotonic(), self._api.path(self._resource), self._version
             self._api.watch(path, apply, WATCH_SECONDS, labelSelector=self._selector, resourceVersion=version)
             if time.monotonic() - began < 1:

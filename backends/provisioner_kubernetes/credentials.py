@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
-from provisioner.backend import BackendError
-from provisioner_kubernetes.deadline import time_left, within
+from provisioner.backend import BackendError, Deadline, time_left
+from provisioner.files import Unreadable, read_text
 
 IN_CLUSTER = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 RENEW_EARLY = 60
@@ -52,7 +52,7 @@ class FileCredentials:
         self._read_at = self._looked_at = self._expires = 0.0
 
     def access(self, refused: Access | None = None) -> Access:
-        with within(self._timeout):
+        with Deadline(self._timeout):
             if not self._lock.acquire(timeout=time_left()):
                 raise CredentialsError("the credentials are still being read; does their plug-in hang?")
             try:
@@ -82,13 +82,13 @@ class FileCredentials:
             # The library writes embedded keys to files, because `ssl` reads them from nowhere else.
             with tempfile.TemporaryDirectory() as directory:
                 return self._adopt(_run_reader(paths, self._context or "", directory))
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, Unreadable) as error:
             raise CredentialsError(f"kubeconfig {paths} cannot be used: {error}") from None
 
     def _adopt(self, found: dict[str, Any]) -> Access:
         if not str(found["host"]).startswith(("https://", "http://")):
             raise ValueError("its cluster has no `server` that begins with https://")
-        authorization = (found.get("token") or "").replace("\ufeff", "").strip()
+        authorization = (found.get("token") or "").strip()
         if not (authorization.isascii() and authorization.isprintable()):
             raise ValueError("its token has a line break or another stray character in it")
         tls = ssl.create_default_context(cafile=found.get("ssl_ca_cert"))
@@ -117,9 +117,9 @@ def _service_account() -> dict[str, Any]:
     host, port = os.environ["KUBERNETES_SERVICE_HOST"], os.environ.get("KUBERNETES_SERVICE_PORT", "443")
     return {
         "host": f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}",
-        "token": "Bearer " + (IN_CLUSTER / "token").read_text(),
+        "token": "Bearer " + read_text(IN_CLUSTER / "token"),
         "ssl_ca_cert": str(IN_CLUSTER / "ca.crt"),
-        "namespace": (IN_CLUSTER / "namespace").read_text().strip(),
+        "namespace": read_text(IN_CLUSTER / "namespace").strip(),
         "files": [str(IN_CLUSTER / "token"), str(IN_CLUSTER / "ca.crt")],
     }
 

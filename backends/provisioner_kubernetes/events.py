@@ -6,9 +6,8 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 
-from provisioner.backend import Cause, Pilot, State
+from provisioner.backend import Cause, Deadline, Pilot, State, time_left
 from provisioner_kubernetes.api import Api, ApiError, Json
-from provisioner_kubernetes.deadline import time_left, within
 from provisioner_kubernetes.states import Handle, brief, out_of_disk
 
 LOOK_EVERY = 5
@@ -44,7 +43,7 @@ class Hindrances:
     def _look(self, uids: set[str]) -> None:
         known = {uid: text for uid, text in self._known.items() if uid in uids}
         try:
-            with within(time_left() / 2):
+            with Deadline(time_left() / 2):
                 for uid, event in _events(self._api, "type=Warning,reason!=FailedScheduling", uids):
                     if event.get("reason") in _BLOCKING:
                         known[uid] = brief(event["reason"], event.get("message"))
@@ -68,7 +67,7 @@ class Evictions:
         messages = {uid: self._messages.get(uid, "") for uid in stopped}
         if new := stopped.keys() - self._messages.keys():
             # Without the right to list events, the cause stays `sigterm`, and `check` names the right.
-            with suppress(ApiError), within(time_left() / 2):
+            with suppress(ApiError), Deadline(time_left() / 2):
                 for uid, event in _events(self._api, "reason=Evicted", new):
                     messages[uid] = event.get("message") or ""
         self._messages = messages

@@ -6,9 +6,9 @@ import re
 import time
 from datetime import UTC, datetime
 
+from provisioner.backend import Deadline
 from provisioner_kubernetes import identity
 from provisioner_kubernetes.api import Api, ApiError, Json
-from provisioner_kubernetes.deadline import within
 
 
 class KubernetesLease:
@@ -23,7 +23,7 @@ class KubernetesLease:
         self._taken_until = 0.0  # by another
 
     def hold(self) -> bool:
-        with within(self._duration / 2):
+        with Deadline(self._duration / 2):
             lease = self._api.find(self._api.path("leases", self.name))
             spec = (lease or {}).get("spec") or {}
             holder = spec.get("holderIdentity")
@@ -41,7 +41,7 @@ class KubernetesLease:
             return self._write(lease, spec | mine | {"renewTime": now})
 
     def release(self) -> None:
-        with within(self._duration / 2):
+        with Deadline(self._duration / 2):
             lease = self._api.find(self._api.path("leases", self.name))
             if lease and lease["spec"].get("holderIdentity") == self._holder:
                 self._write(lease, lease["spec"] | {"holderIdentity": ""})

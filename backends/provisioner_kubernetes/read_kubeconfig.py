@@ -15,6 +15,10 @@ from typing import Any
 import yaml
 from kubernetes.config.kube_config import KubeConfigLoader, KubeConfigMerger
 
+from provisioner.files import Unreadable, read_text
+
+_SETTINGS = ("host", "ssl_ca_cert", "cert_file", "key_file", "verify_ssl", "tls_server_name", "proxy")
+
 
 class _Fail(logging.Handler):
     """The library only logs a plug-in's failure, and would go on anonymously."""
@@ -28,21 +32,36 @@ def read(paths: str, context: str, directory: str) -> dict[str, Any]:
     names = [item["name"] for item in merged.config["contexts"].value]
     if (context := context or merged.config.safe_get("current-context")) not in names:
         sys.exit(f"it has no context {context!r}; set `context` to one of: {', '.join(names)}")
-    # Saving matters for OIDC, where a refresh token works only once.
+    entry = merged.config["contexts"].get_with_name(context)["context"]
+    user = merged.config["users"].get_with_name(entry.safe_get("user"), safe=True)
+    token_file = _load_token_file(user["user"]) if user else None
+    # With OIDC a refresh token works only once, so the new one must be saved.
     loader = KubeConfigLoader(
         merged.config, context, None, None, config_persister=merged.save_changes, temp_file_path=directory
     )
-    loader.load_and_set(SimpleNamespace(api_key={}))
-    found = vars(loader)
-    files = [*merged.paths, *(found.get(key) for key in ("ssl_ca_cert", "cert_file", "key_file"))]
-    if token_file := loader._user and loader._user.safe_get("tokenFile"):
-        files.append(str(Path(loader._user.path).parent / token_file))
-    keys = ("host", "token", "ssl_ca_cert", "cert_file", "key_file", "verify_ssl", "tls_server_name", "proxy")
-    return {key: found.get(key) for key in keys} | {
-        "namespace": loader.current_context["context"].get("namespace"),
-        "expires": found["expiry"].timestamp() if found.get("expiry") else None,
+    found = SimpleNamespace(api_key={}, **dict.fromkeys(_SETTINGS))
+    loader.load_and_set(found)
+    expiry = getattr(loader, "expiry", None)  # set only for credentials that expire
+    files = [*merged.paths, found.ssl_ca_cert, found.cert_file, found.key_file, token_file]
+    return {key: getattr(found, key) for key in _SETTINGS} | {
+        "token": next(iter(found.api_key.values()), None),
+        "namespace": entry.safe_get("namespace"),
+        "expires": expiry.timestamp() if expiry else None,
         "files": [file for file in files if file and not file.startswith(directory)],
     }
+
+
+def _load_token_file(user: Any) -> str | None:
+    """Returns the file's path. The library itself would take a byte order mark as part of the token."""
+    if not user.safe_get("tokenFile"):
+        return None
+    path = Path(user.path).parent / user["tokenFile"]
+    if "token" not in user and "auth-provider" not in user:  # these come before the file
+        try:
+            user.value["token"] = read_text(path)
+        except Unreadable as error:
+            sys.exit(f"{path} {error}")
+    return str(path)
 
 
 if __name__ == "__main__":

@@ -1,15 +1,24 @@
 """The HTTP side: signing in, deadlines and retries."""
 
-import contextlib
+import json
 import threading
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
-import requests
 from tenacity import Retrying, retry_if_exception, stop_after_attempt, stop_before_delay, wait_exponential
 
-from provisioner.backend import BackendError, Rejected, read_secret
+from provisioner.backend import (
+    BackendError,
+    HttpClient,
+    HttpError,
+    HttpReply,
+    Rejected,
+    read_secret,
+    time_left,
+)
 
 RENEW_AFTER = 55 * 60  # an access token lasts an hour; one that ends sooner is replaced when it is refused
 
@@ -22,113 +31,96 @@ class ApiError(BackendError):
         self.status = status
 
 
-def _is_passing(error: BaseException) -> bool:
+def _is_retryable(error: BaseException) -> bool:
     return isinstance(error, ApiError) and error.status in (None, 429, 500, 502, 503, 504)
 
 
-def _read_body(reply: requests.Response, deadline: float) -> None:
-    """The timeout of `requests` is for each read, so a reply that trickles would outlast it."""
-
-    def cut() -> None:
-        with contextlib.suppress(OSError, ValueError, RuntimeError):  # it has just been read
-            reply.raw.shutdown()
-
-    timer = threading.Timer(deadline - time.monotonic(), cut)
-    timer.daemon = True
-    timer.start()
-    try:
-        reply.content  # noqa: B018
-    finally:
-        timer.cancel()
-        if time.monotonic() >= deadline:
-            raise requests.Timeout
-
-
 class Api:
-    """Deadlines are values of `time.monotonic`, so that the calls of one launch can share one."""
+    """Make each call inside a `Deadline`."""
 
     def __init__(self, url: str, key_file: Path) -> None:
         self._url, self._key_file = url, key_file
-        self._session = requests.Session()
+        self._client: HttpClient | None = None  # made at the first sign-in, since that reads files
         self._lock = threading.Lock()
         self._token, self._signed_in = "", 0.0
 
     def close(self) -> None:
-        self._session.close()
+        if self._client:
+            self._client.close()
 
-    def call(self, method: str, path: str, deadline: float, **options: Any) -> requests.Response:
-        """Only reads are retried: a second create would make a second job."""
+    def call(
+        self, method: str, path: str, body: object = None, headers: Mapping[str, str] | None = None
+    ) -> HttpReply:
+        """A `body` that is not bytes is sent as JSON. Only GET is retried: a POST could make a second job."""
+        headers = dict(headers or {})
+        if body is not None and not isinstance(body, bytes):
+            body, headers["Content-Type"] = json.dumps(body).encode(), "application/json"
         retrying = Retrying(
-            retry=retry_if_exception(_is_passing),
-            stop=stop_after_attempt(3 if method == "GET" else 1)
-            | stop_before_delay(deadline - time.monotonic()),
+            retry=retry_if_exception(_is_retryable),
+            stop=stop_after_attempt(3 if method == "GET" else 1) | stop_before_delay(time_left()),
             wait=wait_exponential(multiplier=0.1),
             reraise=True,
         )
-        return retrying(self._signed, method, path, deadline, **options)
+        return retrying(self._send_signed_in, method, path, body, headers)
 
-    def fetch(self, method: str, path: str, key: str, deadline: float, **options: Any) -> Any:
+    def fetch(self, method: str, path: str, key: str, body: object = None) -> Any:
         """One field of a JSON reply."""
-        reply = self.call(method, path, deadline, **options)
+        reply = self.call(method, path, body)
         try:
-            return reply.json()[key]
+            return json.loads(reply.body)[key]
         except (ValueError, KeyError, TypeError):
-            raise BackendError(f"{method} {reply.url} gave no `{key}`; is `url` the API's base?") from None
+            raise BackendError(
+                f"{method} {self._url}{path} gave no `{key}`; is `url` the API's base?"
+            ) from None
 
-    def _signed(self, method: str, path: str, deadline: float, **options: Any) -> requests.Response:
-        token = self._access_token(deadline)
+    def _send_signed_in(
+        self, method: str, path: str, body: bytes | None, headers: dict[str, str]
+    ) -> HttpReply:
+        token = self._access_token()
         try:
-            return self._send(method, path, token, deadline, **options)
+            return self._send(method, path, token, body, headers)
         except ApiError as error:
             if error.status != 401:
                 raise
-        # A token may be revoked, and a 401 has done nothing.
-        return self._send(method, path, self._access_token(deadline, refused=token), deadline, **options)
+        # The token may have been revoked. A request that got 401 had no effect, so it is safe to repeat.
+        return self._send(method, path, self._access_token(refused=token), body, headers)
 
-    def _access_token(self, deadline: float, refused: str = "") -> str:
-        if not self._lock.acquire(timeout=max(0, deadline - time.monotonic())):
+    def _access_token(self, refused: str = "") -> str:
+        if not self._lock.acquire(timeout=time_left()):
             raise ApiError(f"signing in to {self._url}: no answer in time")
         try:
             if self._token == refused or time.monotonic() - self._signed_in > RENEW_AFTER:
-                self._token, self._signed_in = self._sign_in(deadline), time.monotonic()
+                self._token, self._signed_in = self._sign_in(), time.monotonic()
             return self._token
         finally:
             self._lock.release()
 
-    def _sign_in(self, deadline: float) -> str:
+    def _sign_in(self) -> str:
         key = read_secret(self._key_file)
-        # An HTTP library quotes a header that it cannot send.
+        # Otherwise the HTTP library would show the key in its error message.
         if not (key.isascii() and key.isprintable()):
             raise Rejected(f"{self._key_file} must hold the API key alone, on one line")
         try:
-            reply = self._send("POST", "/access_tokens", key, deadline)
+            reply = self._send("POST", "/access_tokens", key, None, {})
         except ApiError as error:
             if error.status == 401:
                 raise Rejected(f"the API key was refused; put a current one in {self._key_file}") from None
             raise
         if token := reply.headers.get("Authorization", "").removeprefix("Bearer").strip():
             return token
-        raise BackendError(f"{reply.url} gave no access token; is `url` the API's base?")
+        raise BackendError(f"{self._url}/access_tokens gave no access token; is `url` the API's base?")
 
-    def _send(self, method: str, path: str, token: str, deadline: float, **options: Any) -> requests.Response:
-        def sign(request: requests.PreparedRequest) -> requests.PreparedRequest:
-            request.headers["Authorization"] = f"Bearer {token}"  # as `auth`, or ~/.netrc would win
-            return request
-
-        url = self._url + path
+    def _send(
+        self, method: str, path: str, token: str, body: bytes | None, headers: dict[str, str]
+    ) -> HttpReply:
+        request = f"{method} {self._url}{path}"
+        headers = {"Accept": "*/*", "Authorization": f"Bearer {token}", **headers}
         try:
-            if (left := deadline - time.monotonic()) <= 0:
-                raise requests.Timeout
-            # A redirect could take the pool token to another host.
-            reply = self._session.request(
-                method, url, auth=sign, timeout=left, allow_redirects=False, stream=True, **options
-            )
-            _read_body(reply, deadline)
-        except requests.Timeout:
-            raise ApiError(f"{method} {url}: no answer in time") from None
-        except requests.RequestException as error:
-            raise ApiError(f"{method} {url}: {error}") from None
-        if reply.status_code >= 300:
-            said = " ".join(reply.text.replace(token, "[secret]").split())[:300]
-            raise ApiError(f"{method} {url}: {reply.status_code} {said}", reply.status_code)
+            self._client = self._client or HttpClient.from_environment(self._url)
+            reply = self._client.request(method, quote(path), headers, body)
+        except HttpError as error:
+            raise ApiError(f"{request}: {error}") from None
+        if reply.status >= 300:  # a redirect too: it could take the pool token to another host
+            text = " ".join(reply.body.decode(errors="replace").replace(token, "[secret]").split())
+            raise ApiError(f"{request}: {reply.status} {text[:300]}", reply.status)
         return reply

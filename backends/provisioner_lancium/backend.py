@@ -12,6 +12,7 @@ from provisioner.backend import (
     Backend,
     BackendError,
     Changed,
+    Deadline,
     Finding,
     Flavor,
     Launch,
@@ -57,68 +58,72 @@ class LanciumBackend(Backend[LanciumSettings]):
         return tuple(map(in_blocks, super().flavors()))
 
     def observe(self) -> Observation:
-        deadline = self._deadline()
-        entries = self._list(deadline)
+        # An ending takes two calls. Those that are not read in half the time wait for the next cycle.
+        endings_deadline = Deadline(self.settings.timeout / 2)
+        with self._deadline():
+            entries = self._list()
         ids = {entry.id for entry in entries}
         self._started = {key: value for key, value in self._started.copy().items() if key in ids}
         self._ended = {key: value for key, value in self._ended.copy().items() if key in ids}
         self._asked = {key: value for key, value in self._asked.copy().items() if key in ids}
-        # Endings take two calls each. Those not read in half the time are left for the next cycle.
-        deadline -= self.settings.timeout / 2
-        return Observation(self.flavors(), tuple(self._pilot(e, deadline) for e in _originals(entries)))
+        with endings_deadline:
+            return Observation(self.flavors(), tuple(map(self._pilot, _originals(entries))))
 
     def launch(self, launch: Launch) -> None:
-        deadline = self._deadline()
         job, token = job_for(launch, self.settings, self.service), self.pilot_token()
-        for entry in _originals(self._list(deadline)):
-            if entry.pilot.name == launch.pilot.name:
-                self._resume(entry, token, deadline)
-                return
-        try:
-            made = self._api.fetch("POST", "/jobs", "job", deadline, json={"job": job})
-        except ApiError as error:
-            raise _refusal(error) or error from None
-        self._submit(made, token, deadline)
+        with self._deadline():
+            for entry in _originals(self._list()):
+                if entry.pilot.name == launch.pilot.name:
+                    self._resume(entry, token)
+                    return
+            try:
+                made = self._api.fetch("POST", "/jobs", "job", {"job": job})
+            except ApiError as error:
+                raise _refusal(error) or error from None
+            self._submit(made, token)
 
     def maintain(self) -> None:
-        deadline = self._deadline()
-        entries = self._list(deadline)
-        originals = {entry.id for entry in _originals(entries)}
-        for entry in (entry for entry in entries if entry.status == "created"):
-            if entry.id in originals:
-                token = self.pilot_token()
-                with suppress(Refusal):  # the job is gone, and the next launch reports the reason
-                    self._resume(entry, token, deadline)
-            else:
-                self._delete(entry.id, ("created",), deadline)
+        with self._deadline():
+            entries = self._list()
+            originals = {entry.id for entry in _originals(entries)}
+            for entry in (entry for entry in entries if entry.status == "created"):
+                if entry.id in originals:
+                    token = self.pilot_token()
+                    with suppress(Refusal):  # the job is deleted, and the next launch reports the reason
+                        self._resume(entry, token)
+                else:
+                    self._delete(entry.id, ("created",))
 
     def remove(self, pilot: Pilot) -> None:
         assert isinstance(pilot.handle, int)
-        self._delete(pilot.handle, ENDED if pilot.state is State.ENDED else WAITING, self._deadline())
+        with self._deadline():
+            self._delete(pilot.handle, ENDED if pilot.state is State.ENDED else WAITING)
 
     def render(self, launch: Launch) -> str:
         return json.dumps({"job": job_for(launch, self.settings, self.service)}, indent=2)
 
     def check(self, launches: Sequence[Launch]) -> Iterator[Finding]:
         try:
-            self._list(self._deadline())
+            with self._deadline():
+                self._list()
             yield Finding(f"API at {self.settings.url}")
             for launch in launches:
                 subject = f"flavor {launch.pilot.group.flavor}"
                 job = job_for(launch, self.settings, self.service)
-                problems = list(problems_of(job, self._api, self._deadline()))
+                with self._deadline():
+                    problems = list(problems_of(job, self._api))
                 yield from [Finding(subject, *problem) for problem in problems] or [Finding(subject)]
         except BackendError as error:
             yield Finding(f"API at {self.settings.url}", str(error), "check `url` and `api_key_file`")
 
     def report(self, pilot: Pilot) -> PilotReport:
         assert isinstance(pilot.handle, int)
-        deadline = self._deadline()
-        job = self._api.fetch("GET", f"/jobs/{pilot.handle}", "job", deadline)
+        with self._deadline():
+            job = self._api.fetch("GET", f"/jobs/{pilot.handle}", "job")
+            streams = ("stderr.txt", "stdout.txt") if job.get("status") in ENDED else ()
+            log = "".join(self._output(pilot.handle, stream) or "" for stream in streams)
         fields = ("id", "status", "submitted_at", "completed_at", "exit_code", "error_string", "cost")
-        events = tuple(f"{field}: {job[field]}" for field in fields if job.get(field) is not None)
-        streams = ("stderr.txt", "stdout.txt") if job.get("status") in ENDED else ()
-        return PilotReport(events, "".join(self._output(pilot.handle, s, deadline) or "" for s in streams))
+        return PilotReport(tuple(f"{key}: {job[key]}" for key in fields if job.get(key) is not None), log)
 
     def pilot_token(self) -> str:
         return read_secret(self.settings.token_file)
@@ -126,11 +131,11 @@ class LanciumBackend(Backend[LanciumSettings]):
     def close(self) -> None:
         self._api.close()
 
-    def _deadline(self) -> float:
-        return time.monotonic() + self.settings.timeout
+    def _deadline(self) -> Deadline:
+        return Deadline(self.settings.timeout)
 
-    def _list(self, deadline: float) -> list[Entry]:
-        jobs = self._api.fetch("GET", "/jobs", "jobs", deadline)
+    def _list(self) -> list[Entry]:
+        jobs = self._api.fetch("GET", "/jobs", "jobs")
         try:
             return [
                 Entry(int(job["id"]), job["status"], pilot)
@@ -141,7 +146,7 @@ class LanciumBackend(Backend[LanciumSettings]):
         except (KeyError, TypeError, ValueError):
             raise BackendError(f"{self.settings.url}/jobs is not a list of jobs; check `url`") from None
 
-    def _pilot(self, entry: Entry, deadline: float) -> Pilot:
+    def _pilot(self, entry: Entry) -> Pilot:
         pilot = replace(entry.pilot, handle=entry.id)
         if entry.status in WAITING:
             return replace(pilot, detail="not submitted yet" if entry.status == "created" else entry.status)
@@ -150,15 +155,15 @@ class LanciumBackend(Backend[LanciumSettings]):
             started = self._started.setdefault(entry.id, time.time())
             return replace(pilot, state=State.STARTING, placed=started, started=started)
         with suppress(BackendError):
-            if ended := self._ended.get(entry.id) or self._read_ending(entry.id, pilot, deadline):
+            if ended := self._ended.get(entry.id) or self._read_ending(entry.id, pilot):
                 self._ended[entry.id] = ended
                 return ended
         started = self._started.get(entry.id, pilot.created)
         return replace(pilot, state=State.STARTING, placed=started, started=started, terminating=True)
 
-    def _read_ending(self, job_id: int, pilot: Pilot, deadline: float) -> Pilot | None:
-        job = self._api.fetch("GET", f"/jobs/{job_id}", "job", deadline)
-        output = self._output(job_id, "stdout.txt", deadline)
+    def _read_ending(self, job_id: int, pilot: Pilot) -> Pilot | None:
+        job = self._api.fetch("GET", f"/jobs/{job_id}", "job")
+        output = self._output(job_id, "stdout.txt")
         now = time.monotonic()
         if output is None and now - self._asked.setdefault(job_id, now) < OUTPUT_PATIENCE:
             return None
@@ -166,60 +171,56 @@ class LanciumBackend(Backend[LanciumSettings]):
         ending = ending_of(job, output or "")
         return replace(pilot, state=State.ENDED, placed=started, started=started, ending=ending)
 
-    def _output(self, job_id: int, stream: str, deadline: float) -> str | None:
+    def _output(self, job_id: int, stream: str) -> str | None:
         """The end of a stream. None means "ask again"."""
         try:
-            reply = self._api.call(
-                "GET", f"/jobs/{job_id}/output/{stream}", deadline, headers={"Range": "bytes=-8192"}
-            )
+            reply = self._api.call("GET", f"/jobs/{job_id}/output/{stream}", headers={"Range": "bytes=-8192"})
         except ApiError as error:
             if error.status is None:
                 raise
             return "" if error.status in (301, 404, 416) else None
-        return None if reply.status_code == 202 else reply.content[-8192:].decode(errors="replace")
+        return None if reply.status == 202 else reply.body[-8192:].decode(errors="replace")
 
-    def _resume(self, entry: Entry, token: str, deadline: float) -> None:
+    def _resume(self, entry: Entry, token: str) -> None:
         # Finishing is safer than deleting: a submit that got no answer may still be on its way.
         if entry.status == "created":
-            job = self._api.fetch("GET", f"/jobs/{entry.id}", "job", deadline)
-            self._submit(job, token, deadline)
+            job = self._api.fetch("GET", f"/jobs/{entry.id}", "job")
+            self._submit(job, token)
 
-    def _submit(self, job: Job, token: str, deadline: float) -> None:
+    def _submit(self, job: Job, token: str) -> None:
         path = f"/jobs/{job['id']}"
         try:
-            self._upload(job, f"{token}\n".encode(), deadline)
-            self._api.call("POST", f"{path}/submit", deadline, json={})
+            self._upload(job, f"{token}\n".encode())
+            self._api.call("POST", f"{path}/submit", {})
         except ApiError as error:
             if error.status == 409:  # submitted already; if not, `maintain` finds it again
                 return
             if not (refusal := _refusal(error)):
                 raise
             with suppress(Changed):  # a proxy refused in its name, and it was submitted after all
-                self._delete(job["id"], ("created",), deadline)
+                self._delete(job["id"], ("created",))
                 raise refusal from None
 
-    def _upload(self, job: Job, content: bytes, deadline: float) -> None:
+    def _upload(self, job: Job, content: bytes) -> None:
         path = f"/jobs/{job['id']}/data"
         for record in job.get("input_files") or ():
             if record.get("upload_complete"):
                 return
-            self._api.call("DELETE", f"{path}/{record['id']}", deadline)  # the token may have changed size
+            self._api.call("DELETE", f"{path}/{record['id']}")  # the token may have changed size
         wanted = {"name": TOKEN_FILE, "source_type": "file", "source": TOKEN_FILE, "size": len(content)}
-        record = self._api.fetch(
-            "POST", path, "input_file", deadline, json={"input_file": {**wanted, "cache": False}}
-        )
+        record = self._api.fetch("POST", path, "input_file", {"input_file": {**wanted, "cache": False}})
         headers = {
             "Content-Type": "application/octet-stream",
             "Upload-Offset": "0",
             "Upload-Checksum": hashlib.md5(content, usedforsecurity=False).hexdigest(),
         }
-        self._api.call("PATCH", f"{path}/{record['id']}", deadline, data=content, headers=headers)
+        self._api.call("PATCH", f"{path}/{record['id']}", content, headers)
 
-    def _delete(self, job_id: int, only_if: Sequence[str], deadline: float) -> None:
+    def _delete(self, job_id: int, only_if: Sequence[str]) -> None:
         try:
-            status = self._api.fetch("GET", f"/jobs/{job_id}", "job", deadline).get("status")
+            status = self._api.fetch("GET", f"/jobs/{job_id}", "job").get("status")
             if status in only_if:
-                self._api.call("DELETE", f"/jobs/{job_id}", deadline)
+                self._api.call("DELETE", f"/jobs/{job_id}")
             elif status != "delete pending":
                 raise Changed(f"job {job_id} is now {status}")
         except ApiError as error:

@@ -7,15 +7,15 @@ from provisioner_lancium.api import Api
 from provisioner_lancium.jobs import Job
 
 
-def problems_of(job: Job, api: Api, deadline: float) -> Iterator[tuple[str, str]]:
+def problems_of(job: Job, api: Api) -> Iterator[tuple[str, str]]:
     """Each problem with its remedy."""
     resources = job["resources"]
     try:
         for key, kind, wanted in (("qos", "qos", job["qos"]), ("gpu", "gpus", resources.get("gpu"))):
-            offered = [item["id"] for item in api.fetch("GET", f"/resources/{kind}", kind, deadline)]
+            offered = [item["id"] for item in api.fetch("GET", f"/resources/{kind}", kind)]
             if wanted and wanted.replace("-", "_") not in {name.replace("-", "_") for name in offered}:
                 yield f"{key} {wanted!r} is not offered", f"set `{key}` to one of {', '.join(offered)}"
-        machines = api.fetch("GET", "/resources/limits", "limits", deadline)
+        machines = api.fetch("GET", "/resources/limits", "limits")
         exceeded = [
             [
                 f"{limit['resource']} {asked} is over {limit['value']}"

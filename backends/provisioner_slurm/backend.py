@@ -17,6 +17,7 @@ from provisioner.backend import (
     Backend,
     BackendError,
     Changed,
+    Deadline,
     Finding,
     Launch,
     NoCapacity,
@@ -140,7 +141,8 @@ printf %s {quote(batch_script(launch, self.settings, folder))} >job.sh
         return read_secret(self.settings.token_file)
 
     def _run(self, script: str, secret: str = "") -> str:
-        return shell.run(self.settings.command_prefix, script, self.settings.timeout, secret)
+        with Deadline(self.settings.timeout):
+            return shell.run(self.settings.command_prefix, script, secret)
 
     def _try(self, subject: str, script: str, remedy: str) -> Finding:
         try:

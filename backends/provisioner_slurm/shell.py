@@ -6,7 +6,7 @@ import subprocess
 from collections.abc import Sequence
 from contextlib import suppress
 
-from provisioner.backend import BackendError
+from provisioner.backend import BackendError, time_left
 
 _BEGIN = "=== pilot-provisioner ==="
 # A user's defaults for these commands could hide a pilot from us.
@@ -19,8 +19,8 @@ set -e
 """
 
 
-def run(prefix: Sequence[str], script: str, timeout: float, secret: str = "") -> str:
-    """The script's output.
+def run(prefix: Sequence[str], script: str, secret: str = "") -> str:
+    """The script's output. Call it inside a `Deadline`.
 
     The script travels on standard input: so ssh and sudo need no quoting of their own, and a secret in it
     is on no command line. The braces keep the shell from running one that arrives in part.
@@ -37,12 +37,12 @@ def run(prefix: Sequence[str], script: str, timeout: float, secret: str = "") ->
     except OSError as error:
         raise BackendError(f"cannot run {error.filename}: {error.strerror}; check `command_prefix`") from None
     try:
-        streams = process.communicate(f"{{\n{_PREAMBLE}{script}\n}} </dev/null\n".encode(), timeout)
+        streams = process.communicate(f"{{\n{_PREAMBLE}{script}\n}} </dev/null\n".encode(), time_left())
     except subprocess.TimeoutExpired:
         with suppress(OSError, subprocess.TimeoutExpired):  # under sudo it may not be ours to kill
             os.killpg(process.pid, signal.SIGKILL)
             process.communicate(timeout=1)
-        raise BackendError(f"Slurm through {where}: no answer in {timeout:g} s") from None
+        raise BackendError(f"Slurm through {where}: no answer in time") from None
     output, errors = (stream.decode(errors="replace") for stream in streams)
     if process.returncode:
         said = " ".join((errors.replace(secret, "[secret]") if secret else errors).split())[-400:]

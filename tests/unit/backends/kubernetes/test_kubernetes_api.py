@@ -4,6 +4,7 @@ import json
 import queue
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, urlsplit
@@ -14,6 +15,7 @@ from provisioner.backend import BackendError, NoCapacity, Refusal, Rejected
 from provisioner.model import Cause, Group, Launch, Pilot, Program, Shape
 from provisioner.testing import make_backend, wait_for
 from provisioner_kubernetes import credentials
+from provisioner_kubernetes.cache import Cache
 from provisioner_kubernetes.credentials import CredentialsError, FileCredentials
 
 PROGRAM = Program("image", {}, "/token", "/scratch", 600, 5, 10000)
@@ -114,6 +116,10 @@ def count(server, method, what="pods"):
     return sum(request[:2] == (method, what) for request in server.requests)
 
 
+def watch_threads():
+    return {thread for thread in threading.enumerate() if thread.name.startswith("watch ")}
+
+
 def names(backend):
     return [pilot.name for pilot in backend.observe().pilots]
 
@@ -174,7 +180,40 @@ def test_close_ends_the_watches_and_a_later_observe_lists_afresh(server, backend
     assert (len(watchers), names(backend)) == (2, ["a"])
 
 
-def test_a_create_outlasts_passing_faults_and_a_lost_reply(server, backend):
+@pytest.mark.parametrize("call", ["observe", "remove"])
+def test_a_read_that_was_under_way_at_close_starts_no_watch(server, backend, monkeypatch, call):
+    read = Cache.read
+
+    def close_and_read(cache):
+        backend.close()
+        return read(cache)
+
+    before = watch_threads()
+    with monkeypatch.context() as patch:
+        patch.setattr(Cache, "read", close_and_read)
+        with pytest.raises(BackendError, match="was closed"):
+            backend.observe() if call == "observe" else backend.remove(LAUNCH.pilot)
+    assert watch_threads() <= before
+
+    # A call that begins after `close` works, and the next `close` ends its watches.
+    server.script["GET", "pods"] = [page(pod("a", 1))]
+    assert names(backend) == ["a"]
+    assert len(watch_threads() - before) == 2
+    backend.close()
+    wait_for(lambda: watch_threads() <= before, "the watches to end", 15)
+
+
+def test_close_ends_a_read_that_waits_for_the_server(server, backend):
+    server.script["GET", "resourcequotas"] = [b"HTTP/1.1 200 OK\r\nX:"]
+    with ThreadPoolExecutor() as threads:
+        observing = threads.submit(backend.observe)
+        wait_for(lambda: server.requests, "the request")
+        backend.close()
+        assert str(observing.exception(15)) == "the backend was closed"
+    assert len(server.requests) == 1
+
+
+def test_a_create_outlasts_temporary_faults_and_a_lost_reply(server, backend):
     made = pod("new", 11)
     made["metadata"]["labels"] = backend.template(LAUNCH)["metadata"]["labels"]
     race = (409, {"reason": "Conflict", "message": 'Operation cannot be fulfilled on resourcequotas "q"'})
@@ -240,7 +279,7 @@ def plug_in(code):
 
 def test_a_kubeconfig_and_the_files_that_it_names_are_read_again_when_they_change(tmp_path, monkeypatch):
     monkeypatch.setattr(credentials, "LOOK_EVERY", 0)
-    (tmp_path / "token").write_text("one\n")
+    (tmp_path / "token").write_text("one\n", encoding="utf-8-sig", newline="\r\n")
     source = FileCredentials(kubeconfig(tmp_path, {"tokenFile": "token"}), None, 60)
     first = source.access()
     assert (first.authorization, first.namespace, source.access() is first) == ("Bearer one", "ours", True)
@@ -260,6 +299,7 @@ def test_a_kubeconfig_and_the_files_that_it_names_are_read_again_when_they_chang
         (f"users: [token: {SECRET}\n: : x", None, 60, "not valid YAML, at line 2"),
         (f"users: [{{token: {SECRET}}}]\ncontexts: []", None, 60, "cannot be used"),
         ({"token": f"{SECRET}\nx"}, None, 60, "line break"),
+        ({"tokenFile": "lost"}, None, 60, "lost cannot be read"),
         ({"token": SECRET}, "other", 60, "no context 'other'; set `context` to one of: c"),
         (plug_in("exit('please log in')"), None, 60, "please log in"),
         (plug_in("import signal; signal.pause()"), None, 1, "does its credential plug-in hang"),

@@ -1,11 +1,7 @@
 """The Lancium backend against the stand-in server."""
 
 import codecs
-import contextlib
 import json
-import socket
-import threading
-import time
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -28,7 +24,7 @@ from provisioner.backend import (
 )
 from provisioner.config.loading import SettingsError, validate
 from provisioner.testing import BackendContract, Site, make_backend, silent_server, wait_for
-from provisioner_lancium.api import Api
+from slow_server import BODY_FOREVER, HEADERS_FOREVER, slow_server
 
 TOKEN = "pool.t0ken.s3cret"
 PROGRAM = Program(
@@ -323,18 +319,7 @@ def test_settings_that_cannot_work_are_refused_at_load(changes, message):
         )
 
 
-def test_a_reply_that_trickles_for_ever_meets_the_deadline(tmp_path):
-    (tmp_path / "key").write_text("key")
-    with socket.create_server(("127.0.0.1", 0)) as server:
-
-        def trickle():
-            with contextlib.suppress(OSError), server.accept()[0] as client:
-                client.sendall(b"HTTP/1.1 201 Created\r\nContent-Length: 999999999\r\n\r\n")
-                while True:
-                    client.sendall(b" ")
-                    time.sleep(0.01)
-
-        threading.Thread(target=trickle, daemon=True).start()
-        api = Api(f"http://127.0.0.1:{server.getsockname()[1]}", tmp_path / "key")
-        with pytest.raises(BackendError, match="no answer in time"):
-            api.call("POST", "/jobs", time.monotonic() + 0.5)
+@pytest.mark.parametrize("start", [HEADERS_FOREVER, BODY_FOREVER])
+def test_a_reply_that_never_ends_meets_the_deadline(site, start):
+    with slow_server(start) as port, pytest.raises(BackendError, match="no answer in time"):
+        site.backend(url=f"http://127.0.0.1:{port}", timeout="500ms").observe()
