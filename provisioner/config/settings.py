@@ -1,7 +1,5 @@
 """The whole settings file, and what it comes to for one flavor."""
 
-import hashlib
-import json
 import re
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,6 +9,7 @@ from pydantic import AfterValidator, Field
 
 from provisioner.config.backends import BackendSettings, FlavorSettings
 from provisioner.config.pilot import Address, HTCondorConfig, PilotSettings
+from provisioner.config.revision import revision
 from provisioner.config.values import (
     AnyCase,
     Count,
@@ -139,10 +138,4 @@ class Settings(Table):
             update={"collectors": collectors, "ccb": collectors if pilot.ccb is None else pilot.ccb}
         )
         job_filter = all_of(self.pool.job_filter, backend.job_filter, flavor.job_filter)
-        # Defaults are left out, so that an upgrade which adds a key changes no revision.
-        content = [pilot.model_dump(exclude_defaults=True), job_filter] + [
-            table.model_dump(exclude_defaults=True, exclude={"pilot", *table.planning_keys})
-            for table in (backend, flavor)
-        ]
-        revision = hashlib.sha256(json.dumps(content, sort_keys=True, default=str).encode()).hexdigest()[:8]
-        return FlavorPolicy(backend, flavor, pilot, job_filter, revision)
+        return FlavorPolicy(backend, flavor, pilot, job_filter, revision(pilot, job_filter, backend, flavor))

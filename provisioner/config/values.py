@@ -11,8 +11,11 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    SerializationInfo,
+    SerializerFunctionWrapHandler,
     ValidationInfo,
     WithJsonSchema,
+    WrapSerializer,
 )
 
 from provisioner.expressions import about_self
@@ -22,6 +25,9 @@ _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _DURATION_PART = r"(\d{1,9}(?:\.\d+)?)\s*(ms|[smhd])\s*"
 _SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?)\s*([kmgtp])(i?)(b?)", re.IGNORECASE)
 _LONGEST = 3650 * 86400
+
+LOCAL_PATH = object()
+"""`model_dump(context=LOCAL_PATH)` gives this marker in place of every `FilePath`."""
 
 
 class Table(BaseModel):
@@ -73,6 +79,11 @@ def _path(path: Path, info: ValidationInfo) -> Path:
     return base / path
 
 
+def _dump_path(path: Any, dump: SerializerFunctionWrapHandler, info: SerializationInfo) -> Any:
+    dumped = dump(path)  # in a union, this rejects a value of another type
+    return LOCAL_PATH if info.context is LOCAL_PATH else dumped
+
+
 def _expression(text: str) -> str:
     if problem := syntax_error(text):
         raise ValueError(problem)
@@ -115,8 +126,10 @@ Text = Annotated[str, Field(min_length=1), BeforeValidator(_text)]
 """Not empty, and without stray spaces."""
 Name = Annotated[Text, AfterValidator(_name)]
 """Safe in a label, a file name or a command line."""
-FilePath = Annotated[Path, AfterValidator(_path)]
-"""Relative to the settings file, or the name of a systemd credential."""
+FilePath = Annotated[Path, AfterValidator(_path), WrapSerializer(_dump_path)]
+"""A file on the service's host: relative to the settings file, or the name of a systemd credential.
+
+It is not part of a flavor's revision."""
 Expression = Annotated[str, AfterValidator(_expression)]
 JobFilter = Annotated[Expression, AfterValidator(about_self)]
 Pattern = Annotated[Text, AfterValidator(_pattern)]

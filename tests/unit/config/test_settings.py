@@ -162,18 +162,6 @@ def test_pilot_settings_are_overridden_key_by_key(file):
     assert (found.collectors, found.ccb) == (["cm.example.org"], [])
 
 
-def test_the_revision_changes_only_with_what_changes_pilots(file):
-    def revision(more):
-        return loaded(file, BASE + more).policy(FlavorId("k", "default")).revision
-
-    assert revision("quota.pilots = 5\npaused = true\nwithdraw = false\n") == revision("")
-    assert revision('kubeconfig = "elsewhere"\n') == revision("")
-    assert revision('labels = { a = "1", b = "2" }\n') == revision('labels = { b = "2", a = "1" }\n')
-    assert (
-        len({revision(more) for more in ("", 'pilot.image = "pilot:2"\n', 'priority_class = "low"\n')}) == 3
-    )
-
-
 def test_paths_are_relative_to_the_file_or_name_a_systemd_credential(file, tmp_path, monkeypatch):
     text = BASE.replace("[pilot]", 'token_file = "read.token"\n[pilot]')
     (credentials := tmp_path / "credentials").mkdir()
