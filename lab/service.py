@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import requests
-import tomli_w
+import tomlkit
 
 from lab import host, images
 from lab.cluster import TOKEN_SECRET, Namespace
@@ -66,7 +66,7 @@ class Service:
         pilot = self.settings.setdefault("pilot", {})
         if "image" not in pilot:
             pilot["image"] = images.PILOT.load()
-        self.settings_file.write_text(tomli_w.dumps(self.settings))
+        self.settings_file.write_text(tomlkit.dumps(self.settings))
         return self
 
     def command(self, *arguments: str, **options: Any) -> subprocess.CompletedProcess[str]:

@@ -1,33 +1,38 @@
-"""Writes TOML with comments, which no TOML library that we depend on does."""
+"""Collects the imported settings, and writes them as TOML with comments."""
 
-import re
 import textwrap
+from typing import Any
+
+import tomlkit
+from tomlkit.items import Array, Item, Table
 
 from provisioner.text import printable
 
 WIDTH = 100
+HEADER = "Imported from a legacy provisioner's INI file. `provisioner check` tests these settings."
 
 
 class Output:
     def __init__(self) -> None:
         self.blanks: list[str] = []
-        self._tables: dict[str, list[str]] = {}
+        self._tables: dict[str, Table] = {}
 
     def put(self, table: str, key: str, value: object, comment: str = "") -> None:
         """Nothing is written for an absent or empty value."""
         if value in (None, "", [], {}):
             return
-        lines = self._tables.setdefault(table, [])
-        lines += (f"# {line}" for line in textwrap.wrap(printable(comment), WIDTH - 2))
-        line = f"{_key(key)} = {_value(value)}"
-        if len(line) > WIDTH and isinstance(value, list):
-            line = f"{_key(key)} = [\n" + "".join(f"    {_value(item)},\n" for item in value) + "]"
-        lines.append(line)
+        keys = self._tables.setdefault(table, tomlkit.table())
+        for line in textwrap.wrap(printable(comment), WIDTH - 2):
+            keys.add(tomlkit.comment(line))
+        item = _item(value)
+        if isinstance(item, Array):
+            item.multiline(len(f"{key} = {item.as_string()}") > WIDTH)
+        keys.add(key, item)
 
     def put_table(self, table: str, values: dict[str, str]) -> None:
         """Unlike `put`, this keeps empty values."""
-        if values:
-            self._tables[table] = [f"{_key(key)} = {_value(value)}" for key, value in values.items()]
+        for key, value in values.items():
+            self._tables.setdefault(table, tomlkit.table()).add(key, _item(value))
 
     def blank(self, table: str, key: str, placeholder: object, request: str) -> None:
         """A value that the operator has to supply."""
@@ -35,24 +40,28 @@ class Output:
         self.blanks.append(f"[{table}] {key}: {request}")
 
     def text(self) -> str:
-        head = "# Imported from a legacy provisioner's INI file. `provisioner check` tests these settings.\n"
-        return head + "".join(
-            f"\n[{table}]\n" + "\n".join(lines) + "\n" for table, lines in self._tables.items()
-        )
+        tables = (tomlkit.dumps(_nested(name, table)) for name, table in self._tables.items())
+        return "\n".join([f"# {HEADER}\n", *tables])
 
 
-def _key(key: str) -> str:
-    return key if re.fullmatch(r"[A-Za-z0-9_-]+", key) else _value(key)
+def _nested(dotted_name: str, table: Table) -> dict[str, Any]:
+    outer, _, inner = dotted_name.partition(".")
+    return {outer: _nested(inner, table) if inner else table}
 
 
-def _value(value: object) -> str:
+def _item(value: Any) -> Item:
+    """A value that fits on its key's line: tables in it are inline."""
     if isinstance(value, dict):
-        return "{ " + ", ".join(f"{_key(key)} = {_value(item)}" for key, item in value.items()) + " }"
+        table = tomlkit.inline_table()
+        table.update({key: _item(each) for key, each in value.items()})
+        return table
     if isinstance(value, list):
-        return "[" + ", ".join(map(_value, value)) + "]"
-    if not isinstance(value, str):
-        return str(value).lower()
-    if value.isprintable() and "'" not in value and re.search(r'["\\]', value):
-        return f"'{value}'"
-    escaped = re.sub(r'["\\]', r"\\\g<0>", value).replace("\n", "\\n")
-    return '"' + "".join(char if char.isprintable() else f"\\U{ord(char):08X}" for char in escaped) + '"'
+        array = tomlkit.array()
+        array.extend(map(_item, value))
+        return array
+    if isinstance(value, str):
+        # Expressions and patterns are easier to read in single quotes, where nothing is escaped.
+        literal = value.isprintable() and "'" not in value and ('"' in value or "\\" in value)
+        return tomlkit.string(value, literal=literal)
+    item: Item = tomlkit.item(value)
+    return item

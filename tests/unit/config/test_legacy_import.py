@@ -8,7 +8,7 @@ import textwrap
 import pytest
 import tomli
 import yaml
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from paths import ROOT
@@ -266,6 +266,15 @@ def test_lancium():
     assert any("COLOUR is left out" in note for note in result.notes)
 
 
+def test_files_that_were_joined_or_pasted_may_have_zero_width_spaces(imported):
+    text = "\ufeff" + SITE.replace("[k8s]", "\ufeff[k8s]").replace("app_name", "app\u200b_name")
+    assert imported(text, encoding="utf-8-sig").toml == imported(SITE).toml
+
+
+def test_a_comment_stands_above_its_key(imported):
+    assert "\n# schedd_whitelist_regexp.\nschedds = '(ap.*\\.example" in imported(SITE).toml
+
+
 def test_a_later_file_wins(tmp_path):
     (tmp_path / "pod.conf").write_text("[DEFAULT]\ncondor_host=cm\nnamespace=ns\napp_name=early\n")
     result = convert([tmp_path / "pod.conf", SAMPLES / "site.conf"], Options())
@@ -337,6 +346,8 @@ def test_errors_name_the_cause(imported, text, message):
 
 @settings(derandomize=True, max_examples=100, deadline=None)
 @given(st.text(), st.text(), st.text())
+@example("\x1b\x7f\n", "\x1b\x7f\0\r\u202e", "\x1b\n")
+@example("", "'\"\\", "")
 def test_any_text_stays_text(key, text, comment):
     out = Output()
     out.put("t", key, [{key: text}], comment)
