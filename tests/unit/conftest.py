@@ -1,15 +1,14 @@
 """Repeatable examples, and fixtures for the tests of the routes (see tests/cycles.py)."""
 
 import pytest
-from hypothesis.internal.conjecture import providers
+from hypothesis import settings
 
 from cycles import Script, served
 
-
-def pytest_configure():
-    # Hypothesis also draws on the constants of whichever of our modules are loaded. So even with a seed,
-    # its examples would depend on which tests ran before, and on every edit. It has no setting for this.
-    pytest.MonkeyPatch().setattr(providers, "is_local_module_file", lambda _: False)
+# Hypothesis also takes values from the constants in our loaded modules, so its examples can change with an
+# edit or with the choice of tests. A failure prints a `reproduce_failure` line that repeats it in any run.
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, print_blob=True)
+settings.load_profile("seeded")
 
 
 @pytest.fixture
