@@ -3,31 +3,53 @@
 import base64
 import logging
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import boto3
+import botocore.session
 from botocore import UNSIGNED
 from botocore.config import Config
+from botocore.credentials import (
+    AssumeRoleCredentialFetcher,
+    CredentialProvider,
+    CredentialResolver,
+    DeferredRefreshableCredentials,
+)
 from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
 
 from provisioner.backend import BackendError
 from provisioner_eks.settings import EksSettings
 from provisioner_kubernetes.api import Json
 
-SESSION_SECONDS = 1800  # half the life of an assumed role's keys
 _DENIED = ("AccessDenied", "UnauthorizedOperation")
 _BAD_KEYS = ("ExpiredToken", "RequestExpired", "InvalidClientTokenId", "UnrecognizedClient", "AuthFailure")
 
-logging.getLogger("botocore").setLevel(logging.WARNING)  # at DEBUG it logs passwords and tokens
+logging.getLogger("botocore").setLevel(logging.ERROR)  # below this level it can log passwords and tokens
 
 
 class AwsError(BackendError):
     def __init__(self, text: str, code: str = "") -> None:
         super().__init__(text)
         self.denied, self.not_found = code.startswith(_DENIED), "NotFound" in code
+
+
+class _AssumedRole(CredentialProvider):
+    """botocore assumes the role at the first call, and again before its keys expire."""
+
+    METHOD = "assume-role"
+
+    def __init__(self, source: Any, role_arn: str, config: Config) -> None:
+        if not (keys := source.get_credentials()):
+            raise NoCredentialsError
+        self._fetcher = AssumeRoleCredentialFetcher(
+            partial(source.client, config=config), keys, role_arn, {"RoleSessionName": "pilot-provisioner"}
+        )
+
+    def load(self) -> Any:
+        return DeferredRefreshableCredentials(self._fetcher.fetch_credentials, self.METHOD)
 
 
 class Aws:
@@ -40,8 +62,6 @@ class Aws:
         )
         self._lock = threading.Lock()  # a session is not safe for threads, though its clients are
         self._session: Any = None
-        self._ends = 0.0
-        self._keys: dict[str, str] = {}
         self._clients: dict[str, Any] = {}
 
     def call(self, service: str, operation: str, **parameters: object) -> Json:
@@ -71,6 +91,10 @@ class Aws:
             )
         return "k8s-aws-v1." + base64.urlsafe_b64encode(url.encode()).decode().rstrip("=")
 
+    def reload_credentials(self) -> None:
+        """botocore reads a credentials file only once, and it may have new keys by now."""
+        self._session = None
+
     def _name_cluster(self, request: Any, **_: object) -> None:
         request.headers["x-k8s-aws-id"] = self._settings.cluster
 
@@ -78,30 +102,27 @@ class Aws:
         if not self._lock.acquire(timeout=self._settings.timeout):
             raise AwsError("the AWS credentials are still being looked for; does their helper hang?")
         try:
-            if time.time() >= self._ends:
-                self._start_session()
+            if not (session := self._session):
+                session = self._session = self._new_session()
+                self._clients = {}
             if service not in self._clients:
-                client = self._session.client(service, config=self._config, **self._keys)
+                client = session.client(service, config=self._config)
                 client.meta.events.register("before-sign.sts.GetCallerIdentity", self._name_cluster)
                 self._clients[service] = client
             return self._clients[service]
         finally:
             self._lock.release()
 
-    def _start_session(self) -> None:
+    def _new_session(self) -> boto3.Session:
         settings = self._settings
-        self._session = boto3.Session(profile_name=settings.aws_profile, region_name=settings.region)
-        self._clients, self._keys = {}, {}
-        if settings.role_arn:
-            with self._explained("sts", "assume_role"):
-                sts = self._session.client("sts", config=self._config)
-                keys = sts.assume_role(RoleArn=settings.role_arn, RoleSessionName="pilot-provisioner")
-            self._keys = {
-                "aws_access_key_id": keys["Credentials"]["AccessKeyId"],
-                "aws_secret_access_key": keys["Credentials"]["SecretAccessKey"],
-                "aws_session_token": keys["Credentials"]["SessionToken"],
-            }
-        self._ends = time.time() + SESSION_SECONDS
+        source = boto3.Session(profile_name=settings.aws_profile, region_name=settings.region)
+        if not settings.role_arn:
+            return source
+        role, session = _AssumedRole(source, settings.role_arn, self._config), botocore.session.Session()
+        session.register_component("credential_provider", CredentialResolver([role]))
+        return boto3.Session(
+            botocore_session=session, profile_name=settings.aws_profile, region_name=settings.region
+        )
 
     @contextmanager
     def _explained(self, service: str, operation: str) -> Iterator[None]:
@@ -109,15 +130,17 @@ class Aws:
         try:
             yield
         except NoCredentialsError:
-            self._ends = 0
+            self.reload_credentials()
             raise AwsError(
                 "there are no AWS credentials; give the service a role, or set `aws_profile`"
             ) from None
         except ClientError as error:
             code, message = (str(error.response.get("Error", {}).get(key, "")) for key in ("Code", "Message"))
             if code.startswith(_BAD_KEYS):
-                self._ends = 0  # the credentials file may have new ones by now
-            # A complaint about a signature goes on to quote the request, session token and all.
+                self.reload_credentials()
+            if error.operation_name == "AssumeRole":
+                action = "sts:AssumeRole"
+            # The later lines of an error about a signature quote the request, with its session token.
             first_line = message.strip().partition("\n")[0][:400]
             raise AwsError(f"{action} failed: {code}: {first_line}", code) from None
         except BotoCoreError as error:

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from provisioner.backend import BackendError, BackendSettings, Finding, Flavor, Launch, Pilot, Rejected
 from provisioner_eks import checks
 from provisioner_eks.aws import Aws
-from provisioner_eks.cached import Cached, Reading
+from provisioner_eks.cached import Cached, Entry
 from provisioner_eks.ceilings import ceilings
 from provisioner_eks.credentials import EksCredentials
 from provisioner_eks.flavors import placements
@@ -37,7 +37,7 @@ class EksBackend(ClusterBackend[EksSettings]):
         reader = FleetReader(self._aws, settings)
         self._fleet = Cached(
             "the node groups",
-            lambda: Reading(reader.read(), FLEET_FRESH_FOR, FLEET_USABLE_FOR),
+            lambda: Entry(reader.read(), FLEET_FRESH_FOR, FLEET_USABLE_FOR),
             settings.timeout,
         )
 

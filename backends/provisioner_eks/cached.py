@@ -15,10 +15,11 @@ T = TypeVar("T")
 THREAD = "aws-read"
 RETRY_AFTER = 15
 ABANDON_AFTER = 300  # a credential helper can hang for ever
+MAX_THREADS = 4  # of one cache; an abandoned thread cannot be stopped
 
 
 @dataclass(frozen=True, repr=False)
-class Reading(Generic[T]):
+class Entry(Generic[T]):
     value: T
     fresh_for: float  # after this it is read again, and used meanwhile
     usable_for: float
@@ -27,23 +28,26 @@ class Reading(Generic[T]):
 class Cached(Generic[T]):
     """The SDK's timeouts bound single reads, and not its search for credentials. So loads get a thread."""
 
-    def __init__(self, what: str, load: Callable[[], Reading[T]], timeout: float) -> None:
+    def __init__(self, what: str, load: Callable[[], Entry[T]], timeout: float) -> None:
         self._what, self._load, self._timeout = what, load, timeout
         self._lock = threading.Lock()
-        self._reading: Reading[T] | None = None
+        self._entry: Entry[T] | None = None
         self._attempt: Future[T] = Future()
         self._read_at = self._next_attempt = -math.inf
+        self._threads = 0
         self.error = ""  # why the latest attempt failed
 
     def get(self) -> T:
         with self._lock:
-            now, reading = time.monotonic(), self._reading
+            now, entry = time.monotonic(), self._entry
             age = now - self._read_at
-            if not (reading and age < reading.fresh_for) and now >= self._next_attempt:
+            stale = not (entry and age < entry.fresh_for)
+            if stale and now >= self._next_attempt and self._threads < MAX_THREADS:
+                self._threads += 1
                 self._attempt, self._next_attempt = Future(), now + ABANDON_AFTER
                 threading.Thread(target=self._run, args=(self._attempt,), name=THREAD, daemon=True).start()
-            if reading and age < reading.usable_for:
-                return reading.value
+            if entry and age < entry.usable_for:
+                return entry.value
             attempt = self._attempt
         with Deadline(self._timeout):
             try:
@@ -57,19 +61,21 @@ class Cached(Generic[T]):
     def discard(self, older_than: float) -> None:
         with self._lock:
             if time.monotonic() - self._read_at >= older_than:
-                self._reading = None
+                self._entry = None
 
     def _run(self, attempt: Future[T]) -> None:
         began = time.monotonic()
         try:
-            reading = self._load()
+            entry = self._load()
         except Exception as error:
             known = isinstance(error, BackendError)
             with self._lock:
+                self._threads -= 1
                 self.error = str(error) if known else f"{self._what} cannot be read: {error!r}"
                 self._next_attempt = time.monotonic() + RETRY_AFTER
                 attempt.set_exception(BackendError(self.error))
         else:
             with self._lock:
-                self._reading, self._read_at, self._next_attempt, self.error = reading, began, -math.inf, ""
-                attempt.set_result(reading.value)
+                self._threads -= 1
+                self._entry, self._read_at, self._next_attempt, self.error = entry, began, -math.inf, ""
+                attempt.set_result(entry.value)

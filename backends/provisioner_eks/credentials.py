@@ -4,11 +4,12 @@ import base64
 import hmac
 import math
 import ssl
+import time
 from functools import lru_cache
 
 from provisioner.backend import BackendError, Deadline, read_secret
 from provisioner_eks.aws import Aws, AwsError
-from provisioner_eks.cached import Cached, Reading
+from provisioner_eks.cached import Cached, Entry
 from provisioner_eks.settings import Cognito, EksSettings
 from provisioner_kubernetes.api import Json
 from provisioner_kubernetes.credentials import RENEW_REFUSED_AFTER, Access, CredentialsError
@@ -16,6 +17,7 @@ from provisioner_kubernetes.credentials import RENEW_REFUSED_AFTER, Access, Cred
 # A token is good for 15 minutes, but the temporary keys that sign it may have only 10 left.
 IAM_RENEW_AFTER, IAM_USABLE_FOR = 300, 540
 SERVER_FRESH_FOR = 3600
+RELOAD_KEYS_EVERY = 60  # at most, while the API server refuses our tokens
 
 
 def describe_cluster(aws: Aws, settings: EksSettings) -> Json:
@@ -42,23 +44,31 @@ class EksCredentials:
         self._aws, self._settings = aws, settings
         self._server = Cached("the cluster's address", self._find_server, settings.timeout)
         self._token = Cached("a token", self._sign_in, settings.timeout)
+        self._reloaded_at = -math.inf
 
     def access(self, refused: Access | None = None) -> Access:
         with Deadline(self._settings.timeout):
             try:
                 access = self._current()
                 if refused == access:
-                    # Signing costs nothing, but gives the same token within a second.
+                    self._reload_keys()
+                    # Signing is cheap, but gives the same token within one second.
                     self._token.discard(older_than=RENEW_REFUSED_AFTER if self._settings.cognito else 1)
                     return self._current()
                 return access
             except BackendError as error:
                 raise CredentialsError(str(error)) from None
 
+    def _reload_keys(self) -> None:
+        """Signing does not call AWS, so only the API server can tell us that the keys were replaced."""
+        if time.monotonic() - self._reloaded_at > RELOAD_KEYS_EVERY:
+            self._reloaded_at = time.monotonic()
+            self._aws.reload_credentials()
+
     def _current(self) -> Access:
         return Access(*self._server.get(), f"Bearer {self._token.get()}")
 
-    def _find_server(self) -> Reading[tuple[str, ssl.SSLContext]]:
+    def _find_server(self) -> Entry[tuple[str, ssl.SSLContext]]:
         settings = self._settings
         cluster = {} if settings.endpoint and settings.ca_file else describe_cluster(self._aws, settings)
         endpoint = settings.endpoint or cluster.get("endpoint")
@@ -71,14 +81,14 @@ class EksCredentials:
         except (ssl.SSLError, ValueError, TypeError):
             source = settings.ca_file or "the cluster's certificate authority"
             raise AwsError(f"{source} is not a PEM certificate; set `ca_file` to one") from None
-        return Reading((endpoint.rstrip("/"), tls), SERVER_FRESH_FOR, math.inf)
+        return Entry((endpoint.rstrip("/"), tls), SERVER_FRESH_FOR, math.inf)
 
-    def _sign_in(self) -> Reading[str]:
+    def _sign_in(self) -> Entry[str]:
         if cognito := self._settings.cognito:
             return self._id_token(cognito)
-        return Reading(self._aws.cluster_token(), IAM_RENEW_AFTER, IAM_USABLE_FOR)
+        return Entry(self._aws.cluster_token(), IAM_RENEW_AFTER, IAM_USABLE_FOR)
 
-    def _id_token(self, cognito: Cognito) -> Reading[str]:
+    def _id_token(self, cognito: Cognito) -> Entry[str]:
         flow, proof = "USER_PASSWORD_AUTH", {}
         if cognito.password_file:
             proof = {"USERNAME": cognito.username, "PASSWORD": read_secret(cognito.password_file)}
@@ -97,4 +107,4 @@ class EksCredentials:
                 f"Cognito asks {cognito.username} for {reply.get('ChallengeName')}; give the user a permanent"
                 " password and no second factor, or set `refresh_token_file`"
             )
-        return Reading(result["IdToken"], result["ExpiresIn"] / 2, result["ExpiresIn"] * 0.9)
+        return Entry(result["IdToken"], result["ExpiresIn"] / 2, result["ExpiresIn"] * 0.9)

@@ -1,17 +1,22 @@
 """What the EKS backend makes of AWS. moto stands in for it, on loopback."""
 
+import base64
 import json
 import re
 import ssl
 import subprocess
 import sys
+import threading
 import time
+from contextlib import suppress
 from dataclasses import replace
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
 import requests
 import yaml
+from moto.core.utils import utcnow
 
 from lab.aws import DISK_TAG, KEY, POLICY, ROLE, EksCluster
 from lab.aws_fixtures import aws, aws_server  # noqa: F401
@@ -78,6 +83,11 @@ def pod_of(backend, name, settings=None):
 
 def token_of(backend, refused=None):
     return backend.api.credentials.access(refused).authorization.removeprefix("Bearer ")
+
+
+def key_id(token):
+    url = base64.urlsafe_b64decode(token.removeprefix("k8s-aws-v1.") + "==").decode()
+    return re.search(r"X-Amz-Credential=(\w+)", url)[1]
 
 
 def test_a_node_has_less_than_its_nominal_size():
@@ -288,6 +298,55 @@ def test_a_role_signs_everything_once_it_is_assumed(eks):
     eks.aws.allowed.add("sts:AssumeRole")
     assert Authenticator(eks).identify(token_of(backend_of(eks, role_arn=ROLE))) == ROLE
     assert [action for key, action in eks.aws.calls if key == KEY] == ["sts:AssumeRole"]
+
+
+def test_a_role_is_assumed_again_before_its_keys_expire(eks, clock, monkeypatch):
+    eks.aws.allowed.add("sts:AssumeRole")
+    backend = backend_of(eks, role_arn=ROLE, endpoint=NOBODY)
+    with monkeypatch.context() as patch:
+        patch.setattr("moto.sts.models.utcnow", lambda: utcnow() - timedelta(minutes=55))
+        first = token_of(backend)
+    clock.now += 600
+    second = token_of(backend)
+    assert Authenticator(eks).identify(second) == ROLE
+    assert key_id(second) != key_id(first)
+    clock.now += 600
+    assert key_id(token_of(backend)) == key_id(second)
+
+
+def test_replaced_keys_are_read_when_the_api_server_refuses_a_token(
+    eks, ca_file, clock, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(keys := tmp_path / "credentials"))
+    keys.write_text("[p]\naws_access_key_id = old\naws_secret_access_key = old")
+    backend = backend_of(eks, aws_profile="p", endpoint=NOBODY, ca_file=ca_file)
+    assert key_id(token_of(backend)) == "old"
+    keys.write_text(keys.read_text().replace("old", "new"))
+    clock.now += 2
+    assert key_id(token_of(backend, refused=backend.api.credentials.access())) == "new"
+
+
+def test_reads_that_hang_do_not_collect_threads(clock):
+    release, started = threading.Event(), []
+
+    def load():
+        started.append(True)
+        release.wait()
+        return cached.Entry("value", 1, 1)
+
+    cache = cached.Cached("a value", load, timeout=0.01)
+    try:
+        for _ in range(3 * cached.MAX_THREADS):
+            with pytest.raises(BackendError, match="in time"):
+                cache.get()
+            clock.now += cached.ABANDON_AFTER
+    finally:
+        release.set()
+    wait_for(lambda: not any(t.name == cached.THREAD for t in threading.enumerate()), "the reads to end")
+    assert len(started) == cached.MAX_THREADS
+    with suppress(BackendError):
+        cache.get()
+    wait_for(lambda: len(started) > cached.MAX_THREADS, "a new read")
 
 
 def test_cognito_needs_no_iam(eks, ca_file, tmp_path):
