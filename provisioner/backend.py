@@ -152,11 +152,12 @@ class Backend(ABC, Generic[S]):
     """Methods block, run in threads, several at once, and give up after `settings.timeout`.
 
     The constructor does no I/O. Only `launch`, `remove` and `maintain` change anything, and only what
-    belongs to this service and this backend name.
+    belongs to this service and this backend name. `remove` may also be given one of `Observation.others`.
     """
 
     settings_model: ClassVar[type[BackendSettings[Any]]]
     concurrency: ClassVar[int] = 8  # launches and removals under way at once
+    other_backends: frozenset[str] = frozenset()  # the names of the service's other backends; it sets this
 
     def __init__(self, name: str, settings: S, service: str) -> None:
         self.name = name
@@ -176,7 +177,10 @@ class Backend(ABC, Generic[S]):
 
     @abstractmethod
     def observe(self) -> Observation:
-        """Every pilot of ours, ended or not and of any flavor. Raise rather than return a part."""
+        """Every pilot of ours, ended or not and of any flavor. Raise rather than return a part.
+
+        This service's pilots that have another backend's name go in `others`, if they can be listed.
+        """
 
     @abstractmethod
     def launch(self, launch: Launch) -> None:

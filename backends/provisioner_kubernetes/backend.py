@@ -58,9 +58,7 @@ class ClusterBackend(Backend[S]):
         self.api = Api(self.credentials(), settings.namespace, settings.timeout)
         jobs, virtual = settings.workload == "job", settings.virtual_kubelet is not None
         self._resource = "jobs" if jobs else "pods"
-        self._inventory = Inventory(
-            self.api, identity.selector(service, name), needs_jobs=jobs, virtual=virtual
-        )
+        self._inventory = Inventory(self.api, identity.selector(service), needs_jobs=jobs, virtual=virtual)
         self._legacy = settings.inherit and inherited.legacy_cache(self.api, settings.inherit.app_name)
         self._hindrances = events.Hindrances(self.api, settings.start_timeout)
         self._evictions = events.Evictions(self.api)
@@ -128,14 +126,19 @@ class ClusterBackend(Backend[S]):
                     raise
                 limits = []
             pilots = self._hindrances.explain(self.api.skew.corrected(self._inventory.read()))
-            pilots = self._evictions.explain(pilots)
+            found = self._evictions.explain(pilots)
+            pilots = [pilot for pilot in found if pilot.group.backend == self.name]
+            others = [pilot for pilot in found if pilot.group.backend != self.name]
             survey = self.survey(pilots)
             self._offers = {offer.flavor.name: offer for offer in survey.offers}
             flavors = tuple(offer.flavor for offer in survey.offers)
             if self._legacy:
                 pilots += inherited.adopted(self.api.skew.corrected(self._legacy.read()), self.name, flavors)
-        ceilings = (*survey.ceilings, *quotas.ceilings(limits, self._offers, pilots))
-        return Observation(flavors, tuple(pilots), ceilings, (*survey.warnings, *self.api.skew.warnings()))
+        # The service counts a renamed backend's pilots as ours, so the ceilings must allow for them.
+        counted = pilots + [pilot for pilot in others if pilot.group.backend not in self.other_backends]
+        ceilings = (*survey.ceilings, *quotas.ceilings(limits, self._offers, counted))
+        warnings = (*survey.warnings, *self.api.skew.warnings())
+        return Observation(flavors, tuple(pilots), ceilings, warnings, tuple(others))
 
     def template(self, launch: Launch) -> Json:
         """The metadata and the spec of the launch's pod."""

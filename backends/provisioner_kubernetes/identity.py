@@ -15,8 +15,9 @@ def is_reserved(key: str) -> bool:
     return key in (MANAGED_BY, INSTANCE) or key.startswith(PREFIX)
 
 
-def selector(service: str, backend: str) -> str:
-    return f"{MANAGED_BY}={MANAGER},{INSTANCE}={service},{PREFIX}backend={backend}"
+def selector(service: str) -> str:
+    """Matches the pilots of all the service's backends, so that those of a renamed one are found too."""
+    return f"{MANAGED_BY}={MANAGER},{INSTANCE}={service}"
 
 
 def metadata(launch: Launch, service: str) -> Json:

@@ -1,4 +1,4 @@
-"""All of one backend's pilots, from its pods and its Jobs."""
+"""All of the service's pilots in the namespace, from their pods and their Jobs."""
 
 import threading
 from dataclasses import replace

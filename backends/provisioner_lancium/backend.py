@@ -36,7 +36,7 @@ OUTPUT_PATIENCE = 600  # seconds that an ended job's output may take to arrive, 
 
 
 class Entry(NamedTuple):
-    """One of our jobs in the account's list."""
+    """One of the service's jobs in the account's list."""
 
     id: int
     status: str
@@ -66,8 +66,12 @@ class LanciumBackend(Backend[LanciumSettings]):
         self._started = {key: value for key, value in self._started.copy().items() if key in ids}
         self._ended = {key: value for key, value in self._ended.copy().items() if key in ids}
         self._asked = {key: value for key, value in self._asked.copy().items() if key in ids}
+        originals = _originals(entries)
+        # We never finish another backend's half-made launch, so it must not count as a pilot on its way.
+        others = [entry for entry in originals if not self._is_ours(entry) and entry.status != "created"]
         with endings_deadline:
-            return Observation(self.flavors(), tuple(map(self._pilot, _originals(entries))))
+            pilots = tuple(map(self._pilot, filter(self._is_ours, originals)))
+            return Observation(self.flavors(), pilots, others=tuple(map(self._pilot, others)))
 
     def launch(self, launch: Launch) -> None:
         job, token = job_for(launch, self.settings, self.service), self.pilot_token()
@@ -84,7 +88,7 @@ class LanciumBackend(Backend[LanciumSettings]):
 
     def maintain(self) -> None:
         with self._deadline():
-            entries = self._list()
+            entries = list(filter(self._is_ours, self._list()))
             originals = {entry.id for entry in _originals(entries)}
             for entry in (entry for entry in entries if entry.status == "created"):
                 if entry.id in originals:
@@ -134,14 +138,16 @@ class LanciumBackend(Backend[LanciumSettings]):
     def _deadline(self) -> Deadline:
         return Deadline(self.settings.timeout)
 
+    def _is_ours(self, entry: Entry) -> bool:
+        return entry.pilot.group.backend == self.name
+
     def _list(self) -> list[Entry]:
         jobs = self._api.fetch("GET", "/jobs", "jobs")
         try:
             return [
                 Entry(int(job["id"]), job["status"], pilot)
                 for job in jobs
-                if (pilot := pilot_named(job["name"], self.service, self.name))
-                and job["status"] != "delete pending"
+                if (pilot := pilot_named(job["name"], self.service)) and job["status"] != "delete pending"
             ]
         except (KeyError, TypeError, ValueError):
             raise BackendError(f"{self.settings.url}/jobs is not a list of jobs; check `url`") from None

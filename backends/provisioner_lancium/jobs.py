@@ -64,11 +64,11 @@ def job_name(service: str, pilot: Pilot) -> str:
     return " ".join([MARK, *(f"{key}:{quote(value, safe='')}" for key, value in fields.items() if value)])
 
 
-def pilot_named(name: object, service: str, backend: str) -> Pilot | None:
-    """The pilot in a job's name, if the job is this backend's."""
+def pilot_named(name: object, service: str) -> Pilot | None:
+    """The pilot in a job's name, if the job is this service's."""
     mark, *words = str(name).split(" ")
     fields = {key: unquote(value) for key, _, value in (word.partition(":") for word in words)}
-    if (mark, fields.get("service"), fields.get("backend")) != (MARK, service, backend):
+    if (mark, fields.get("service")) != (MARK, service):
         return None
     created = re.fullmatch(r"[0-9]{1,12}", fields.get("created", ""))
     return replace(read_identity(fields.get("name", ""), fields), created=int(created[0]) if created else 0)

@@ -31,7 +31,7 @@ from provisioner.backend import (
 )
 from provisioner_slurm import shell
 from provisioner_slurm.job import batch_script, minutes, sbatch_command
-from provisioner_slurm.reading import NAME, SQUEUE, Record, ended, parse_listing, pilot_of
+from provisioner_slurm.reading import NAME, SQUEUE, Folder, Record, ended, parse_listing, pilot_of
 from provisioner_slurm.settings import SlurmSettings
 
 ENDINGS_PER_CYCLE = 200
@@ -46,27 +46,44 @@ class SlurmBackend(Backend[SlurmSettings]):
 
     def __init__(self, name: str, settings: SlurmSettings, service: str) -> None:
         super().__init__(name, settings, service)
-        self._root = f"{settings.state_dir}/{service}/{name}"
-        self._ended: dict[str, Pilot] = {}
-        self._untidy = True  # there may be half-made launches; saves asking Slurm twice a cycle
+        self._service_root = f"{settings.state_dir}/{service}"
+        self._root = f"{self._service_root}/{name}"
+        self._ended: dict[Folder, Pilot] = {}
+        self._needs_cleanup = True  # there may be half-made launches; this saves asking Slurm twice a cycle
 
     def observe(self) -> Observation:
-        records = self._list()
-        self._untidy = self._untidy or any(record.half_made for record in records.values())
-        pilots = {name: pilot_of(name, r, self.name) for name, r in records.items() if not r.half_made}
-        over = [name for name in pilots if not records[name].live_job]
+        with self._deadline():
+            records = self._list()
+            own = {folder: record for folder, record in records.items() if folder.backend == self.name}
+            self._needs_cleanup = self._needs_cleanup or any(record.half_made for record in own.values())
+            listed = {folder: record for folder, record in own.items() if not record.half_made}
+            listed |= {
+                folder: record for folder, record in records.items() if record.is_on_this_cluster_or_ended
+            }
+            pilots = self._pilots(listed)
+        return Observation(
+            self.flavors(),
+            tuple(pilot for folder, pilot in pilots.items() if folder in own),
+            others=tuple(pilot for folder, pilot in pilots.items() if folder not in own),
+        )
+
+    def _pilots(self, records: dict[Folder, Record]) -> dict[Folder, Pilot]:
+        pilots = {folder: pilot_of(folder, record) for folder, record in records.items()}
+        over = [folder for folder, record in records.items() if not record.live_job]
         known = self._ended
-        known = {name: known[name] for name in over if name in known}
-        for name, (code, output) in self._last_words([n for n in over if n not in known]).items():
-            known[name] = ended(pilots[name], records[name], code, output)
+        known = {folder: known[folder] for folder in over if folder in known}
+        for folder, (code, output) in self._read_exits([each for each in over if each not in known]).items():
+            known[folder] = ended(pilots[folder], records[folder], code, output)
         self._ended = known
-        for name in over:  # one that has not been read yet is neither supply nor to be removed
-            pilots[name] = known.get(name) or replace(pilots[name], state=State.STARTING, terminating=True)
-        return Observation(self.flavors(), tuple(pilots.values()))
+        for folder in over:  # until its exit has been read, it is not supply, and it is not removed
+            pilots[folder] = known.get(folder) or replace(
+                pilots[folder], state=State.STARTING, terminating=True
+            )
+        return pilots
 
     def launch(self, launch: Launch) -> None:
         name, token = launch.pilot.name, self.pilot_token()
-        folder = self._folder(name)
+        folder = self._path(Folder(self.name, name))
         created = int(launch.pilot.created or time.time())
         identity = urlencode({**write_identity(launch.pilot), "created": created})
         script = f"""\
@@ -83,31 +100,34 @@ printf '%s\\n' {quote(token)} >token
 printf %s {quote(batch_script(launch, self.settings, folder))} >job.sh
 {sbatch_command(launch, self.settings, folder)} job.sh >id 2>errors || {{ echo refused; cat errors; }}
 """
-        answer = self._run(script, secret=token)
-        if answer.startswith("refused"):
-            said = " ".join(answer.replace("sbatch: error:", "").split()[1:])[:400]
-            if _UNANSWERED.search(said) or not said:
-                raise BackendError(f"sbatch: {said or 'it was cut short'}")
-            self._withdraw(name)
-            raise (NoCapacity if _FULL.search(said) else Rejected)(f"sbatch: {said}")
+        with self._deadline():
+            answer = self._run(script, secret=token)
+            if answer.startswith("refused"):
+                said = " ".join(answer.replace("sbatch: error:", "").split()[1:])[:400]
+                if _UNANSWERED.search(said) or not said:
+                    raise BackendError(f"sbatch: {said or 'it was interrupted'}")
+                self._withdraw(Folder(self.name, name))
+                raise (NoCapacity if _FULL.search(said) else Rejected)(f"sbatch: {said}")
 
     def maintain(self) -> None:
-        if self._untidy:
-            for name, record in self._list().items():
-                if record.half_made:
+        if not self._needs_cleanup:
+            return
+        with self._deadline():
+            for folder, record in self._list().items():
+                if folder.backend == self.name and record.half_made:
                     with suppress(Changed):
-                        self._withdraw(name)
-            self._run(f"rm -rf {self._root}/.trash-*")  # of removals that were cut short
-            self._untidy = False
+                        self._withdraw(folder)
+            self._run(f"rm -rf {self._root}/.trash-*")  # left by removals that were interrupted
+        self._needs_cleanup = False
 
     def remove(self, pilot: Pilot) -> None:
         if pilot.state is not State.ENDED:
-            self._withdraw(pilot.name)
+            self._withdraw(self._folder_of(pilot))
         else:
-            self._run(self._erase(pilot.name))
+            self._run(self._erase(self._folder_of(pilot)))
 
     def render(self, launch: Launch) -> str:
-        folder = self._folder(launch.pilot.name)
+        folder = self._path(Folder(self.name, launch.pilot.name))
         command, script = (part(launch, self.settings, folder) for part in (sbatch_command, batch_script))
         return f"{command} <<'END_OF_JOB'\n{script}END_OF_JOB"
 
@@ -129,7 +149,7 @@ printf %s {quote(batch_script(launch, self.settings, folder))} >job.sh
                 yield self._try(f"{subject}: image", f"ls -dL {quote(image)}", "put the image at that path")
 
     def report(self, pilot: Pilot) -> PilotReport:
-        folder = self._folder(pilot.name)
+        folder = self._path(self._folder_of(pilot))
         script = (
             f"squeue --me --all --noheader --states=all --name={pilot.name} --format='job %i %T on %P: %r'\n"
             f"echo; tail -c 8192 {folder}/output 2>/dev/null || true"
@@ -140,8 +160,11 @@ printf %s {quote(batch_script(launch, self.settings, folder))} >job.sh
     def pilot_token(self) -> str:
         return read_secret(self.settings.token_file)
 
+    def _deadline(self) -> Deadline:
+        return Deadline(self.settings.timeout)
+
     def _run(self, script: str, secret: str = "") -> str:
-        with Deadline(self.settings.timeout):
+        with self._deadline():
             return shell.run(self.settings.command_prefix, script, secret)
 
     def _try(self, subject: str, script: str, remedy: str) -> Finding:
@@ -152,7 +175,7 @@ printf %s {quote(batch_script(launch, self.settings, folder))} >job.sh
         return Finding(subject)
 
     def _try_job(self, subject: str, launch: Launch) -> Finding:
-        command = sbatch_command(launch, self.settings, self._folder(launch.pilot.name))
+        command = sbatch_command(launch, self.settings, self._path(Folder(self.name, launch.pilot.name)))
         # By default, even --test-only accepts a time limit that is over the partition's.
         script = f"""\
 said=$({command} --test-only --wrap=true 2>&1) || {{ echo "$said" >&2; exit 1; }}
@@ -174,62 +197,66 @@ partition=$(echo "$said" | sed -n 's/.* in partition //p')
                 )
         return Finding(subject)
 
-    def _folder(self, name: str) -> str:
-        """Every part of it is checked to need no quoting."""
-        if not re.fullmatch(NAME, name):
-            raise Rejected(f"{name!r} cannot name a pilot")
-        return f"{self._root}/{name}"
+    def _folder_of(self, pilot: Pilot) -> Folder:
+        return pilot.handle if isinstance(pilot.handle, Folder) else Folder(self.name, pilot.name)
+
+    def _path(self, folder: Folder) -> str:
+        """No part of it needs quoting."""
+        if not re.fullmatch(NAME, folder.pilot):
+            raise Rejected(f"{folder.pilot!r} cannot name a pilot")
+        return f"{self._service_root}/{folder.backend}/{folder.pilot}"
 
     def _jobs_of(self, name: str) -> str:
         """A command that prints the state of each unfinished job of a pilot, and its folder."""
         return f"squeue --me --all --noheader --name={name} --format='%i %T %Z'"
 
-    def _erase(self, name: str) -> str:
-        # The rename is atomic: no job can claim a folder that has lost only its claim.
-        folder = self._folder(name)
-        trash = f"{self._root}/.trash-{name}"
-        return f"if [ -d {folder} ]; then rm -rf {trash}; mv {folder} {trash}; fi; rm -rf {trash}"
+    def _erase(self, folder: Folder) -> str:
+        # The rename is atomic. With `rm` alone, a job could start just after the `claim` file is deleted.
+        path, trash = self._path(folder), f"{self._root}/.trash-{folder.pilot}"
+        move = f"mkdir -p {self._root}; rm -rf {trash}; mv {path} {trash}"
+        return f"if [ -d {path} ]; then {move}; fi; rm -rf {trash}"
 
-    def _list(self) -> dict[str, Record]:
-        # Files come first: a job whose id we have read is over if squeue, asked later, does not know it.
+    def _list(self) -> dict[Folder, Record]:
+        """The pilots of all the service's backends that use this state folder."""
+        # Files are read first: if squeue then does not know a job whose id we have, the job has ended.
         script = f"""\
-if [ -d {self._root} ]; then
-  cd {self._root}; ls . >/dev/null
-  for folder in */; do echo "$folder"; done
-  printf '%s\\n' */identity */id */claim | xargs grep -sH . || true
+if [ -d {self._root} ]; then ls {self._root}/. >/dev/null; fi
+if [ -d {self._service_root} ]; then
+  cd {self._service_root}; ls . >/dev/null
+  for folder in */*/; do echo "$folder"; done
+  printf '%s\\n' */*/identity */*/id */*/claim */*/exit | xargs grep -sH . || true
 fi
 {SQUEUE}"""
-        return parse_listing(self._run(script), self._root)
+        return parse_listing(self._run(script), self._service_root)
 
-    def _last_words(self, names: list[str]) -> dict[str, tuple[str, str]]:
+    def _read_exits(self, folders: list[Folder]) -> dict[Folder, tuple[str, str]]:
         """The exit line and the end of the output of ended pilots."""
-        if not (names := names[:ENDINGS_PER_CYCLE]):
+        if not (paths := {self._path(folder): folder for folder in folders[:ENDINGS_PER_CYCLE]}):
             return {}
-        # A pilot's own output has no NUL left in it, so it cannot pass for another's.
+        # NUL separates the fields. It is removed from the output, so no pilot can forge another's.
         script = f"""\
-for name in {" ".join(names)}; do
-  cd {self._root}/$name 2>/dev/null || continue
-  printf '%s\\0%s\\0' $name "$(cat exit 2>/dev/null || true)"
+for path in {" ".join(paths)}; do
+  cd $path 2>/dev/null || continue
+  printf '%s\\0%s\\0' $path "$(cat exit 2>/dev/null || true)"
   tail -c 8192 output 2>/dev/null | tr -d '\\000'; printf '\\0'
 done"""
         parts = self._run(script).split("\0")
-        return {
-            name: (code, text) for name, code, text in zip(*(parts[n::3] for n in range(3)), strict=False)
-        }
+        rows = zip(parts[0::3], parts[1::3], parts[2::3], strict=False)
+        return {paths[path]: (code, output) for path, code, output in rows}
 
-    def _withdraw(self, name: str) -> None:
-        """scancel reads a job's state and then cancels it, so the claim is what makes this safe."""
-        folder = self._folder(name)
+    def _withdraw(self, folder: Folder) -> None:
+        """scancel alone could hit a job that has just started. The `claim` file prevents that."""
+        name, path = folder.pilot, self._path(folder)
         script = f"""\
 jobs=$({self._jobs_of(name)})
-jobs=$(echo "$jobs" | awk '$3 == "{folder}" {{ print $1, $2 }}')
+jobs=$(echo "$jobs" | awk '$3 == "{path}" {{ print $1, $2 }}')
 if echo "$jobs" | grep -qvE '^$| PENDING$'; then echo changed; exit 0; fi
-if [ -d {folder} ]; then
-  (set -C; echo withdrawn >{folder}/claim) 2>/dev/null || [ -e {folder}/claim ] ||
-    {{ echo "cannot write in {folder}" >&2; exit 1; }}
-  if grep -q started {folder}/claim; then echo changed; exit 0; fi
+if [ -d {path} ]; then
+  (set -C; echo withdrawn >{path}/claim) 2>/dev/null || [ -e {path}/claim ] ||
+    {{ echo "cannot write in {path}" >&2; exit 1; }}
+  if grep -q started {path}/claim; then echo changed; exit 0; fi
 fi
 if [ -n "$jobs" ]; then scancel --state=PENDING $(echo "$jobs" | cut -d' ' -f1); fi
-{self._erase(name)}"""
+{self._erase(folder)}"""
         if self._run(script).strip() == "changed":
             raise Changed(f"pilot {name} has started")

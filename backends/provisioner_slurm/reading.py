@@ -31,6 +31,13 @@ _CAUSES = {
 }
 
 
+class Folder(NamedTuple):
+    """A pilot's folder, inside the service's. It is also the pilot's handle."""
+
+    backend: str
+    pilot: str
+
+
 class Job(NamedTuple):
     id: str
     state: str
@@ -57,19 +64,26 @@ class Record:
         """Nothing shows that sbatch took it."""
         return not (self.jobs or self.files.get("id") or self.files.get("claim", "").startswith("started"))
 
+    @property
+    def is_on_this_cluster_or_ended(self) -> bool:
+        """Two clusters may share the state folder, and squeue shows the jobs of only one."""
+        return bool(self.jobs or self.files.get("exit"))
 
-def parse_listing(text: str, root: str) -> dict[str, Record]:
-    records: dict[str, Record] = defaultdict(Record)
+
+def parse_listing(text: str, root: str) -> dict[Folder, Record]:
+    """`root` is the service's folder."""
+    records: dict[Folder, Record] = defaultdict(Record)
     for line in text.split("\n"):
-        if match := re.fullmatch(rf"({NAME})/(?:(\w+):(.*))?", line):
-            records[match[1]].files[match[2] or ""] = match[3] or ""
+        if match := re.fullmatch(rf"({NAME})/({NAME})/(?:(\w+):(.*))?", line):
+            records[Folder(match[1], match[2])].files[match[3] or ""] = match[4] or ""
         elif match := re.fullmatch(
-            rf"job\|(\d+)\|(\w+)\|(.*?)\|(.*?)\|(.*?)\|{re.escape(root)}/({NAME})\|(.*)", line
+            rf"job\|(\d+)\|(\w+)\|(.*?)\|(.*?)\|(.*?)\|{re.escape(root)}/({NAME})/({NAME})\|(.*)", line
         ):
-            job = Job(match[1], match[2], match[3], match[4], match[5], match[7])
+            folder = Folder(match[6], match[7])
+            job = Job(match[1], match[2], match[3], match[4], match[5], match[8])
             # Slurm remembers an ended job for some minutes after we have removed its folder.
-            if match[6] in records or job.state not in _CAUSES:
-                records[match[6]].jobs.append(job)
+            if folder in records or job.state not in _CAUSES:
+                records[folder].jobs.append(job)
     return dict(records)
 
 
@@ -77,14 +91,15 @@ def _number(text: str) -> float | None:
     return float(text) if re.fullmatch(r"[0-9]{1,12}", text) else None
 
 
-def pilot_of(name: str, record: Record, backend: str) -> Pilot:
+def pilot_of(folder: Folder, record: Record) -> Pilot:
     """The pilot, as far as the listing shows. If it has no live job, `ended` completes it."""
-    stored = {"backend": backend, **dict(parse_qsl(record.files.get("identity", "")))}
+    stored = {"backend": folder.backend, **dict(parse_qsl(record.files.get("identity", "")))}
     claim, at, node, *_ = *record.files.get("claim", "").split(), "", "", ""
     started = _number(at) if claim == "started" else None
     job = record.live_job
     created = _number(stored.get("created") or (job.submitted if job else "")) or 0
-    pilot = replace(read_identity(name, stored), created=created, placed=started, started=started, node=node)
+    pilot = read_identity(folder.pilot, stored)
+    pilot = replace(pilot, created=created, placed=started, started=started, node=node, handle=folder)
     if job is None:
         return pilot
     if job.state in _WAITING and not started:

@@ -9,6 +9,7 @@ from lab import cluster, node
 from lab.service import backend_settings
 from provisioner.backend import Program, Rejected
 from provisioner.testing import BackendContract, Site, silent_server, wait_for
+from renaming import RenamedBackend
 
 NAME = "pilot-provisioner/name"
 
@@ -83,5 +84,5 @@ def site(sandbox, request):
     return KubernetesSite(sandbox.namespace(), request.param)
 
 
-class TestContract(BackendContract):
+class TestContract(BackendContract, RenamedBackend):
     pass

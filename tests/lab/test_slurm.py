@@ -24,6 +24,7 @@ from provisioner.backend import (
     State,
 )
 from provisioner.testing import BackendContract, Site, make_backend, wait_for
+from renaming import RenamedBackend
 
 TOKEN = "pool.t0ken.s3cret"
 SCRIPT = """
@@ -101,7 +102,7 @@ def ended(backend, name="p1"):
     )
 
 
-class TestContract(BackendContract):
+class TestContract(BackendContract, RenamedBackend):
     pass
 
 
@@ -161,9 +162,9 @@ def test_the_container_gets_its_text_token_and_gpus_and_nothing_else(site):
     show = f"""printf %s "$TEXT"; cat /etc/token
         echo $(id -u) $CUDA_VISIBLE_DEVICES ${{OURS-clean}}
         [ -e {site.folders} ] || echo hidden"""
-    site.finish("p1", "last words", 3, first=show)
+    site.finish("p1", "last line", 3, first=show)
     pilot = ended(backend)
-    assert (pilot.ending.detail, pilot.node) == ("exit code 3: last words", "lab")
+    assert (pilot.ending.detail, pilot.node) == ("exit code 3: last line", "lab")
     assert f"{text}{TOKEN}\n2002 0,1 clean\nhidden\n" in backend.report(pilot).log
     assert not (site.folders / "p1/token").exists()
     assert not site.scratch.parent.exists()
@@ -214,7 +215,9 @@ def test_withdrawal_and_start_cannot_both_win(site):
     # The withdrawal is first, but dies before it cancels. The job then runs no container.
     backend.launch(site.launch("p2", command=("echo", "ran")))
     with pytest.raises(BackendError):
-        site.backend(command_prefix=site.shim("scancel", "exit 1")).remove(replace(stale, name="p2"))
+        site.backend(command_prefix=site.shim("scancel", "exit 1")).remove(
+            replace(stale, name="p2", handle=None)
+        )
     site.release("p2")
     assert ended(backend, "p2").ending.cause is Cause.WITHDRAWN
     assert "ran" not in (site.folders / "p2/output").read_text()

@@ -73,9 +73,10 @@ def test_an_exit_record(cause, jobs_run, busy, detail, noise):
 @given(pilots)
 def test_an_identity_comes_back_as_it_was_stored(pilot):
     assert read_identity("p", write_identity(pilot)) == Pilot(**vars(pilot) | {"created": 0})
-    assert jobs.pilot_named(jobs.job_name("s", pilot), "s", "b") == pilot
-    listing = f"p/identity:{urlencode(write_identity(pilot) | {'created': 1})}"
-    assert reading.pilot_of("p", reading.parse_listing(listing, "/r")["p"], "b") == pilot
+    assert jobs.pilot_named(jobs.job_name("s", pilot), "s") == pilot
+    listing = f"b/p/identity:{urlencode(write_identity(pilot) | {'created': 1})}"
+    [(folder, record)] = reading.parse_listing(listing, "/r").items()
+    assert reading.pilot_of(folder, record) == pilot
 
 
 @seeded
@@ -84,18 +85,18 @@ def test_an_identity_comes_back_as_it_was_stored(pilot):
 def test_a_damaged_identity_still_gives_a_pilot(stored):
     assert is_sound(read_identity("p", stored))
     name = " ".join(["pilot-provisioner service:s backend:b", *map(":".join, stored.items())])
-    assert is_sound(jobs.pilot_named(name, "s", "b"))
+    assert is_sound(jobs.pilot_named(name, "s"))
 
 
 @seeded
 @given(st.sampled_from(["PENDING", "RUNNING", "FAILED", "CANCELLED", "NEW"]), *[words] * 6)
 @example("RUNNING", "9" * 400, "", "", "", "", "")
 def test_slurms_listing(state, submitted, started, identity, claim, exit_line, noise):
-    job = f"job|7|{state}|{submitted}|{started}|n1|/r/p|{noise}"
-    records = reading.parse_listing(f"p/\np/identity:{identity}\np/claim:{claim}\n{job}\n{noise}", "/r")
-    assert "p" in records
-    for name, record in records.items():
-        assert is_sound(pilot := reading.pilot_of(name, record, "b"))
+    job = f"job|7|{state}|{submitted}|{started}|n1|/r/b/p|{noise}"
+    records = reading.parse_listing(f"b/p/\nb/p/identity:{identity}\nb/p/claim:{claim}\n{job}\n{noise}", "/r")
+    assert ("b", "p") in records
+    for folder, record in records.items():
+        assert is_sound(pilot := reading.pilot_of(folder, record))
         assert is_sound(reading.ended(pilot, record, exit_line, noise))
 
 

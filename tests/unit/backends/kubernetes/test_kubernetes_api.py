@@ -23,10 +23,11 @@ LAUNCH = Launch(Pilot("new", Group("site", "default", Shape(1, 64, 64))), PROGRA
 SECRET = "s3cr3t-t0ken"
 
 
-def pod(name, version, **status):
+def pod(name, version, backend="site", **status):
     meta = {
         "name": name,
         "uid": name,
+        "labels": {"pilot-provisioner/backend": backend},
         "resourceVersion": str(version),
         "creationTimestamp": "2026-01-01T00:00:00Z",
     }
@@ -145,6 +146,20 @@ def test_pods_are_listed_once_and_then_followed(server, backend):
     server.events.put(("ERROR", {"code": 410, "message": "too old"}))
     server.script["GET", "pods"] = [page(pod("c", 14), resourceVersion="20")]
     wait_for(lambda: names(backend) == ["c"], "a fresh list")
+
+
+def test_a_resource_quota_allows_for_a_renamed_backends_pods_but_not_for_another_backends(server, backend):
+    status = {"hard": {"pods": "10"}, "used": {"pods": "3"}}
+    server.script["GET", "resourcequotas"] = [page({"metadata": {"name": "q"}, "spec": {}, "status": status})]
+    server.script["GET", "pods"] = [page(pod("a", 1), pod("b", 2, "old"), pod("c", 3, "second"))]
+    backend.other_backends = frozenset({"second"})
+    observation = backend.observe()
+    assert [pilot.name for pilot in observation.pilots] == ["a"]
+    assert [(pilot.name, pilot.group.backend) for pilot in observation.others] == [
+        ("b", "old"),
+        ("c", "second"),
+    ]
+    assert [ceiling.pilots for ceiling in observation.ceilings] == [9]
 
 
 def test_a_pod_that_left_the_watch_is_neither_deleted_nor_brought_back_by_a_late_reply(server, backend):

@@ -24,6 +24,7 @@ from provisioner.backend import (
 )
 from provisioner.config.loading import SettingsError, validate
 from provisioner.testing import BackendContract, Site, make_backend, silent_server, wait_for
+from renaming import RenamedBackend
 from slow_server import BODY_FOREVER, HEADERS_FOREVER, slow_server
 
 TOKEN = "pool.t0ken.s3cret"
@@ -96,7 +97,7 @@ def site(tmp_path):
         yield LanciumSite(server, tmp_path)
 
 
-class TestContract(BackendContract):
+class TestContract(BackendContract, RenamedBackend):
     pass
 
 
@@ -164,6 +165,15 @@ def test_a_create_that_arrives_after_its_retry_is_cleared(site):
     assert len(backend.observe().pilots) == 1
     backend.maintain()
     assert [job["status"] for job in site.jobs()] == ["queued"]
+
+
+def test_another_backends_half_made_launch_is_neither_counted_nor_touched(site):
+    with cut_off(site.server, 3, False), pytest.raises(BackendError):
+        site.backend().launch(LAUNCH)
+    other = make_backend(site.settings(), "other")
+    other.maintain()
+    assert other.observe().others == ()
+    assert [job["status"] for job in site.jobs()] == ["created"]
 
 
 def test_missing_billing_and_a_missing_image_are_rejections_that_say_so(site):

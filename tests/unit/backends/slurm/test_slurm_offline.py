@@ -1,5 +1,6 @@
 """What the Slurm backend decides without a cluster. tests/lab/test_slurm.py has the rest."""
 
+import os
 import shlex
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import pytest
 from provisioner.backend import BackendError, Cause, Group, Launch, Pilot, Program, Shape, State
 from provisioner.config.loading import SettingsError, validate
 from provisioner.testing import make_backend
-from provisioner_slurm.reading import ended, parse_listing, pilot_of
+from provisioner_slurm.reading import Folder, ended, parse_listing, pilot_of
 
 TABLE = {"type": "slurm", "state_dir": "/home/osg/pilots", "token_file": "token"}
 SIGTERM = '{"cause": "sigterm", "jobs_run": 1, "busy_seconds": 1}'
@@ -70,8 +71,8 @@ def test_the_operators_gres_and_excluded_nodes_add_to_the_pilots_own(gpus, gres)
 
 def test_a_pending_job_is_stuck_only_if_its_own_size_or_options_bar_it():
     def is_stuck(reason):
-        [record] = parse_listing(f"p/\njob|7|PENDING|10|N/A||/root/p|{reason}\n", "/root").values()
-        return pilot_of("p", record, "site").stuck
+        [record] = parse_listing(f"site/p/\njob|7|PENDING|10|N/A||/root/site/p|{reason}\n", "/root").values()
+        return pilot_of(Folder("site", "p"), record).stuck
 
     never = [
         "QOSMinGRES",
@@ -86,11 +87,10 @@ def test_a_pending_job_is_stuck_only_if_its_own_size_or_options_bar_it():
 
 
 def read(state, claim):
-    listing = (
-        f"p/\np/id:7\n{claim}\njob|7|{state}|10|20|n1|/root/p|None\njob|8|RUNNING|1|2|n2|/root-2/p|None\n"
-    )
+    listing = f"site/p/\nsite/p/id:7\n{claim}\njob|7|{state}|10|20|n1|/root/site/p|None\n"
+    listing += "job|8|RUNNING|1|2|n2|/root-2/site/p|None\n"
     [record] = parse_listing(listing, "/root").values()
-    return pilot_of("p", record, "site"), record
+    return pilot_of(Folder("site", "p"), record), record
 
 
 @pytest.mark.parametrize(
@@ -105,7 +105,7 @@ def read(state, claim):
     ],
 )
 def test_slurms_state_tells_why_a_pilot_ended(state, output, cause):
-    pilot, record = read(state, "p/claim:started 21 n1")
+    pilot, record = read(state, "site/p/claim:started 21 n1")
     assert record.live_job is None
     assert ended(pilot, record, "", output).ending.cause is cause
     assert ended(pilot, record, "", output).ending.overrun == ("memory" if state == "OUT_OF_MEMORY" else "")
@@ -115,3 +115,31 @@ def test_slurms_state_tells_why_a_pilot_ended(state, output, cause):
 def test_a_job_that_may_have_run_counts_as_started(state):
     pilot, _ = read(state, "")
     assert (pilot.state, pilot.started, pilot.node) == (State.STARTING, 20, "n1")
+
+
+def test_another_backends_pilot_is_listed_only_if_this_cluster_knows_it_or_it_has_ended(tmp_path):
+    folders = {
+        "queued": {"id": "7"},
+        "elsewhere": {"id": "8"},
+        "ended": {"id": "9", "exit": "3 30"},
+        "half-made": {},
+    }
+    old = tmp_path / "contract/old"
+    for name, files in folders.items():
+        (old / name).mkdir(parents=True)
+        for file, text in files.items():
+            (old / name / file).write_text(f"{text}\n")
+    (tmp_path / "squeue").write_text(f"#!/bin/sh\necho 'job|7|PENDING|10|N/A||{old}/queued|Priority'")
+    (tmp_path / "squeue").chmod(0o755)
+    prefix = ["env", f"PATH={tmp_path}:{os.environ['PATH']}"]
+    backend = make_backend({**TABLE, "state_dir": str(tmp_path), "command_prefix": prefix})
+    backend.maintain()
+    observation = backend.observe()
+    others = {pilot.name: pilot for pilot in observation.others}
+    assert observation.pilots == ()
+    assert {name: (pilot.group.backend, pilot.state) for name, pilot in others.items()} == {
+        "queued": ("old", State.QUEUED),
+        "ended": ("old", State.ENDED),
+    }
+    backend.remove(others["ended"])
+    assert sorted(folder.name for folder in old.iterdir()) == ["elsewhere", "half-made", "queued"]
