@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 
 from provisioner.config.settings import Settings
 from provisioner.model import Snapshot
-from provisioner.planning import Evidence, Plan
+from provisioner.planning import Plan
 from provisioner.sources import SourceState
+from provisioner.state import Evidence
 
 
 @dataclass(frozen=True)

@@ -3,14 +3,24 @@
 Times are epoch seconds and durations are seconds.
 """
 
+import operator
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from enum import StrEnum
+from enum import IntEnum, StrEnum
 from typing import NamedTuple
 
 from provisioner.reasons import Why
 
 COLLECTOR_REFILL = 300  # a restarted collector has heard from every daemon after this long
+
+
+class Resource(IntEnum):
+    """What a quota can limit."""
+
+    PILOTS = 0
+    CPUS = 1
+    MEMORY = 2
+    GPUS = 3
 
 
 class Shape(NamedTuple):
@@ -22,7 +32,7 @@ class Shape(NamedTuple):
     gpus: int = 0
 
     def holds(self, other: "Shape") -> bool:
-        return all(mine >= theirs for mine, theirs in zip(self, other, strict=True))
+        return all(map(operator.ge, self, other))
 
     def minus(self, other: "Shape", times: int = 1) -> "Shape":
         return Shape(*(mine - theirs * times for mine, theirs in zip(self, other, strict=True)))
@@ -30,6 +40,11 @@ class Shape(NamedTuple):
     def copies_of(self, other: "Shape") -> int:
         """How many of `other` fit in this shape at once."""
         return max(0, min(mine // theirs for mine, theirs in zip(self, other, strict=True) if theirs))
+
+    @property
+    def cost(self) -> tuple[int, int, int, int]:
+        """What a pilot of this shape uses of each `Resource`."""
+        return 1, self.cpus, self.memory_mib, self.gpus
 
     def __str__(self) -> str:
         text = f"{self.cpus} CPU, {self.memory_mib} MiB memory, {self.disk_mib} MiB disk"
@@ -343,13 +358,14 @@ class PoolView:
         return self.negotiation_period or 60
 
 
-@dataclass(frozen=True)
-class Hold:
-    """Why launches wait, and until when. After that, one at a time finds out if it still applies."""
+class LaunchResult(NamedTuple):
+    """What a backend answered to one launch."""
 
-    reason: str
-    detail: str
-    until: float
+    group: Group
+    at: float
+    error: Why | None = None
+    retry_after: float = 0  # if the backend asked for a pause
+    whole_backend: bool = False  # the launches of other groups would fail too
 
 
 @dataclass(frozen=True)
@@ -362,5 +378,9 @@ class Snapshot:
     backends: Mapping[str, Observation] = field(default_factory=dict)  # the last reading of each
     unread: frozenset[str] = frozenset()  # backends that cannot be read now
     launching: tuple[Pilot, ...] = ()  # sent, and neither seen nor known to have failed
-    refusals: Mapping[Group, Hold] = field(default_factory=dict)
+    launch_results: tuple[LaunchResult, ...] = ()  # since the last snapshot, in order
     complete: bool = True  # False while the demand of some schedd has never been seen
+
+    @property
+    def flavors(self) -> list[Flavor]:
+        return [flavor for observation in self.backends.values() for flavor in observation.flavors]

@@ -27,11 +27,12 @@ from provisioner.model import (
     State,
     Verdict,
 )
-from provisioner.planning import Evidence, Plan, learn, plan
+from provisioner.planning import Plan, plan
 from provisioner.reporting.making import make_report
 from provisioner.service import http
 from provisioner.service.daemon import Daemon
 from provisioner.sources import SourceState
+from provisioner.state import Evidence, learn
 
 SHAPE = Shape(4, 4096, 4096, 1)
 FLAVOR = Flavor("k", "default", SHAPE)
@@ -88,8 +89,8 @@ class Script:
             {"k": Observation((FLAVOR,), tuple(pilots), **(seen or {}))},
             frozenset({"k"} if unread else ()),
         )
-        self._evidence = learn(snapshot, self.settings, self._evidence, self._plan)
-        self._plan = plan(snapshot, self.settings, self._evidence)
+        self._evidence = learn(snapshot, self.settings, self._evidence)
+        self._plan = plan(snapshot, self.settings, self._evidence, self._plan)
         sources = (
             SourceState("collector", "cm", True, None, 1, True),
             *(schedds or [schedd("ap1")]),

@@ -58,7 +58,7 @@ async def steady(daemon: Daemon) -> Figures:
         await _timed(daemon)
     walls, cpus = zip(*[await _timed(daemon) for _ in range(5 if first < SLOW else 3)], strict=True)
     assert daemon.latest
-    waiting, live = daemon.latest.plan.waiting, daemon.latest.evidence.live.values()
+    waiting, live = daemon.latest.plan.waiting, daemon.latest.evidence.pilots.active.values()
     return {
         "first": first,
         "wall": statistics.median(walls),

@@ -1,170 +1,131 @@
-"""The jobs of each class that still need a pilot, and the flavors that could serve them."""
+"""The jobs of each class that need a pilot, and the flavors that could serve them."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from provisioner.config.settings import FlavorPolicy, Settings
-from provisioner.model import Fit, Flavor, FlavorId, Group, JobClass, Queue, Snapshot, Verdict
-from provisioner.planning.results import Waiting, Why
-
-# Of several flavors' reasons for a no, the one that came closest to a match says the most.
-_CLOSEST_FIRST = ("unsizable", "no_match", "too_long", "too_large", "filtered", "other_kind")
-_SCHEDD_POLICY = "MY.START_VANILLA_UNIVERSE"  # how a schedd's own rule shows in a job's Requirements
+from provisioner.model import Fit, FlavorId, Group, JobClass, Queue, Verdict
+from provisioner.planning.situation import Situation
+from provisioner.reasons import Reason, Why
 
 
-class Option(NamedTuple):
-    group: Group
-    fit: Fit
-    flavor: Flavor
-    policy: FlavorPolicy
+class Jobs(NamedTuple):
+    """Some jobs of a class that have their reason."""
+
+    number: int
+    group: Group | None
+    why: Why
+    example: str = ""  # a job's id, if the first job of the class may have another reason
 
 
 class Early(NamedTuple):
     """Deferred jobs that need a pilot now, although they cannot be matched yet."""
 
     jobs: int
-    opens: float  # when the last of them can
+    opens: float  # when the last of them can be matched
     lead: float  # the time that is allowed for getting a pilot
     why: Why
 
 
-@dataclass(eq=False)
-class Demand:
-    """A job class while it is planned for."""
+class Demand(NamedTuple):
+    """A job class during planning. Each step returns a new value, with fewer jobs `left`."""
 
     job_class: JobClass
     read_at: float
-    options: list[Option]  # most preferred first
+    flavors: Sequence[FlavorId]  # that may serve it, the most preferred first
     left: int  # jobs with no pilot and no reason yet, unmaterialized ones included
-    settled: list[tuple[int, Group | None, Why]] = field(default_factory=list)
-    barred: list[tuple[int, Group | None, Why]] = field(
-        default_factory=list
-    )  # get no pilot, whatever is free
-    slow: dict[FlavorId, tuple[int, Group, str]] = field(
-        default_factory=dict
-    )  # jobs with a long-queued pilot
-    denied: tuple[Group, Why] | None = None  # the first option that turned jobs away
+    ineligible: tuple[Jobs, ...] = ()  # they get no pilot, even if one is free
+    assigned: tuple[Jobs, ...] = ()  # they have a pilot, or wait for one in their group
+    slow: Mapping[FlavorId, Jobs] = {}  # of those `left`, the jobs that a slow pilot would fit
+    first_rejection: tuple[Group, Why] | None = None
     early: Early | None = None
-    examples: dict[Why, str] = field(default_factory=dict)  # for reasons that its first job may not have
-    beyond: int = 0  # jobs that earn no pilot now, but that its pilots will run after their first ones
+    later: int = 0  # jobs that get no pilot now, but that its pilots will run after their first ones
+
+    def fit(self, flavor: FlavorId) -> Fit:
+        return self.job_class.fits[flavor]
+
+    def group(self, flavor: FlavorId) -> Group:
+        shape = self.job_class.fits[flavor].shape
+        assert shape
+        return Group(*flavor, shape)
+
+    @property
+    def first_group(self) -> Group | None:
+        return self.group(self.flavors[0]) if self.flavors else None
 
     @property
     def is_servable(self) -> bool:
-        return any(not option.fit.learned for option in self.options)
+        return any(not self.fit(flavor).learned for flavor in self.flavors)
 
-    @cached_property
+    @property
     def is_deferred(self) -> bool:
         return any(each.start is not None for each in self.job_class.timings)
 
-    @property
-    def group(self) -> Group | None:
-        """The one that it would be offered to first."""
-        return self.options[0].group if self.options else None
+    def capped(self, most: int, group: Group | None, why: Why) -> "Demand":
+        """With at most so many jobs left."""
+        if most >= self.left:
+            return self
+        idle = self.job_class.count - sum(jobs.number for jobs in self.ineligible)
+        ineligible = (*self.ineligible, Jobs(max(0, idle - most), group, why))
+        return self._replace(left=most, ineligible=ineligible, later=self.later + self.left - most)
 
-    @property
-    def idle(self) -> int:
-        """Its materialized jobs that are not barred."""
-        return max(0, self.job_class.count - sum(jobs for jobs, _, _ in self.barred))
+    def with_assigned(self, number: int, group: Group | None, why: Why) -> "Demand":
+        if not (number := min(number, self.left)):
+            return self
+        return self._replace(left=self.left - number, assigned=(*self.assigned, Jobs(number, group, why)))
 
-    def bar(self, jobs: int, group: Group | None, why: Why) -> None:
-        self.barred.append((jobs, group, why))
-        self.left -= jobs
-
-    def cap(self, most: int, group: Group | None, why: Why) -> None:
-        """Only so many of its jobs earn a pilot."""
-        if most < self.left:
-            self.barred.append((max(0, self.idle - most), group, why))
-            self.beyond += self.left - most
-            self.left = most
-
-    def settle(self, jobs: int, group: Group | None, why: Why) -> None:
-        if jobs := min(jobs, self.left):
-            self.left -= jobs
-            self.settled.append((jobs, group, why))
-
-    def waiting(self) -> list[Waiting]:
-        """Gives every job its reason. Unmaterialized jobs are last in line, and are left out."""
-        for jobs, queued_in, detail in self.slow.values():
-            self.settle(jobs, queued_in, Why("pilot_queued", detail))
-        self.settle(self.left, *(self.denied or (None, why_unserved(self.job_class.fits))))
-        totals: dict[tuple[Group | None, Why], int] = defaultdict(int)
-        idle = self.job_class.count
-        for jobs, group, why in (*self.barred, *self._settled_with_early()):
-            totals[group, why] += min(jobs, idle)
-            idle -= min(jobs, idle)
-        return [Waiting(self._with_example(key[1]), jobs, *key) for key, jobs in totals.items() if jobs]
-
-    def _with_example(self, why: Why) -> JobClass:
-        example = self.examples.get(why)
-        return replace(self.job_class, first_job=example) if example else self.job_class
-
-    def _settled_with_early(self) -> Iterator[tuple[int, Group | None, Why]]:
-        """A deferred job that has a pilot still waits for its time."""
-        early = self.early.jobs if self.early else 0
-        for jobs, group, why in reversed(self.settled) if early else self.settled:
-            deferred = min(jobs, early) if why.reason in ("pilot_ready", "pilot_on_its_way") else 0
-            if self.early and deferred:
-                early -= deferred
-                state = "ready" if why.reason == "pilot_ready" else "on its way"
-                yield deferred, group, Why("deferred", f"{self.early.why.detail}; a pilot is {state}")
-            yield jobs - deferred, group, why
+    def rejected(self, group: Group, why: Why) -> "Demand":
+        return self if self.first_rejection else self._replace(first_rejection=(group, why))
 
 
-def why_unserved(fits: Mapping[FlavorId, Fit]) -> Why:
-    if not fits:
-        return Why("no_flavor")
-    reason = min((fit.reason for fit in fits.values()), key=(*_CLOSEST_FIRST, "trial", "").index)
-    if reason == "no_match" and any(_SCHEDD_POLICY in fit.detail for fit in fits.values()):
-        return Why("schedd_policy", "it is not true for this job and a pilot that fits it")
-    by_detail = defaultdict(list)
-    for flavor, fit in fits.items():
-        if fit.reason == reason:
-            by_detail[fit.detail].append(str(flavor))
-    parts = [
-        f"{detail} on {'every flavor' if len(flavors) == len(fits) else ', '.join(flavors[:3])}"
-        for detail, flavors in by_detail.items()
-    ]
-    return Why(reason, next(iter(by_detail)) if reason == "unsizable" else "; ".join(parts[:3]))
-
-
-def demands_of(snapshot: Snapshot, settings: Settings) -> Iterator[tuple[Queue, list[Demand]]]:
-    order = {
-        name: (backend.preference, index) for index, (name, backend) in enumerate(settings.backends.items())
-    }
-    flavors = {
-        flavor.id: (flavor, settings.policy(flavor.id))
-        for observation in snapshot.backends.values()
-        for flavor in observation.flavors
-    }
-
-    def preference(option: Option) -> tuple[object, ...]:
-        flavor, ids = option.flavor, option.fit.gpu_models
-        gpus = [
-            (m.memory_mib or float("inf"), m.capability or 0) for m in flavor.gpus if not ids or m.id in ids
-        ]
-        return order[flavor.backend], option.policy.flavor.preference, min(gpus, default=()), flavor.rank
-
-    def options(job_class: JobClass) -> list[Option]:
-        found = [
-            Option(Group(*key, fit.shape), fit, *flavors[key])
-            for key in flavors
-            if (fit := job_class.fits.get(key))
-            and fit.shape
-            and (fit.verdict is not Verdict.NO or fit.learned)
-        ]
-        return sorted(found, key=preference)
-
-    for queue in snapshot.queues:
-        demands = [
-            Demand(each, each.read_at or queue.read_at, options(each), each.count + each.unmaterialized)
-            for each in queue.classes
-        ]
-        for demand in demands:
-            if demand.job_class.blocked:
-                demand.settle(demand.left, None, Why(*demand.job_class.blocked))
+def of_queues(situation: Situation) -> Iterator[tuple[Queue, list[Demand]]]:
+    flavors_for = _preferences(situation)
+    for queue in situation.snapshot.queues:
+        demands = []
+        for each in queue.classes:
+            jobs = each.count + each.unmaterialized
+            demand = Demand(each, each.read_at or queue.read_at, flavors_for(each.fits), jobs)
+            if each.blocked:
+                demand = demand.with_assigned(jobs, None, each.blocked)
             elif not queue.ok:
-                demand.barred.append((demand.left, None, Why("schedd_unread", queue.schedd)))
+                demand = demand._replace(
+                    ineligible=(Jobs(jobs, None, Why(Reason.SCHEDD_UNREAD, queue.schedd)),)
+                )
+            demands.append(demand)
         yield queue, demands
+
+
+def _preferences(situation: Situation) -> Callable[[Mapping[FlavorId, Fit]], list[FlavorId]]:
+    """A function that gives the flavors which may serve a class, the most preferred first."""
+    settings = situation.settings
+    backends = {
+        name: (each.preference, index) for index, (name, each) in enumerate(settings.backends.items())
+    }
+    positions = {flavor: index for index, flavor in enumerate(situation.flavors)}
+    ranks: dict[tuple[FlavorId, tuple[str, ...]], tuple[object, ...]] = {}
+
+    def rank(key: FlavorId, models: tuple[str, ...] = ()) -> tuple[object, ...]:
+        """The operator's preferences come first, then the smallest GPU that serves the job."""
+        if (key, models) not in ranks:
+            flavor = situation.flavors[key]
+            gpus = (gpu for gpu in flavor.gpus if not models or gpu.id in models)
+            gpu = min(((each.memory_mib or float("inf"), each.capability or 0) for each in gpus), default=())
+            preference = backends[key.backend], settings.policy(key).flavor.preference
+            ranks[key, models] = preference, gpu, flavor.rank, positions[key]
+        return ranks[key, models]
+
+    # Sorting for each class would take most of the time of a plan. Only a choice of GPUs changes the order.
+    usual_order = sorted(situation.flavors, key=rank)
+    has_choice = {key for key, flavor in situation.flavors.items() if len(flavor.gpus) > 1}
+    no = Verdict.NO
+
+    def flavors_for(fits: Mapping[FlavorId, Fit]) -> list[FlavorId]:
+        found = [
+            key
+            for key in usual_order
+            if (fit := fits.get(key)) and fit.shape and (fit.verdict is not no or fit.learned)
+        ]
+        if any(fits[key].gpu_models for key in has_choice.intersection(found)):
+            found.sort(key=lambda key: rank(key, fits[key].gpu_models))
+        return found
+
+    return flavors_for

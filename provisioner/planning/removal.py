@@ -1,82 +1,85 @@
-"""Promise 1: which pilots to remove. None whose container has run, unless it has ended."""
+"""Which pilots to remove. Never one whose container has run, unless it has ended."""
 
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Set
 
-from provisioner.config.settings import Settings
-from provisioner.model import FAILURES, Cause, Group, Pilot, Snapshot, State
-from provisioner.planning.evidence import Evidence, Live
-from provisioner.planning.learning import MEMORY
+from provisioner.model import FAILURES, Group, Pilot, State
 from provisioner.planning.results import Removal
-from provisioner.planning.supply import Supply
+from provisioner.planning.situation import Situation
+from provisioner.state.failures import NORMAL_ENDS
+from provisioner.state.pilots import MAX_AGE, ActivePilot
 
 
-def surplus(snapshot: Snapshot, evidence: Evidence, supply: Supply, in_the_way: set[str]) -> dict[str, int]:
-    """Unstarted pilots that nothing needs, each with the cycles for which that has been so."""
-    if not snapshot.complete:
+def surplus(
+    situation: Situation, used: Set[str], to_withdraw: Set[str], before: Mapping[str, int]
+) -> dict[str, int]:
+    """Unstarted pilots that nothing needs, each with the number of cycles for which that has been so."""
+    if not situation.snapshot.complete:
         return {}
-    alike: dict[object, list[Live]] = defaultdict(list)
-    names = []
-    for live in filter(_is_unstarted, [live for live in evidence.live.values() if not live.slot]):
-        outdated = supply.is_obsolete(live) or (live.problem and not evidence.is_current(live.pilot))
-        if outdated or live.pilot.name in in_the_way:
-            names.append(live.pilot.name)
-        elif live.state is State.QUEUED and not live.problem:
-            alike[live.pilot.group, live.pilot.gpu_models].append(live)
+    pilots, names = situation.evidence.pilots, []
+    alike: dict[object, list[Pilot]] = defaultdict(list)
+    for each in filter(_is_unstarted, pilots.active.values()):
+        outdated = situation.is_obsolete(each) or (each.problem and not pilots.is_current(each.pilot))
+        if outdated or each.pilot.name in to_withdraw:
+            names.append(each.pilot.name)
+        elif each.state is State.QUEUED and not each.problem:
+            alike[each.pilot.group, each.pilot.gpu_models].append(each.pilot)
     for queued in alike.values():
-        needed = sum(live.pilot.name in supply.used for live in queued)
-        queued.sort(key=lambda live: (live.pilot.created, live.pilot.name))
-        names += [live.pilot.name for live in reversed(queued[needed:])]
-    return {name: evidence.surplus.get(name, 0) + 1 for name in names}
+        needed = sum(pilot.name in used for pilot in queued)
+        queued.sort(key=lambda pilot: (pilot.created, pilot.name))
+        names += [pilot.name for pilot in reversed(queued[needed:])]
+    return {name: before.get(name, 0) + 1 for name in names}
 
 
-def _is_unstarted(live: Live) -> bool:
-    pilot = live.pilot
-    has_run = pilot.started is not None or live.state not in (State.QUEUED, State.STARTING)
+def _is_unstarted(each: ActivePilot) -> bool:
+    pilot = each.pilot
+    has_run = pilot.started is not None or each.state not in (State.QUEUED, State.STARTING)
     return not (has_run or pilot.terminating or pilot.inherited)
 
 
-def removals(
-    snapshot: Snapshot, settings: Settings, evidence: Evidence, cycles: dict[str, int]
-) -> list[Removal]:
-    found = []
-    for name, count in cycles.items():
-        live = evidence.live[name]
-        withdraw = settings.backends[live.pilot.group.backend].withdraw
-        if withdraw and live.listed and count >= settings.scaling.withdraw_after:
-            found.append(Removal(live.pilot, "surplus"))
-    withdrawn = {removal.pilot.name for removal in found}
-    for name, live in evidence.live.items():
-        if live.problem and _is_unstarted(live) and name not in withdrawn:
-            age = snapshot.now - (live.pilot.placed or live.pilot.created)
-            if age > settings.backends[live.pilot.group.backend].start_timeout:
-                found.append(Removal(live.pilot, "stuck"))
-    found += [Removal(pilot, "ended") for pilot in _cleared(snapshot.now, settings, evidence)]
+def removals(situation: Situation, surplus_for: Mapping[str, int]) -> Iterator[Removal]:
+    found = {pilot.name: Removal(pilot, "surplus") for pilot in _withdrawn(situation, surplus_for)}
+    for pilot in _stuck(situation):
+        found.setdefault(pilot.name, Removal(pilot, "stuck"))
     by_backend = defaultdict(list)
-    for removal in found:
+    for removal in (*found.values(), *(Removal(pilot, "ended") for pilot in _ended(situation))):
         by_backend[removal.pilot.group.backend].append(removal)
-    most = settings.scaling.removals_per_cycle
-    return [
-        each for backend, some in by_backend.items() if backend not in snapshot.unread for each in some[:most]
-    ]
+    for backend, some in by_backend.items():
+        if backend not in situation.snapshot.unread:
+            yield from some[: situation.settings.scaling.removals_per_cycle]
 
 
-def _cleared(now: float, settings: Settings, evidence: Evidence) -> Iterator[Pilot]:
+def _withdrawn(situation: Situation, surplus_for: Mapping[str, int]) -> Iterator[Pilot]:
+    settings = situation.settings
+    for name, cycles in surplus_for.items():
+        each = situation.evidence.pilots.active[name]
+        withdraw = settings.backends[each.pilot.group.backend].withdraw
+        if withdraw and each.listed and cycles >= settings.scaling.withdraw_after:
+            yield each.pilot
+
+
+def _stuck(situation: Situation) -> Iterator[Pilot]:
+    for each in situation.evidence.pilots.active.values():
+        if each.problem and _is_unstarted(each):
+            age = situation.now - (each.pilot.placed or each.pilot.created)
+            if age > situation.settings.backends[each.pilot.group.backend].start_timeout:
+                yield each.pilot
+
+
+def _ended(situation: Situation) -> Iterator[Pilot]:
     """All but those that the operator may want to read, or that a restart rebuilds the evidence from."""
-    kept: dict[tuple[Group, str], int] = defaultdict(int)
-    for pilot in sorted(evidence.ended.values(), key=lambda pilot: (-pilot.created, pilot.name)):
+    evidence = situation.evidence
+    kept: Counter[tuple[Group, str]] = Counter()
+    for pilot in sorted(evidence.pilots.ended.values(), key=lambda pilot: (-pilot.created, pilot.name)):
         ending = pilot.ending
         assert ending
         if pilot.inherited or pilot.terminating:
             continue
-        if ending.cause in FAILURES or pilot.name in evidence.strikes:
-            kind, most = "failure", settings.scaling.keep_failures
+        if ending.cause in FAILURES or pilot.name in evidence.failures.by_pilot:
+            kind, most = "failure", situation.settings.scaling.keep_failures
         else:
-            kind, most = (
-                ("worked" if ending.jobs_run else "idle"),
-                int(ending.cause in (Cause.IDLE, Cause.LIFETIME)),
-            )
-        if kept[pilot.group, kind] < most and now - ending.at < MEMORY:
+            kind, most = "worked" if ending.jobs_run else "idle", int(ending.cause in NORMAL_ENDS)
+        if kept[pilot.group, kind] < most and situation.now - ending.at < MAX_AGE:
             kept[pilot.group, kind] += 1
         else:
             yield pilot

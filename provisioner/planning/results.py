@@ -1,11 +1,11 @@
 """What the planner returns."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from provisioner.model import Group, JobClass, Pilot
-from provisioner.reasons import Why as Why
+from provisioner.model import FlavorId, Group, JobClass, Pilot
+from provisioner.reasons import Why
 
 
 class Waiting(NamedTuple):
@@ -17,16 +17,14 @@ class Waiting(NamedTuple):
     why: Why
 
 
-@dataclass
-class GroupPlan:
+class GroupPlan(NamedTuple):
     wanted: int = 0  # new pilots, after supply and before limits
     granted: int = 0
     why: Why | None = None  # for the difference
 
 
-@dataclass(frozen=True)
-class Grant:
-    """A pilot to launch, which has no name yet."""
+class Grant(NamedTuple):
+    """A pilot to launch. It has no name yet."""
 
     pilot: Pilot
     reserve: bool = False  # it waits for a job of its own shape
@@ -37,13 +35,26 @@ class Grant:
 
 class Removal(NamedTuple):
     pilot: Pilot
-    reason: str  # "ended", "surplus" or "stuck"
+    reason: Literal["ended", "surplus", "stuck"]
+
+
+class Pause(NamedTuple):
+    """No pilot is started before `until`. After that, one probe at a time is."""
+
+    where: FlavorId | Group
+    why: Why
+    until: float
+    ends_when: str
+    job_class: str = ""  # if it is for one class only
 
 
 @dataclass(frozen=True)
 class Plan:
     groups: Mapping[Group, GroupPlan] = field(default_factory=dict)
     waiting: tuple[Waiting, ...] = ()
-    grants: tuple[Grant, ...] = ()
+    grants: tuple[Grant, ...] = ()  # in the order in which to launch them
     removals: tuple[Removal, ...] = ()
-    surplus: Mapping[str, int] = field(default_factory=dict)  # pilot -> cycles that nothing has needed it
+    surplus: Mapping[str, int] = field(default_factory=dict)  # pilot -> cycles in which nothing needed it
+    pauses: tuple[Pause, ...] = ()  # those that hold back a pilot that is wanted
+    avoided_nodes: Mapping[FlavorId, Sequence[str]] = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()

@@ -2,20 +2,29 @@
 
 from collections.abc import Iterator
 from datetime import datetime, timedelta
+from typing import NamedTuple
 from zoneinfo import ZoneInfo
 
 from provisioner import sizes
-from provisioner.config.backends import DAYS, FlavorSettings, Spares
+from provisioner.config.backends import DAYS, Spares
 from provisioner.model import Flavor, Group, Shape
+from provisioner.planning.situation import Situation
 
 
-def wanted(now: float, flavor: Flavor, settings: FlavorSettings) -> dict[Group, tuple[int, float]]:
-    """For each group, its spares and how much longer they are to wait. Of overlapping entries the largest."""
-    found: dict[Group, tuple[int, float]] = {}
-    for spares in settings.spares:
-        for end in _ends(now, spares):
-            group = Group(*flavor.id, _shape(flavor, spares))
-            found[group] = max(found.get(group, (0, 0)), (spares.count, end - now))
+class SparesWanted(NamedTuple):
+    pilots: int
+    wait: float  # for how many more seconds
+
+
+def wanted(situation: Situation) -> dict[Group, SparesWanted]:
+    """Of entries that overlap, the largest applies."""
+    found: dict[Group, SparesWanted] = {}
+    for flavor in situation.flavors.values():
+        for spares in situation.settings.policy(flavor.id).flavor.spares:
+            for end in _ends(situation.now, spares):
+                group = Group(*flavor.id, _shape(flavor, spares))
+                entry = SparesWanted(spares.count, end - situation.now)
+                found[group] = max(found.get(group, entry), entry)
     return found
 
 
@@ -26,7 +35,7 @@ def _ends(now: float, spares: Spares) -> Iterator[float]:
         start = datetime.combine(day, spares.start, zone).timestamp()
         end = datetime.combine(day + timedelta(days=spares.end <= spares.start), spares.end, zone)
         if DAYS[day.weekday()] in spares.days and start <= now < end.timestamp():
-            # Whole days run into one another, and the spares need not leave in between.
+            # Spares for whole days stay through midnight.
             for _ in DAYS if spares.end == spares.start else ():
                 end += timedelta(days=DAYS[end.weekday()] in spares.days)
             yield end.timestamp()

@@ -1,209 +1,241 @@
-"""Rule 3: subtract the pilots that waiting jobs really fit."""
+"""Subtracts supply from demand: the pilots on their way, and the free resources of running ones."""
 
-from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import product
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterator, Mapping, Sequence
+from enum import Enum, auto
 from typing import NamedTuple
 
 from provisioner import sizes
-from provisioner.config.settings import Settings
-from provisioner.model import FlavorId, Group, Pilot, Purpose, Shape, Slot, Snapshot, State, Verdict
-from provisioner.planning import timing
-from provisioner.planning.demand import Demand, Option
-from provisioner.planning.evidence import Evidence, Live
-from provisioner.planning.results import Why
+from provisioner.model import Fit, FlavorId, Group, Purpose, Shape, Slot, State, Verdict
+from provisioner.planning.demand import Demand, Jobs
+from provisioner.planning.situation import Situation
+from provisioner.reasons import Reason, Why
+from provisioner.state.pilots import ActivePilot
 
-CLAIM_TO_START = 2  # seconds for which a job may still read idle once its slot reads claimed
-SLOW_START = 15  # likewise, if the slot shows that a job has yet to start
+CLAIM_TO_START = 2  # seconds for which a job may still show as idle after its slot shows the claim
+SLOW_CLAIM_TO_START = 15  # the same, if the slot shows that a job has not started yet
+MAX_CLOCK_SKEW = 60  # a claim that is dated further in the future is ignored
+
+
+class Coverage(NamedTuple):
+    demands: Sequence[Demand]  # in the order given, less the jobs that have a pilot
+    used: frozenset[str]  # the pilots that a job or a spare needs
+    jobs: Mapping[Group, int]  # that have a pilot
+    spares: Mapping[Group, int]  # that exist
+
+
+class _Stage(Enum):
+    READY = auto()
+    PLACED = auto()
+    QUEUED = auto()
+    SLOW = auto()
 
 
 class _Kind(NamedTuple):
-    """What decides whether a job can use a room, apart from its size."""
+    """What decides whether a job can use free resources, apart from their size."""
 
     group: Group
-    stage: str  # "ready", "placed", "queued" or "slow"
+    stage: _Stage
     ad: str
     gpu_models: tuple[str, ...]
-    reserved: bool  # it takes only jobs of its own group
+    reserved: bool  # the pilot takes only jobs of its own shape
     trial: bool
 
 
-@dataclass(slots=True)
-class _Room:
-    live: Live
-    free: Shape
-    claimed_at: float = float("inf")  # only schedds read before then can still show its job as idle
+class _FreeResources(NamedTuple):
+    owner: ActivePilot
+    size: Shape
+    # Set for a new claim, whose job still shows as idle on a schedd that was read before this time.
+    job_started: float | None = None
 
 
-class Supply:
-    def __init__(self, snapshot: Snapshot, settings: Settings, evidence: Evidence) -> None:
-        self._snapshot, self._settings, self._evidence = snapshot, settings, evidence
-        self._flavors = {f.id: f for observation in snapshot.backends.values() for f in observation.flavors}
-        self._rooms: dict[FlavorId, dict[_Kind, deque[_Room]]] = defaultdict(lambda: defaultdict(deque))
-        self.used: set[str] = set()  # pilots that some job or spare needs
-        self.slow_groups: set[Group] = set()
-        self.long_queued: list[Pilot] = []  # the oldest first
-        self.jobs_served: dict[Group, int] = defaultdict(int)
-        self._oldest_read = min(
-            (queue.read_at for queue in snapshot.queues if queue.ok), default=snapshot.now
-        )
-        for group, members in evidence.groups.items():
-            if group.flavor_id in self._flavors:
-                self._add(group, [live for live in members if not (live.pilot.terminating or live.problem)])
-        self.long_queued.sort(key=lambda pilot: pilot.created)
+def subtract(
+    situation: Situation, batches: Sequence[Sequence[Demand]], spares: Mapping[Group, int]
+) -> Coverage:
+    """Earlier batches choose first, and so do the earlier demands of a batch. Spares choose last."""
+    supply = _Supply(situation)
+    demands = [demand for batch in batches for demand in supply.cover(batch)]
+    kept = {group: supply.keep_spares(group, count) for group, count in spares.items()}
+    return Coverage(demands, frozenset(supply.used), supply.jobs, kept)
 
-    def _add(self, group: Group, members: Sequence[Live]) -> None:
-        flavor, snapshot = group.flavor_id, self._snapshot
-        reserved_for = self._settings.policy(flavor).idle_timeout(snapshot.pool.negotiation_period) / 2
-        sized = not self._flavors[flavor].shapes
-        for live in members:
-            pilot, slot = live.pilot, live.slot
-            if slot:
-                stage, rooms = "ready", self._rooms_in(live, slot)
-            elif live.state is State.RETIRING or self.is_obsolete(live):
-                continue
-            else:
-                stage, rooms = self._stage(live), [_Room(live, group.shape)]
-            if rooms:
-                reserved = sized and self._is_reserved(live, reserved_for)
-                ad, trial = slot.ad.id if slot else "", pilot.purpose is Purpose.TRIAL
-                self._rooms[flavor][_Kind(group, stage, ad, pilot.gpu_models, reserved, trial)].extend(rooms)
 
-    def _rooms_in(self, live: Live, slot: Slot) -> list[_Room]:
-        now = self._snapshot.now
-        rooms = (
-            [_Room(live, slot.free)] if slot.free.cpus and slot.free.memory_mib and now < slot.retires else []
-        )
-        unstarted = slot.running - slot.jobs_started
-        for index, (at, size) in enumerate(sorted(slot.claims, reverse=True)):
-            started = at + (SLOW_START if index < unstarted else CLAIM_TO_START)
-            if self._oldest_read < started and at < now + 60:
-                rooms.append(_Room(live, size, started))
-        return rooms
+class _Supply:
+    """Counts down the free resources, during one call of `subtract`."""
 
-    def _stage(self, live: Live) -> str:
-        """Of a pilot that has not registered. It notes those that are slow."""
-        pilot, queued = live.pilot, live.state is State.QUEUED
-        late = self._snapshot.now - (pilot.placed or pilot.created) > self._settings.scaling.spill_after
-        if late and queued and not pilot.inherited:
-            self.long_queued.append(pilot)
-        if late or (queued and pilot.group.backend in self._snapshot.unread):
-            self.slow_groups.add(pilot.group)
-            return "slow"
-        return "queued" if queued else "placed"
+    def __init__(self, situation: Situation) -> None:
+        self._situation = situation
+        self._free: dict[_Stage, dict[FlavorId, dict[_Kind, deque[_FreeResources]]]] = defaultdict(dict)
+        self._too_large: set[tuple[_Kind, Shape]] = set()  # no free resources of the kind hold this need
+        self.used: set[str] = set()
+        self.jobs: Counter[Group] = Counter()
+        self._order: dict[_Kind, int] = {}
+        for kind, free in _free_resources(situation):
+            self._order.setdefault(kind, len(self._order))
+            self._free[kind.stage].setdefault(kind.group.flavor_id, {}).setdefault(kind, deque()).extend(free)
 
-    def is_obsolete(self, live: Live) -> bool:
-        """A queued pilot of a paused flavor, or from older settings, makes way for others."""
-        pilot = live.pilot
-        if live.state is not State.QUEUED or pilot.inherited:
-            return False
-        policy = self._settings.policy(pilot.group.flavor_id)
-        return policy.backend.withdraw and (policy.paused or pilot.revision not in ("", policy.revision))
+    def cover(self, batch: Sequence[Demand]) -> list[Demand]:
+        unplaced = self._assign(self._assign(batch, _Stage.READY), _Stage.PLACED)
+        demands = self._assign(unplaced, _Stage.QUEUED)
+        return [self._with_slow(*pair) for pair in zip(unplaced, demands, strict=True)]
 
-    def _is_reserved(self, live: Live, seconds: float) -> bool:
-        pilot, slot = live.pilot, live.slot
-        if pilot.inherited or pilot.purpose is Purpose.SPARE:
-            return False
-        if not (slot and pilot.started):
-            return True
-        if not live.claimed:
-            return self._snapshot.now - pilot.started < seconds
-        return not slot.running and self._snapshot.now - slot.changed < sizes.reserved_for(
-            2 * seconds, after_a_job=True
-        )
+    def _assign(self, batch: Sequence[Demand], stage: _Stage) -> list[Demand]:
+        """Each demand first takes the pilots of its own shape, and only then larger ones."""
+        demands, available = list(batch), self._free[stage]
+        covered = Why(Reason.PILOT_READY if stage is _Stage.READY else Reason.PILOT_ON_ITS_WAY)
+        for own_shape in (True, False):
+            for index, demand in enumerate(demands):
+                for flavor in filter(available.__contains__, demand.flavors if available else ()):
+                    fit = demand.fit(flavor)
+                    why = covered if fit.verdict is Verdict.YES else Why(Reason.TRIAL, fit.detail)
+                    for owner, jobs in self._take(demand, flavor, demand.left, stage, own_shape=own_shape):
+                        demands[index] = demand = demand.with_assigned(jobs, owner.pilot.group, why)
+                        self.jobs[owner.pilot.group] += jobs
+        return demands
 
-    def subtract(self, demands: Sequence[Demand]) -> None:
-        """Earlier demands choose first."""
-        self._settle(demands, "ready")
-        self._settle(demands, "placed")
-        unplaced = {demand: demand.left for demand in demands}
-        queued = self._settle(demands, "queued")
-        # Slow pilots hold no demand back. They stay, as they may yet start before those of other flavors.
-        for demand, jobs in unplaced.items():
-            for option in demand.options:
-                flavor = option.flavor.id
-                left = jobs - queued.get((demand, flavor), 0)
-                if taken := list(self._take(demand, option, left, "slow", own_group=False)):
-                    pilot = taken[0][0].live.pilot
-                    demand.slow[flavor] = (sum(jobs for _, jobs in taken), pilot.group, pilot.detail)
-
-    def _settle(self, demands: Sequence[Demand], stage: str) -> dict[tuple[Demand, FlavorId], int]:
-        settled: dict[tuple[Demand, FlavorId], int] = defaultdict(int)
-        ready = Why("pilot_ready" if stage == "ready" else "pilot_on_its_way")
-        for own_group, demand in product((True, False), demands):
-            for option in demand.options:
-                why = ready if option.fit.verdict is Verdict.YES else Why("trial", option.fit.detail)
-                for room, jobs in self._take(demand, option, demand.left, stage, own_group=own_group):
-                    demand.settle(jobs, room.live.pilot.group, why)
-                    self.jobs_served[room.live.pilot.group] += jobs
-                    settled[demand, option.flavor.id] += jobs
-        return settled
+    def _with_slow(self, unplaced: Demand, demand: Demand) -> Demand:
+        """Jobs with a slow pilot may ask the next flavor. The pilot stays, as it may still start first."""
+        available, slow = self._free[_Stage.SLOW], {}
+        for flavor in filter(available.__contains__, demand.flavors if available else ()):
+            queued = demand.assigned[len(unplaced.assigned) :]
+            left = unplaced.left - sum(
+                jobs.number for jobs in queued if jobs.group and jobs.group[:2] == flavor
+            )
+            if taken := list(self._take(demand, flavor, left, _Stage.SLOW, own_shape=False)):
+                pilot = taken[0][0].pilot
+                why = Why(Reason.PILOT_QUEUED, pilot.detail)
+                slow[flavor] = Jobs(sum(jobs for _, jobs in taken), pilot.group, why)
+        return demand._replace(slow=slow) if slow else demand
 
     def _take(
-        self, demand: Demand, option: Option, jobs: int, stage: str, *, own_group: bool
-    ) -> Iterator[tuple[_Room, int]]:
-        need = option.fit.need
-        assert need
-        cpus, memory, disk, gpus = need
-        for kind, rooms in self._rooms[option.flavor.id].items() if jobs > 0 else ():
-            if kind.stage != stage or not _serves(kind, option, own_group):
-                continue
-            for room in list(rooms):
-                free = room.free
-                # Most rooms are scraps that every class looks at, so this is spelt out for speed.
-                if free[1] < memory or free[0] < cpus or free[3] < gpus or free[2] < disk:
-                    continue
-                if not self._in_time(room, demand, option) or _is_avoided(room, option):
-                    continue
-                taken = min(jobs, free.copies_of(need))
-                room.free = free.minus(need, taken)
-                jobs -= taken
-                if not room.free.cpus and rooms[0] is room:  # later classes need not look at it again
-                    rooms.popleft()
-                self.used.add(room.live.pilot.name)
-                yield room, taken
+        self, demand: Demand, flavor: FlavorId, jobs: int, stage: _Stage, *, own_shape: bool
+    ) -> Iterator[tuple[ActivePilot, int]]:
+        """For each kind of pilot that takes some of the jobs: the first such pilot, and how many in all."""
+        fit, kinds = demand.fit(flavor), self._free[stage][flavor]
+        for kind in list(kinds) if jobs else ():
+            if _serves(kind, fit, own_shape=own_shape) and (kind, fit.need) not in self._too_large:
+                if taken := self._take_of_kind(kind, kinds[kind], demand, fit, jobs):
+                    yield taken
+                    jobs -= taken[1]
+                if not kinds[kind]:
+                    del kinds[kind]
                 if not jobs:
-                    return
+                    break
+        if not kinds:
+            del self._free[stage][flavor]
 
-    def _in_time(self, room: _Room, demand: Demand, option: Option) -> bool:
-        slot = room.live.slot
-        if demand.early and not timing.will_wait(room.live, demand, option, self._snapshot):
-            return False
-        if not slot:
-            return True
-        if room.claimed_at != float("inf"):
-            return demand.read_at < room.claimed_at
-        return slot.dies - self._snapshot.now >= option.fit.duration
+    def _take_of_kind(
+        self, kind: _Kind, resources: deque[_FreeResources], demand: Demand, fit: Fit, jobs: int
+    ) -> tuple[ActivePilot, int] | None:
+        need, first, left, kept, large_enough = fit.need, None, jobs, [], False
+        assert need
+        while resources and left:
+            free = resources.popleft()
+            if free.size.holds(need):
+                large_enough = True
+                if _is_in_time(self._situation, free, demand, fit) and not _is_avoided(free.owner, fit):
+                    taken = min(left, free.size.copies_of(need))
+                    first, left = first or free.owner, left - taken
+                    self.used.add(free.owner.pilot.name)
+                    free = free._replace(size=free.size.minus(need, taken))
+            if free.size.cpus:
+                kept.append(free)
+        resources.extendleft(reversed(kept))
+        if not large_enough:
+            self._too_large.add((kind, need))
+        return (first, jobs - left) if first else None
 
     def keep_spares(self, group: Group, count: int) -> int:
-        """Sets idle pilots, and those on their way, aside as spares. Returns how many there are."""
-        rooms = (
-            room
-            for kind, some in self._rooms[group.flavor_id].items()
+        """Sets unused idle pilots, and those on their way, aside as spares. Returns how many there are."""
+        unused = {
+            free.owner.pilot.name: self._order[kind]
+            for by_flavor in self._free.values()
+            for kind, resources in by_flavor.get(group.flavor_id, {}).items()
             if kind.group == group
-            for room in some
-        )
-        free = {room.live.pilot.name: None for room in rooms if room.live.state is not State.BUSY}
-        spares = [name for name in free if name not in self.used][:count]
+            for free in resources
+            if free.owner.state is not State.BUSY and free.owner.pilot.name not in self.used
+        }
+        spares = sorted(unused, key=unused.__getitem__)[:count]
         self.used.update(spares)
         return len(spares)
 
 
-def _is_avoided(room: _Room, option: Option) -> bool:
-    slot = room.live.slot
-    return slot is not None and not option.fit.avoids.isdisjoint(slot.names)
+def _free_resources(situation: Situation) -> Iterator[tuple[_Kind, list[_FreeResources]]]:
+    now = situation.now
+    oldest_reading = min((queue.read_at for queue in situation.snapshot.queues if queue.ok), default=now)
+    for group, members in situation.evidence.pilots.by_group.items():
+        if not (flavor := situation.flavors.get(group.flavor_id)):
+            continue
+        for each in members:
+            pilot, slot = each.pilot, each.slot
+            if slot and not pilot.terminating:
+                stage, free = _Stage.READY, _free_in_slot(each, slot, now, oldest_reading)
+            elif pilot.name in situation.on_their_way:
+                stage = _Stage.QUEUED if each.state is State.QUEUED else _Stage.PLACED
+                stage, free = (
+                    _Stage.SLOW if situation.is_slow(each) else stage,
+                    [_FreeResources(each, group.shape)],
+                )
+            else:
+                continue
+            if free:
+                reserved = not flavor.shapes and _is_reserved(situation, each)
+                trial = pilot.purpose is Purpose.TRIAL
+                yield _Kind(group, stage, slot.ad.id if slot else "", pilot.gpu_models, reserved, trial), free
 
 
-def _serves(kind: _Kind, option: Option, own_group: bool) -> bool:
-    fit = option.fit
-    if kind.group != option.group and (own_group or kind.reserved or fit.exact):
+def _free_in_slot(owner: ActivePilot, slot: Slot, now: float, oldest_reading: float) -> list[_FreeResources]:
+    found = []
+    if slot.free.cpus and slot.free.memory_mib and now < slot.retires:
+        found.append(_FreeResources(owner, slot.free))
+    unstarted = slot.running - slot.jobs_started
+    for index, (at, size) in enumerate(sorted(slot.claims, reverse=True)):
+        started = at + (SLOW_CLAIM_TO_START if index < unstarted else CLAIM_TO_START)
+        if oldest_reading < started and at < now + MAX_CLOCK_SKEW:
+            found.append(_FreeResources(owner, size, started))
+    return found
+
+
+def _is_reserved(situation: Situation, each: ActivePilot) -> bool:
+    pilot, slot = each.pilot, each.slot
+    if pilot.inherited or pilot.purpose is Purpose.SPARE:
+        return False
+    if not (slot and pilot.started):
+        return True
+    seconds = sizes.reserved_for(situation.idle_timeout(pilot.group.flavor_id), after_a_job=each.claimed)
+    return not slot.running and situation.now - (slot.changed if each.claimed else pilot.started) < seconds
+
+
+def _serves(kind: _Kind, fit: Fit, *, own_shape: bool) -> bool:
+    if kind.group.shape != fit.shape and (own_shape or kind.reserved or fit.exact):
         return False
     if kind.ad:
-        # A pilot that has just registered may not have been fitted yet: it is no cause for another.
+        # A new pilot's ad may not have been fitted yet. That is no reason to start another pilot.
         return not fit.learned and kind.ad not in fit.refused_by
     if fit.learned and not kind.trial:
         return False
-    if kind.stage == "slow":  # the GPUs that it waits for may be scarcer than others that would do
+    if kind.stage is _Stage.SLOW:  # it may wait for scarcer GPUs than others that the job accepts
         return kind.gpu_models == fit.gpu_models
     return not fit.gpu_models or (bool(kind.gpu_models) and set(kind.gpu_models) <= set(fit.gpu_models))
+
+
+def _is_avoided(each: ActivePilot, fit: Fit) -> bool:
+    return each.slot is not None and not fit.avoids.isdisjoint(each.slot.names)
+
+
+def _is_in_time(situation: Situation, free: _FreeResources, demand: Demand, fit: Fit) -> bool:
+    if demand.early and not _will_wait(situation, free.owner, demand.job_class.key, demand.early.opens):
+        return False
+    if free.job_started is not None:
+        return demand.read_at < free.job_started
+    return not free.owner.slot or free.owner.slot.dies - situation.now >= fit.duration
+
+
+def _will_wait(situation: Situation, each: ActivePilot, job_class: str, opens: float) -> bool:
+    """Whether a pilot will still take jobs when the deferred ones of a class can be matched."""
+    pilot, slot, needed_until = each.pilot, each.slot, opens + situation.snapshot.pool.period
+    if pilot.job_class == job_class and not each.claimed:
+        return True  # it was told to wait
+    if slot and slot.retires < needed_until:
+        return False
+    idle_since = situation.now if not slot or slot.running else max(slot.changed, pilot.started or 0)
+    return idle_since + situation.idle_timeout(pilot.group.flavor_id) >= needed_until

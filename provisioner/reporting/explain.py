@@ -67,8 +67,8 @@ def explain_job(
 
 def _ended_pilots(cycle: Cycle) -> dict[str, Pilot]:
     """Those that backends still list, and those whose failure is remembered."""
-    failed = {name: failure.pilot for name, failure in cycle.evidence.strikes.items()}
-    return failed | dict(cycle.evidence.ended)
+    failed = {name: failure.pilot for name, failure in cycle.evidence.failures.by_pilot.items()}
+    return failed | dict(cycle.evidence.pilots.ended)
 
 
 def _ended_pilot(slot: str, cycle: Cycle) -> Pilot | None:
@@ -166,13 +166,13 @@ def _waiting_row(row: Waiting) -> WaitingRow:
 
 
 def find_pilot(cycle: Cycle, name: str) -> Pilot | None:
-    active = cycle.evidence.live.get(name)
+    active = cycle.evidence.pilots.active.get(name)
     return active.pilot if active else _ended_pilots(cycle).get(name)
 
 
 def explain_pilot(cycle: Cycle, pilot: Pilot, events: Sequence[str], log: str) -> PilotExplanation:
     """`events` and `log` come from its backend."""
     explanation = pilot_row(PilotExplanation, pilot, events=tuple(events), log=log)
-    if active := cycle.evidence.live.get(pilot.name):
+    if active := cycle.evidence.pilots.active.get(pilot.name):
         return replace(explanation, state=active.state, detail=active.problem or explanation.detail)
     return explanation

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from provisioner.engine import Cycle
 from provisioner.model import Group, State
-from provisioner.planning.backoff import Pauses
 from provisioner.planning.results import Waiting
 from provisioner.reporting import jobs
 from provisioner.reporting.pilots import PilotTotals, ended_rows, live_rows, pilot_row, pilot_totals
@@ -51,7 +50,7 @@ def make_report(cycle: Cycle) -> Report:
         flavors=tuple(_flavor_rows(cycle)),
         removals=tuple(RemovalRow(pilot=each.pilot.name, reason=each.reason) for each in plan.removals),
         live=live_rows(cycle),
-        ended=ended_rows(cycle.evidence.ended.values()),
+        ended=ended_rows(cycle.evidence.pilots.ended.values()),
         poll_interval_s=cycle.settings.service.poll_interval,
         negotiation_period_s=snapshot.pool.negotiation_period,
         warnings=tuple(_warnings(cycle, backends)),
@@ -61,7 +60,7 @@ def make_report(cycle: Cycle) -> Report:
         waits=jobs.flavor_waits(plan.waiting),
         grants=Counter((grant.pilot.group, grant.pilot.purpose) for grant in plan.grants),
         claimed=totals.claimed,
-        just_ended=tuple(pilot_row(PilotRow, p) for p in cycle.evidence.just_ended if not p.inherited),
+        just_ended=tuple(pilot_row(PilotRow, p) for p in cycle.evidence.pilots.just_ended if not p.inherited),
     )
 
 
@@ -99,7 +98,6 @@ def _source_rows(cycle: Cycle) -> Iterator[SourceRow]:
 
 
 def _flavor_rows(cycle: Cycle) -> Iterator[FlavorRow]:
-    pauses = Pauses(cycle.snapshot.now, cycle.settings.scaling, cycle.evidence)
     for observation in cycle.snapshot.backends.values():
         for flavor in observation.flavors:
             yield FlavorRow(
@@ -107,8 +105,8 @@ def _flavor_rows(cycle: Cycle) -> Iterator[FlavorRow]:
                 flavor=flavor.name,
                 max=Size.of(flavor.max),
                 note=flavor.note or None,
-                proven=flavor.id in cycle.evidence.proven,
-                avoided_nodes=tuple(pauses.avoided.get(flavor.id, ())),
+                proven=flavor.id in cycle.evidence.flavors.proven,
+                avoided_nodes=tuple(cycle.plan.avoided_nodes.get(flavor.id, ())),
             )
 
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from provisioner.engine import Cycle
 from provisioner.model import Cause, Group, Pilot, State
-from provisioner.planning.evidence import Live
 from provisioner.reporting.report import LivePilotRow, PilotRow
+from provisioner.state.pilots import ActivePilot
 
 MOST_PILOTS = 50  # in each list
 Row = TypeVar("Row", bound=PilotRow)
@@ -47,14 +47,14 @@ def _held_seconds(pilot: Pilot) -> int | None:
 def live_rows(cycle: Cycle) -> tuple[LivePilotRow, ...]:
     """Those with a problem first, and then the newest."""
 
-    def running_jobs(active: Live) -> int | None:
+    def running_jobs(active: ActivePilot) -> int | None:
         if active.slot:
             return active.slot.running
         return 0 if cycle.snapshot.pool.ok or active.pilot.started is None else None
 
     shown = heapq.nsmallest(
         MOST_PILOTS,
-        cycle.evidence.live.values(),
+        cycle.evidence.pilots.active.values(),
         key=lambda active: (not active.problem, -active.pilot.created, active.pilot.name),
     )
     return tuple(
@@ -87,7 +87,7 @@ def pilot_totals(cycle: Cycle) -> PilotTotals:
     states, claimed, running_jobs = {}, {}, 0
     held: dict[str, Counter[str]] = defaultdict(Counter)
     used: dict[str, Counter[str]] = defaultdict(Counter)
-    for group, pilots in cycle.evidence.groups.items():
+    for group, pilots in cycle.evidence.pilots.by_group.items():
         states[group] = Counter(active.state for active in pilots)
         running_jobs += sum(active.slot.running for active in pilots if active.slot)
         placed = [each for each in pilots if each.state is not State.QUEUED and not each.pilot.inherited]

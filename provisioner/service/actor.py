@@ -12,14 +12,14 @@ from typing import Any
 
 from provisioner.backend import Backend, BackendError, Changed, NoCapacity, Refusal
 from provisioner.errors import error_text
-from provisioner.model import Group, Hold, Launch, Observation, Pilot
+from provisioner.model import Group, Launch, LaunchResult, Observation, Pilot
 from provisioner.planning.results import Removal
+from provisioner.reasons import Why
 from provisioner.sources import Source, answer, cancel, start_thread
 
 log = logging.getLogger(__name__)
 
-LONGEST_HOLD = 60  # after refusals, unless the backend asks for longer
-HOLD_FORGOTTEN = 600
+ERROR_FORGOTTEN = 600
 TOKEN_INTERVAL = 600
 TALLY_EVERY = 0.5  # during a run of launches
 
@@ -50,7 +50,7 @@ class Actor:
     def __init__(self, backend: Backend[Any], term: Term) -> None:
         self.backend = backend
         self.source = Source[Observation]("backend", backend.name)
-        self.refusals: dict[Group, Hold] = {}
+        self._results: list[LaunchResult] = []
         self.launches = 0  # that the backend has accepted
         self.errors: dict[str, str] = {}  # the latest, by kind of call, until one succeeds
         self.token: str | None = None
@@ -61,8 +61,7 @@ class Actor:
         self._unsent_lock = threading.Lock()  # lanes take from it
         self._accepted: deque[tuple[Pilot, bool]] = deque()  # lanes add to it; with whether it was in time
         self._removals: deque[Removal] = deque()
-        self._streaks: dict[Group, int] = {}
-        self._faults = 0  # launches in a row that failed through no fault of their own
+        self._failed_at = 0.0
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._calls: dict[str, asyncio.Future[Any]] = {}
         self._token_due = 0.0
@@ -123,10 +122,9 @@ class Actor:
         for launch in launches:
             self._sent[launch.pilot.name] = _Sent(launch.pilot)
             self._unsent.append(launch)
-        now = time.time()
-        self.refusals = {g: hold for g, hold in self.refusals.items() if now < hold.until + HOLD_FORGOTTEN}
+        is_recent = time.monotonic() < self._failed_at + ERROR_FORGOTTEN
         self._removals = deque(removals)  # what the last plan left undone is in this one, if it still holds
-        for kind, still_matters in (("launch", self.refusals), ("remove", self._removals)):
+        for kind, still_matters in (("launch", is_recent), ("remove", self._removals)):
             if not still_matters:
                 self.errors.pop(kind, None)
         self._start("launch", self._launch_all)
@@ -152,18 +150,12 @@ class Actor:
                 self.errors.pop("maintain", None)
             except Exception as error:
                 self._note("maintain", error)
-        if self._faults:  # one finds out for all, and the groups take turns at that
-            with self._unsent_lock:
-                self._unsent = deque(
-                    sorted(self._unsent, key=lambda each: self._streaks.get(each.pilot.group, 0))
-                )
-            await self._launches_in_turn(while_faulty=True)
         await self._in_parallel(self._launches_in_turn)
 
-    async def _launches_in_turn(self, while_faulty: bool = False) -> None:
-        while bool(self._faults) == while_faulty and (launch := self._take()):
+    async def _launches_in_turn(self) -> None:
+        while launch := self._take():
             lane = _Lane(launch)
-            call = start_thread(partial(self._send, lane, once=while_faulty))
+            call = start_thread(partial(self._send, lane))
             call.add_done_callback(partial(self._ended, lane))
             try:
                 while not call.done() and (left := lane.began + self._timeout - time.monotonic()) > 0:
@@ -175,7 +167,7 @@ class Actor:
             except NotLeading:
                 self.drop_unsent()
             except Exception as error:
-                self._hold(lane.launch.pilot.group, error)
+                self._failed(lane.launch.pilot.group, error)
             finally:
                 lane.given_up = True
         if not self.is_read:
@@ -185,12 +177,12 @@ class Actor:
         with self._unsent_lock:
             return self._unsent.popleft() if self._unsent and self.is_read else None
 
-    def _send(self, lane: _Lane, *, once: bool) -> None:
+    def _send(self, lane: _Lane) -> None:
         """Runs in the lane's thread, until a launch fails or none is left."""
         while True:
             self._as_leader(self._read_in, self.backend.launch, lane.launch)
             self._accepted.append((lane.launch.pilot, not lane.given_up))
-            if once or lane.given_up or self._faults or not (launch := self._take()):
+            if lane.given_up or not (launch := self._take()):
                 return
             lane.launch, lane.began = launch, time.monotonic()
 
@@ -201,11 +193,8 @@ class Actor:
             if not in_time:
                 continue
             self.launches += 1
-            self._faults = 0
             self.errors.pop("launch", None)
-            if time.time() >= self.refusals.get(pilot.group, Hold("", "", 0)).until:
-                self.refusals.pop(pilot.group, None)
-                self._streaks.pop(pilot.group, None)
+            self._results.append(LaunchResult(pilot.group, time.time()))
 
     def _ended(self, lane: _Lane, call: asyncio.Future[None]) -> None:
         self._tally()
@@ -218,22 +207,19 @@ class Actor:
         if name in self._sent:  # a request that we gave up on may still be carried out
             self._sent[name].settled = time.monotonic() + 2 * self._timeout
 
-    def _hold(self, group: Group, error: Exception) -> None:
+    def _failed(self, group: Group, error: Exception) -> None:
         refusal = error if isinstance(error, Refusal) else Refusal(error_text(error), reason="launch_failed")
         if not isinstance(error, NoCapacity):
             self._note("launch", error)
-        now = time.time()
-        if group not in self.refusals or now >= self.refusals[group].until:
-            self._streaks[group] = self._streaks.get(group, 0) + 1 if group in self.refusals else 1
-        streak, groups = self._streaks.setdefault(group, 1), {group}
-        if refusal.retry_after or refusal is not error:  # the other groups would fare no better
-            self._faults += 1
-            streak = max(streak, self._faults // self.backend.concurrency)
-            with self._unsent_lock:
-                groups |= {launch.pilot.group for launch in self._unsent}
-        pause = max(min(2 ** min(streak, 10), LONGEST_HOLD), min(refusal.retry_after or 0, 3600))
-        self.refusals |= dict.fromkeys(groups, Hold(refusal.reason, str(refusal), now + pause))
-        self.drop_unsent(lambda pilot: len(groups) > 1 or pilot.group == group)
+        whole_backend = bool(refusal.retry_after) or refusal is not error
+        why = Why(refusal.reason, str(refusal))
+        self._results.append(LaunchResult(group, time.time(), why, refusal.retry_after or 0, whole_backend))
+        self._failed_at = time.monotonic()
+        self.drop_unsent(lambda pilot: whole_backend or pilot.group == group)
+
+    def take_results(self) -> list[LaunchResult]:
+        results, self._results = self._results, []
+        return results
 
     def drop_unsent(self, which: Callable[[Pilot], bool] = lambda _: True) -> None:
         """The next plan grants them again if it may."""
@@ -268,7 +254,7 @@ class Actor:
         """Launches that are under way still count."""
         start_thread(self.backend.close)
         self.backend = backend
-        self.refusals, self._calls, self._token_due = {}, {}, 0
+        self._calls, self._token_due = {}, 0
         self.source.error = self.source.error or "its settings have just changed"
 
     async def finish(self) -> None:

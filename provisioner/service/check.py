@@ -54,7 +54,7 @@ def _user_modes(settings: Settings) -> Iterator[Finding]:
 def _old_images(cycle: Cycle) -> Iterator[Finding]:
     old = Counter(
         live.pilot.group.flavor_id
-        for live in cycle.evidence.live.values()
+        for live in cycle.evidence.pilots.active.values()
         if live.slot and not live.slot.image_version and not live.pilot.inherited
     )
     for flavor, count in old.items():

@@ -12,8 +12,7 @@ from provisioner.backend import make_backend
 from provisioner.config.settings import Settings
 from provisioner.engine import Cycle
 from provisioner.model import Flavor, FlavorId, SlotAd, SlotTemplate, Snapshot
-from provisioner.planning import Evidence, Plan, learn, plan
-from provisioner.planning.learning import MOST_ADS
+from provisioner.planning import Plan, plan
 from provisioner.pool import ads
 from provisioner.pool.access import expiry, tokens_in
 from provisioner.pool.fitting import FlavorDescription
@@ -23,6 +22,8 @@ from provisioner.pool.schedd import JobQuery
 from provisioner.service.actor import Actor, Term
 from provisioner.service.launches import make_launch
 from provisioner.sources import cancel, wait_for
+from provisioner.state import Evidence, learn
+from provisioner.state.slot_ads import MAX_ADS
 
 log = logging.getLogger(__name__)
 
@@ -52,12 +53,12 @@ class Provisioner:
         if time.time() < self._evidence.at - CLOCK_STEP:
             self._forget()
         snapshot = self._snapshot()
-        self._evidence = evidence = learn(snapshot, settings, self._evidence, self._plan)
+        self._evidence = evidence = learn(snapshot, settings, self._evidence)
         known = {flavor.id: flavor for each in snapshot.backends.values() for flavor in each.flavors}
         queues = await self.fits.attach(snapshot.queues, self._offers(known.values()), patience)
         pending = any(c.blocked == ("not_evaluated", "") for queue in queues for c in queue.classes)
         snapshot = replace(snapshot, queues=queues, complete=snapshot.complete and not pending)
-        self._plan = plan(snapshot, settings, evidence)
+        self._plan = plan(snapshot, settings, evidence, self._plan)
 
         # A cycle begun as a standby stays one. The election sets off the next at once.
         if acted := term is not None and term == self._term():
@@ -79,8 +80,6 @@ class Provisioner:
         """As after a restart. Otherwise every pause would last until the clock had caught up."""
         log.warning("the clock went back by %.0f s", self._evidence.at - time.time())
         self._evidence, self._plan = Evidence(), Plan()
-        for actor in self.actors.values():
-            actor.refusals = {}
 
     def _snapshot(self) -> Snapshot:
         actors = self.actors
@@ -91,7 +90,7 @@ class Provisioner:
             {name: actor.observation() for name, actor in actors.items()},
             frozenset(name for name, actor in actors.items() if not actor.is_read),
             tuple(pilot for actor in actors.values() for pilot in actor.launching()),
-            {group: hold for actor in actors.values() for group, hold in actor.refusals.items()},
+            tuple(result for actor in actors.values() for result in actor.take_results()),
             self.pool.is_complete(),
         )
 
@@ -110,7 +109,7 @@ class Provisioner:
             waits.add(policy.min_job_wait)
             of_jobs |= {name for _, name in ads.references(policy.job_filter)}
             template = self._template(flavor).attributes
-            real = (ad.attributes for ad, _ in self._evidence.ads.get(flavor.id, {}).values())
+            real = (ad.attributes for ad in self._evidence.slot_ads.of(flavor.id))
             for attributes in (template, *real):
                 own = {name.lower() for name in attributes}
                 for scope, name in (found for text in attributes.values() for found in ads.references(text)):
@@ -124,15 +123,15 @@ class Provisioner:
     def _offers(self, flavors: Iterable[Flavor]) -> list[FlavorDescription]:
         evidence = self._evidence
         outdated: dict[FlavorId, dict[str, SlotAd]] = defaultdict(dict)
-        for live in evidence.live.values():
-            if live.slot and not evidence.is_current(live.pilot):
+        for live in evidence.pilots.active.values():
+            if live.slot and not evidence.pilots.is_current(live.pilot):
                 outdated[live.pilot.group.flavor_id][live.slot.ad.id] = live.slot.ad
         offers = []
         for flavor in flavors:
             policy = self.settings.policy(flavor.id)
-            current = tuple(ad for ad, _ in evidence.ads.get(flavor.id, {}).values())
+            current = evidence.slot_ads.of(flavor.id)
             life = (policy.pilot.lifetime, policy.pilot.retirement)
-            others = tuple(outdated[flavor.id].values())[:MOST_ADS]
+            others = tuple(outdated[flavor.id].values())[:MAX_ADS]
             offers.append(
                 FlavorDescription(flavor, self._template(flavor), policy.job_filter, *life, current, others)
             )

@@ -6,10 +6,10 @@ from functools import cache
 from provisioner.config.settings import Settings
 from provisioner.expressions import literal
 from provisioner.model import Fit, Flavor, FlavorId, GpuModel, SlotAd, SlotTemplate
-from provisioner.planning import Evidence
 from provisioner.pool.fitting import FlavorDescription, fit_all
 from provisioner.simulation.pool import UNDECLARED_CAPABILITY
 from provisioner.simulation.scenario import Asks, Kind
+from provisioner.state import Evidence
 
 # A simulated job has none of the attributes that an operator's filters and START read, so those are left out.
 _TEMPLATE = SlotTemplate({"requirements": "true", "arch": '"X86_64"'})
@@ -45,7 +45,7 @@ class Fits:
         self._ads: object = None
 
     def of(self, kinds: Sequence[Kind], evidence: Evidence) -> Mapping[Kind, Mapping[FlavorId, Fit]]:
-        if (ads := {flavor: set(known) for flavor, known in evidence.ads.items()}) != self._ads:
+        if (ads := {flavor: set(known) for flavor, known in evidence.slot_ads.seen.items()}) != self._ads:
             self._ads, self._known = ads, {}
         if new := [kind for kind in kinds if kind not in self._known]:
             offers = [self._offer(flavor, evidence) for flavor in self._flavors]
@@ -55,5 +55,5 @@ class Fits:
 
     def _offer(self, flavor: Flavor, evidence: Evidence) -> FlavorDescription:
         pilot = self._settings.policy(flavor.id).pilot
-        ads = tuple(ad for ad, _ in evidence.ads.get(flavor.id, {}).values())
+        ads = evidence.slot_ads.of(flavor.id)
         return FlavorDescription(flavor, _TEMPLATE, "true", pilot.lifetime, pilot.retirement, ads)

@@ -9,12 +9,13 @@ from provisioner import sizes
 from provisioner.backend import Backend, make_backend
 from provisioner.config.settings import Settings
 from provisioner.model import Flavor, JobClass, Observation, Pilot, PoolView, Queue, Slot, Snapshot
-from provisioner.planning import Evidence, Plan, learn, plan
+from provisioner.planning import Plan, plan
 from provisioner.planning.results import Grant
 from provisioner.simulation.matching import Fits, slot_ad
 from provisioner.simulation.pool import Terms, Worker
 from provisioner.simulation.scenario import Kind, Trouble
 from provisioner.simulation.world import World
+from provisioner.state import Evidence, learn
 
 DEMAND_EXPIRES = 600
 QUIET_INTERVAL = 600  # between cycles while no job waits and no pilot is on its way
@@ -69,9 +70,9 @@ class Ours:
             self._forget()
         elif not (self._skip and self._is_quiet()):
             snapshot = self._snapshot()
-            self.evidence = learn(snapshot, self.settings, self.evidence, self.plan)
+            self.evidence = learn(snapshot, self.settings, self.evidence)
             snapshot = replace(snapshot, queues=tuple(map(self._fitted, snapshot.queues)))
-            self.plan = plan(snapshot, self.settings, self.evidence)
+            self.plan = plan(snapshot, self.settings, self.evidence, self.plan)
             self.act(snapshot)
 
     def _is_quiet(self) -> bool:
@@ -100,7 +101,7 @@ class Ours:
         queues = tuple(self._read_queues())
         complete = len(self._queues) == len(self._schedds) or now - self._began > DEMAND_EXPIRES
         launching = tuple(self._sent.values())
-        return Snapshot(now, queues, self._read_pool(), dict(self._seen), unread, launching, {}, complete)
+        return Snapshot(now, queues, self._read_pool(), dict(self._seen), unread, launching, (), complete)
 
     def _read_queues(self) -> Iterator[Queue]:
         world, now = self.world, self.world.clock.now

@@ -18,8 +18,8 @@ from provisioner.model import (
     Fit,
     FlavorId,
     Group,
-    Hold,
     JobClass,
+    LaunchResult,
     Observation,
     Pilot,
     PoolView,
@@ -32,7 +32,9 @@ from provisioner.model import (
     State,
     Verdict,
 )
-from provisioner.planning import Evidence, Plan, learn, plan
+from provisioner.planning import Plan, plan
+from provisioner.reasons import Why
+from provisioner.state import Evidence, learn
 
 SMALL, BIG = Shape(1, 1024, 1024), Shape(8, 8192, 8192)
 AD = SlotAd("ad", {}, frozenset())
@@ -83,8 +85,8 @@ class Scene:
         queues = (replace(Queue("ap", self.now, tuple(self.classes.values())), **(queue or {})),)
         backends = {"b": Observation(self.flavors, tuple(self.pilots.values()), self.ceilings)}
         snapshot = Snapshot(self.now, queues, PoolView(dict(self.slots), **(pool or {})), backends, **fields)
-        self.evidence = learn(snapshot, self.settings, self.evidence, self.plan)
-        self.plan = plan(snapshot, self.settings, self.evidence)
+        self.evidence = learn(snapshot, self.settings, self.evidence)
+        self.plan = plan(snapshot, self.settings, self.evidence, self.plan)
         assert self.reasons.total() == sum(each.count for each in self.classes.values())
         return self
 
@@ -251,7 +253,7 @@ def test_a_job_that_is_counted_later_than_its_claim_has_not_ended():
     [name] = scene.running(1, slot=Slot(AD, SMALL))
     for started in (0, 0, 1):
         scene.cycle(after=1).slots[name] = Slot(AD, Shape(), 1, started)
-    assert [work.jobs for work in scene.cycle(after=1).evidence.work.values()] == [0]
+    assert [work.jobs for work in scene.cycle(after=1).evidence.run_times.by_group.values()] == [0]
 
 
 def test_short_jobs_get_fewer_pilots_until_they_turn_out_long():
@@ -298,9 +300,9 @@ def test_a_backends_ceiling_and_refusal_are_reasons():
     scene.jobs(10)
     scene.ceilings = (Ceiling("no_addresses", pilots=4),)
     assert scene.cycle().reasons == {"pilot_on_its_way": 4, "no_addresses": 6}
-    refusals = {Group(*scene.flavor, SMALL): Hold("no_capacity", "", scene.now + 10)}
-    assert scene.cycle(refusals=refusals).reasons == {"no_capacity": 10}
-    assert scene.cycle(after=10, refusals=refusals).granted == {SMALL: 1}
+    refusal = LaunchResult(Group(*scene.flavor, SMALL), scene.now, Why("no_capacity"), retry_after=10)
+    assert scene.cycle(launch_results=(refusal,)).reasons == {"no_capacity": 10}
+    assert scene.cycle(after=10).granted == {SMALL: 1}
 
 
 def test_freed_quota_is_held_for_a_large_shape_unless_it_can_never_fit():
@@ -478,7 +480,7 @@ def test_many_classes_that_never_start_cost_no_more_than_one_and_recover_each_by
     assert 20 < launches <= 30
 
     scene.pilots = {name: pilot for name, pilot in scene.pilots.items() if pilot.ending}
-    struck = {strike.pilot.job_class for strike in scene.evidence.strikes.values()}
+    struck = {strike.pilot.job_class for strike in scene.evidence.failures.by_pilot.values()}
     probed, mended = sorted(struck)[:2]
     scene.running(1, age=-1, job_class=probed, purpose=Purpose.PROBE)
     scene.jobs(4, key=mended)

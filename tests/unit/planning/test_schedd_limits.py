@@ -103,7 +103,7 @@ def test_each_limit_on_running_jobs_is_shared_by_its_classes():
     pilots = [grant.pilot.job_class for grant in scene.plan.grants]
     assert [pilots.count(key) for key in ("a", "ap", "b", "free")] == [17, 3, 0, 100]
     assert scene.reasons == {"pilot_on_its_way": 120, "running_limit": 280}
-    assert "b" not in scene.evidence.waits  # so no pilot is blamed for it
+    assert "b" not in scene.evidence.progress  # so no pilot is blamed for it
     assert len(scene.cycle(queue={"running_limits": limits, "headroom": 50}).plan.grants) == 50
 
 

@@ -71,15 +71,14 @@ def cycles(backend, count):
             actor.act([Launch(pilot, None) for pilot in pilots], [])
             await actor.finish()
             tried.append(sorted(backend.tried))
-        return tried, len(actor.refusals)
+        return tried, sum(bool(result.error) for result in actor.take_results())
 
     return asyncio.run(run())
 
 
 @pytest.mark.parametrize("error", [BackendError("500"), NoCapacity("429", retry_after=1)])
-def test_a_failing_backend_gets_one_launch_for_all_groups_which_take_turns(error):
-    assert cycles(Failing(error, range(10)), 3) == ([[0, 1], [2], [3]], 10)
-    assert cycles(Failing(error, [0, 1]), 2)[0][1][-8:] == list(range(2, 10))
+def test_an_error_of_the_whole_backend_stops_the_launches_of_all_groups(error):
+    assert cycles(Failing(error, range(10)), 1) == ([[0, 1]], 2)
 
 
 def test_a_refusal_holds_only_its_own_group():

@@ -16,6 +16,7 @@ from provisioner.reasons import WORDING
 from provisioner.simulation.ours import Ours, flavors_of
 from provisioner.simulation.scenario import Asks, Fault, Job, Kind, Scenario, Site, Trouble
 from provisioner.simulation.world import World, serves
+from provisioner.state.failures import Fault as Fault_
 
 FOR_EVER = 10**9
 BREAKS_PILOTS = {Trouble.CRASHING_IMAGE, Trouble.MISSING_IMAGE, Trouble.BLACK_HOLE}
@@ -197,7 +198,7 @@ class Watched(Ours):
     def unread_is_not_empty(self, snapshot):
         touched = [grant.pilot for grant in self.plan.grants] + [each.pilot for each in self.plan.removals]
         assert not {pilot.group.backend for pilot in touched} & snapshot.unread
-        live = self.evidence.live
+        live = self.evidence.pilots.active
         surplus = [live[name].pilot for name in self.plan.surplus]
         if all(queue.ok or not queue.classes for queue in snapshot.queues):
             # Those that find no room may give their quota to another group.
@@ -210,7 +211,9 @@ class Watched(Ours):
                     assert room > job_class.count, "a pilot that a waiting job needs is surplus"
         assert snapshot.complete or not self.plan.surplus
         if not BREAKS_PILOTS & {fault.trouble for fault in self.world.scenario.faults}:
-            assert not [strike for strike in self.evidence.strikes.values() if strike.failed]
+            assert not [
+                strike for strike in self.evidence.failures.by_pilot.values() if strike.fault is Fault_.BROKEN
+            ]
 
     def each_job_has_one_reason(self, snapshot):
         explained = Counter()
@@ -229,7 +232,7 @@ class Watched(Ours):
         new = [grant.pilot for grant in self.plan.grants if grant.pilot.job_class]
         coming = [
             live.pilot
-            for live in self.evidence.live.values()
+            for live in self.evidence.pilots.active.values()
             if live.state in (State.QUEUED, State.STARTING)
             and not (live.problem or live.pilot.group.backend in snapshot.unread)
             and snapshot.now - live.pilot.created < self.settings.scaling.spill_after

@@ -1,0 +1,143 @@
+"""Grants pilots one at a time, in fair order, under the limits of all rules."""
+
+import heapq
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from provisioner.model import Group, Pilot, Resource
+from provisioner.planning.limits import Limit, PilotRequest, Scope, Wanted
+from provisioner.planning.situation import Situation
+
+Rule = Callable[[Situation, Wanted], Iterable[Limit]]
+_Count = tuple[int, Scope, Resource]  # the first is the rule's position
+
+
+class Outcome(NamedTuple):
+    group: Group
+    request: PilotRequest
+    granted: int
+    stopped_by: Limit | None
+
+
+class Allocation(NamedTuple):
+    outcomes: Sequence[Outcome]  # one for each request, in the order given
+    order: Sequence[tuple[Group, PilotRequest]]  # one for each pilot, in the order of granting
+
+
+class _Limits(NamedTuple):
+    """On the requests of one group, each with its count."""
+
+    of_request: dict[int, list[tuple[_Count, Limit]]]
+    quotas: list[tuple[_Count, Limit]]  # the widest first
+
+
+class Allocator:
+    """It lasts for one plan, and holds all of the plan's counters."""
+
+    def __init__(self, situation: Situation, rules: Sequence[Rule]) -> None:
+        self._situation, self._rules = situation, rules
+        self._used: Counter[_Count] = Counter()
+        self._granted: Counter[Group] = Counter()
+        self._first: dict[_Count, Limit] = {}
+        # Quotas that are kept for a pilot that does not fit yet, with what a group's first pilot lacks.
+        self._kept: dict[_Count, int] = {}
+
+    def allocate(self, wanted: Sequence[Wanted]) -> Allocation:
+        """The group with the lowest dominant share goes first. Its requests take turns."""
+        limits = {each.group: self._limits(each) for each in wanted}
+        queues = {each.group: deque(each.requests) for each in wanted}
+        heap = [(self._turn(group, limits[group]), index, group) for index, group in enumerate(queues)]
+        heapq.heapify(heap)
+        order: list[tuple[Group, PilotRequest]] = []
+        granted: Counter[tuple[Group, int]] = Counter()
+        stopped_by: dict[tuple[Group, int], Limit] = {}
+        while heap:
+            _, index, group = heapq.heappop(heap)
+            queue = queues[group]
+            while queue:
+                request = queue.popleft()
+                if limit := self._obstacle(group, request, limits[group]):
+                    stopped_by[group, request.number] = limit
+                    continue
+                self._charge(group, request, limits[group])
+                order.append((group, request))
+                granted[group, request.number] += 1
+                if granted[group, request.number] < request.pilots:
+                    queue.append(request)
+                heapq.heappush(heap, (self._turn(group, limits[group]), index, group))
+                break
+        outcomes = [
+            Outcome(group, request, granted[group, request.number], stopped_by.get((group, request.number)))
+            for group, requests, _ in wanted
+            for request in requests
+        ]
+        return Allocation(outcomes, order)
+
+    def _limits(self, wanted: Wanted) -> _Limits:
+        found, costs = _Limits(defaultdict(list), []), wanted.group.shape.cost
+        for position, rule in enumerate(self._rules):
+            for limit in rule(self._situation, wanted):
+                count = position, limit.scope, limit.resource
+                first = self._first.setdefault(count, limit)
+                counted = count, limit._replace(amount=first.amount, why=first.why)
+                if not costs[limit.resource]:
+                    continue
+                if limit.quota is not None:
+                    found.quotas.append(counted)
+                else:
+                    for number in range(len(wanted.requests)) if limit.only is None else limit.only:
+                        found.of_request[number].append(counted)
+        return found
+
+    def _pilots(self, group: Group) -> int:
+        return len(self._situation.pilots_of(group)) + self._granted[group]
+
+    def _turn(self, group: Group, limits: _Limits) -> tuple[float, int, float, tuple[int, ...]]:
+        """Ties go to the fewest CPUs, then the longest wait, then the larger shape."""
+        costs, pilots = group.shape.cost, self._pilots(group)
+        shares = (pilots * costs[each.resource] / max(1, each.quota or 0) for _, each in limits.quotas)
+        last_created = self._situation.evidence.flavors.last_created.get(group, 0)
+        return max(shares, default=0), pilots * group.shape.cpus, last_created, tuple(-n for n in costs[::-1])
+
+    def _obstacle(self, group: Group, request: PilotRequest, limits: _Limits) -> Limit | None:
+        """The limit that stops the next pilot. Of several, it is the one that tells the operator most."""
+        costs, first = group.shape.cost, not self._granted[group]
+        stop = None
+        for count, limit in limits.of_request[request.number]:
+            if self._used[count] + costs[limit.resource] > limit.amount and not (
+                first and limit.allows_first
+            ):
+                stop = limit
+                if limit.spills:
+                    return limit
+                break
+        short = [
+            (count, limit)
+            for count, limit in limits.quotas
+            if count in self._kept or self._used[count] + costs[limit.resource] > limit.amount
+        ]
+        if not short:
+            return stop
+        count, narrowest = short[-1]
+        # Quota is kept only for a pilot that nothing else stops, and that an empty quota could hold.
+        if not (stop or count in self._kept) and all(costs[q.resource] <= (q.quota or 0) for _, q in short):
+            lacking = self._used[count] + costs[narrowest.resource] - narrowest.amount
+            self._kept[count] = 0 if self._pilots(group) else lacking
+        return narrowest
+
+    def _charge(self, group: Group, request: PilotRequest, limits: _Limits) -> None:
+        costs = group.shape.cost
+        for count, limit in (*limits.of_request[request.number], *limits.quotas):
+            self._used[count] += costs[limit.resource]
+        self._granted[group] += 1
+
+    def to_withdraw_for_quota(self, long_queued: Sequence[Pilot]) -> set[str]:
+        """The newest of these pilots that hold quota for which a group without any pilot waits."""
+        names = set()
+        for (_, scope, resource), lacking in self._kept.items():
+            for pilot in reversed(long_queued):
+                if lacking > 0 and scope.covers(pilot.group) and (held := pilot.group.shape.cost[resource]):
+                    names.add(pilot.name)
+                    lacking -= held
+        return names

@@ -1,0 +1,134 @@
+"""Back-off after failed pilots: what is paused, until when, and which nodes are avoided.
+
+Nothing here is stored. It is worked out from the failures in each cycle, so a restart gives the same result.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from provisioner.backoff import Backoff
+from provisioner.config.settings import ScalingSettings
+from provisioner.model import Fit, FlavorId, Group, Purpose, Verdict
+from provisioner.planning.results import Pause
+from provisioner.reasons import Reason, Why
+from provisioner.state import Evidence
+from provisioner.state.failures import MAX_FAILURES, FailureHistory, Fault, OfClass, OnNode, PilotFailure
+
+FAILURES_TO_PAUSE = 3
+JOB_LEASE = 2400  # HTCondor's default. For so long, the job of a dead pilot still shows as running
+
+
+class BadNode(NamedTuple):
+    flavor: FlavorId
+    node: str
+    certain: bool  # pilots work on other nodes. Otherwise the fault may be the flavor's
+    failures: Sequence[PilotFailure]
+
+
+@dataclass(frozen=True)
+class Pauses:
+    """The pauses that are caused by failures since the last success."""
+
+    scaling: ScalingSettings
+    evidence: Evidence
+    by_scope: Mapping[FlavorId | Group | OfClass, Pause]
+    unclaimed: Mapping[Group, Sequence[PilotFailure]]  # the latest last
+    avoided: Mapping[FlavorId, tuple[str, ...]]  # nodes that are never used
+    suspect: Mapping[FlavorId, tuple[str, ...]]  # nodes that are used only if there is no other
+
+    def on(self, group: Group, job_class: str, fit: Fit | None) -> Pause | None:
+        """The widest pause that applies to a new pilot. A spare has no job class and no fit."""
+        if self.by_scope:
+            for scope in (group.flavor_id, group, OfClass(group, job_class, Fault.JOB)):
+                if scope in self.by_scope:
+                    return self.by_scope[scope]
+        return self._if_unclaimed(group, job_class, fit) if fit and group in self.unclaimed else None
+
+    def _if_unclaimed(self, group: Group, job_class: str, fit: Fit) -> Pause | None:
+        failures = self.unclaimed[group]
+        found = {each.pilot.name: each for each in failures if each.pilot.job_class == job_class}
+        # A pilot for another class counts too, if this class fitted it and did not move while it was idle.
+        progress = self.evidence.progress.get(job_class)
+        if progress and fit.verdict is Verdict.YES and not fit.refused_by:
+            found |= {
+                each.pilot.name: each
+                for each in failures[-MAX_FAILURES - 1 :]
+                if progress.moved <= (each.pilot.started or 0) and each.pilot.gpu_models == fit.gpu_models
+            }
+        # Pilots of the same burst may have had jobs. So only one that was created after it left counts.
+        success = self.evidence.failures.last_success(OfClass(group, job_class, Fault.UNCLAIMED))
+        streak = sorted((each for each in found.values() if each.at > success), key=lambda each: each.at)
+        if not streak:
+            return None
+        seconds = Backoff(self.scaling.first_pause, self.scaling.max_pause).pause(_probes(streak))
+        why = Why(Reason.PILOTS_UNCLAIMED, str(streak[-1]))
+        return Pause(group, why, streak[-1].at + seconds, "a new pilot gets one of these jobs", job_class)
+
+
+def find(now: float, scaling: ScalingSettings, evidence: Evidence) -> Pauses:
+    history = evidence.failures
+    broken = history.of_fault(Fault.BROKEN)
+    nodes: dict[bool, dict[FlavorId, tuple[str, ...]]] = {True: {}, False: {}}
+    due_to_nodes: set[str] = set()
+    for flavor, node, certain, failures in _bad_nodes(history, broken):
+        if certain:
+            due_to_nodes.update(each.pilot.name for each in failures)
+        if now - failures[-1].at < scaling.max_pause:
+            nodes[certain][flavor] = (*nodes[certain].get(flavor, ()), node)
+    by_scope: dict[FlavorId | Group | OfClass, Pause] = {}
+    by_scope.update(_of_broken(scaling, history, [f for f in broken if f.pilot.name not in due_to_nodes]))
+    by_scope.update(_of_jobs(scaling, evidence))
+    unclaimed = defaultdict(list)
+    for failure in history.of_fault(Fault.UNCLAIMED):
+        unclaimed[failure.pilot.group].append(failure)
+    return Pauses(scaling, evidence, by_scope, dict(unclaimed), nodes[True], nodes[False])
+
+
+def _bad_nodes(history: FailureHistory, broken: Sequence[PilotFailure]) -> Iterator[BadNode]:
+    streaks = defaultdict(list)
+    for failure in broken:
+        scope = OnNode(failure.pilot.group.flavor_id, failure.pilot.node)
+        if scope.node and failure.pilot.created > history.last_success(scope):
+            streaks[scope].append(failure)
+    for (flavor, node), streak in streaks.items():
+        if len(streak) >= FAILURES_TO_PAUSE:
+            # This node has had no success since the first failure, so the flavor's was on another node.
+            works_elsewhere = history.last_success(flavor) >= min(each.pilot.created for each in streak)
+            yield BadNode(flavor, node, works_elsewhere, streak)
+
+
+def _of_broken(
+    scaling: ScalingSettings, history: FailureHistory, broken: Sequence[PilotFailure]
+) -> Iterator[tuple[FlavorId | Group, Pause]]:
+    streaks: dict[FlavorId | Group, list[PilotFailure]] = defaultdict(list)
+    for failure in broken:
+        for scope in (failure.pilot.group, failure.pilot.group.flavor_id):
+            if failure.pilot.created > history.last_success(scope):
+                streaks[scope].append(failure)
+    longest = min(scaling.max_pause, max(scaling.first_pause, scaling.max_failure_pause))
+    for scope, streak in streaks.items():
+        # The failures of only one group may be due to its shape, so they do not pause the flavor.
+        widespread = isinstance(scope, Group) or len({each.pilot.group for each in streak}) > 1
+        if len(streak) >= FAILURES_TO_PAUSE and widespread:
+            until = streak[-1].at + Backoff(scaling.first_pause, longest).pause(_probes(streak))
+            why = Why(Reason.PILOTS_FAILING, str(streak[-1]))
+            yield scope, Pause(scope, why, until, "a new pilot works, or the pilots' settings change")
+
+
+def _of_jobs(scaling: ScalingSettings, evidence: Evidence) -> Iterator[tuple[OfClass, Pause]]:
+    backoff = Backoff(scaling.first_pause, scaling.max_pause)
+    for scope, streak in evidence.failures.due_to_jobs.items():
+        if len(streak) >= FAILURES_TO_PAUSE:
+            last, progress = streak[-1], evidence.progress.get(scope.job_class)
+            # A pause that began with the pilot's end would be over before its job is idle again.
+            begins = min(max(last.at, progress.since if progress else 0), last.at + JOB_LEASE)
+            until = begins + backoff.pause(len(streak) - FAILURES_TO_PAUSE)
+            ends_when = "a new pilot finishes one of these jobs, or runs twice as long as the failed ones"
+            why = Why(Reason.PILOTS_OVERRUN, str(last))
+            yield scope, Pause(scope.group, why, until, ends_when, scope.job_class)
+
+
+def _probes(streak: Sequence[PilotFailure]) -> int:
+    return sum(each.pilot.purpose is Purpose.PROBE for each in streak)

@@ -1,0 +1,13 @@
+"""No pilots where the operator has set `paused`."""
+
+from collections.abc import Iterator
+
+from provisioner.planning.limits import Limit, Scope, Wanted
+from provisioner.planning.situation import Situation
+from provisioner.reasons import Reason, Why
+
+
+def limits(situation: Situation, wanted: Wanted) -> Iterator[Limit]:
+    flavor = wanted.group.flavor_id
+    if situation.settings.policy(flavor).paused:
+        yield Limit(Scope.of(flavor), 0, Why(Reason.PAUSED, str(flavor)))

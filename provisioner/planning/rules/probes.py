@@ -1,0 +1,38 @@
+"""No pilots during a pause. After it, one probe at a time tests whether the fault is gone."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from provisioner.model import FlavorId, Group, Purpose
+from provisioner.planning.limits import Limit, Scope, Wanted
+from provisioner.planning.results import Pause
+from provisioner.planning.situation import Situation
+from provisioner.reasons import Reason
+
+
+def limits(situation: Situation, wanted: Wanted) -> Iterator[Limit]:
+    paused: dict[Pause, set[int]] = defaultdict(set)
+    for request in wanted.requests:
+        if request.pause:
+            paused[request.pause].add(request.number)
+    for pause, numbers in paused.items():
+        # One probe tests all the classes of a group whose pilots left unclaimed.
+        shared = not pause.job_class or pause.why.reason == Reason.PILOTS_UNCLAIMED
+        name = pause.why.reason if shared else pause.job_class
+        scope = Scope.of(pause.where, name if situation.now >= pause.until else pause)
+        is_due = situation.now >= pause.until and not _is_probed(situation, wanted.group, pause)
+        yield Limit(scope, int(is_due), pause.why, numbers)
+
+
+def _is_probed(situation: Situation, group: Group, pause: Pause) -> bool:
+    if pause.why.reason == Reason.PILOTS_UNCLAIMED:
+        return bool(situation.unclaimed(group))
+    if pause.job_class:  # such a probe is a test until its job has ended
+        pilots = [
+            each.pilot for each in situation.pilots_of(group) if each.pilot.job_class == pause.job_class
+        ]
+    else:
+        pilots = [each.pilot for each in situation.unclaimed(pause.where)]
+    if isinstance(pause.where, FlavorId):  # a shape that finds no room must not keep others from their turn
+        pilots = [pilot for pilot in pilots if pilot.group not in situation.slow]
+    return any(pilot.purpose is Purpose.PROBE for pilot in pilots)

@@ -1,0 +1,45 @@
+"""The operator's quotas, and the ceilings that a backend reports. Every pilot that has not ended counts."""
+
+from collections.abc import Iterator
+
+from provisioner.config.backends import Quota
+from provisioner.model import Group, Resource
+from provisioner.planning.limits import Limit, Scope, Wanted
+from provisioner.planning.situation import Situation
+from provisioner.reasons import Reason, Why
+
+_REASONS = (Reason.QUOTA_PILOTS, Reason.QUOTA_CPUS, Reason.QUOTA_MEMORY, Reason.QUOTA_GPUS)
+
+
+def limits(situation: Situation, wanted: Wanted) -> Iterator[Limit]:
+    """The widest first."""
+    group, flavor = wanted.group, wanted.group.flavor_id
+    policy = situation.settings.policy(flavor)
+    yield from _of_quota(situation, Scope(group.backend), policy.backend.quota, f"backend {group.backend}")
+    for number, ceiling in enumerate(situation.snapshot.backends[group.backend].ceilings):
+        scope = Scope(group.backend, ceiling.flavors, name=number)
+        totals = (ceiling.pilots, ceiling.cpus, ceiling.memory_mib, ceiling.gpus)
+        for resource, total in zip(Resource, totals, strict=True):
+            if total is not None and scope.covers(group):
+                yield _limit(situation, scope, resource, total, Why(ceiling.reason, ceiling.detail))
+    yield from _of_quota(situation, Scope.of(flavor), policy.flavor.quota, f"flavor {flavor}")
+    for number, quota in enumerate((policy.backend.quota, policy.flavor.quota)):
+        if (total := quota.pilots_per_group) is not None:
+            why = Why(Reason.QUOTA_PILOTS_PER_GROUP, f"a group may have {total}")
+            yield _limit(situation, Scope.of(group, number), Resource.PILOTS, total, why)
+
+
+def _of_quota(situation: Situation, scope: Scope, quota: Quota, owner: str) -> Iterator[Limit]:
+    for resource, total in zip(Resource, (quota.pilots, quota.cpus, quota.memory, quota.gpus), strict=True):
+        if total is not None:
+            unit = " MiB" if resource is Resource.MEMORY else ""
+            why = Why(_REASONS[resource], f"{owner} may have {total}{unit}")
+            yield _limit(situation, scope, resource, total, why)
+
+
+def _limit(situation: Situation, scope: Scope, resource: Resource, total: int, why: Why) -> Limit:
+    if scope.shape:
+        used = len(situation.pilots_of(Group(scope.backend, min(scope.flavors), scope.shape)))
+    else:
+        used = sum(usage[resource] for flavor, usage in situation.usage.items() if scope.covers(flavor))
+    return Limit(scope, total - used, why, resource=resource, quota=total)

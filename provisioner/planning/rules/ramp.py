@@ -1,0 +1,88 @@
+"""Few unclaimed pilots at first, and more as pilots get jobs."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from provisioner.model import FlavorId, Group, Purpose, State
+from provisioner.planning.limits import Limit, PilotRequest, Scope, Wanted
+from provisioner.planning.situation import Situation
+from provisioner.reasons import Reason, Why
+from provisioner.state.failures import Fault, OfClass
+from provisioner.state.pilots import CLOCK_TOLERANCE, ActivePilot
+
+UNCLAIMED_PER_BUSY_PILOT = 4
+FAST_SCALE_UP_FACTOR = 60  # a fast scale-up adds this many times `first_burst / work_per_pilot` CPUs
+CPUS_PER_GPU = 8  # what a GPU counts as in a fast scale-up
+
+
+def limits(situation: Situation, wanted: Wanted) -> Iterator[Limit]:
+    group = wanted.group
+    by_models: dict[tuple[str, ...], list[PilotRequest]] = defaultdict(list)
+    for request in wanted.requests:
+        if request.loads and request.purpose is not Purpose.PROBE:
+            by_models[request.gpu_models].append(request)
+    proven = group.flavor_id in situation.evidence.flavors.proven
+    for models, requests in by_models.items():
+        yield from (_ramp if proven else _first_burst)(situation, group, models, requests)
+
+
+def _first_burst(
+    situation: Situation, group: Group, models: tuple[str, ...], requests: Sequence[PilotRequest]
+) -> Iterator[Limit]:
+    """The groups of a flavor that has run no job share one burst. A group with no pilot may have one."""
+    flavor = group.flavor_id
+    unclaimed, ignored = _unclaimed(situation, flavor, models)
+    yield Limit(
+        Scope.of(flavor, ignored),
+        situation.settings.scaling.first_burst - unclaimed,
+        Why(Reason.FIRST_BURST),
+        {request.number for request in requests},
+        spills=flavor in situation.slow,
+        allows_first=not situation.unclaimed(group),
+    )
+
+
+def _ramp(
+    situation: Situation, group: Group, models: tuple[str, ...], requests: Sequence[PilotRequest]
+) -> Iterator[Limit]:
+    scaling, slow = situation.settings.scaling, group in situation.slow
+    # An unread collector does not show that pilots still get jobs.
+    members = situation.pilots_of(group) if situation.snapshot.pool.ok else ()
+    busy = [each for each in members if each.state is State.BUSY]
+    unclaimed, ignored = _unclaimed(situation, group, models)
+    usual = scaling.first_burst + UNCLAIMED_PER_BUSY_PILOT * len(busy) - unclaimed
+    cpus = int(FAST_SCALE_UP_FACTOR * scaling.first_burst / max(1, scaling.work_per_pilot))
+    extra = cpus // max(1, group.shape.cpus, CPUS_PER_GPU * group.shape.gpus)
+    fast = extra and _can_scale_up_fast(situation, group, busy)
+    ordinary = {r.number for r in requests if not (fast and _has_had_a_job(situation, group, r.job_class))}
+    why = Why(Reason.RAMP)
+    yield Limit(Scope.of(group, (ignored, "usual")), usual, why, ordinary, slow)
+    yield Limit(Scope.of(group, (ignored, "fast")), usual + extra, why, {r.number for r in requests}, slow)
+
+
+def _unclaimed(
+    situation: Situation, scope: FlavorId | Group, models: tuple[str, ...]
+) -> tuple[int, frozenset[str]]:
+    """How many count, and which do not because they have long waited for other GPUs."""
+    ignored = frozenset(
+        each.pilot.name
+        for each in situation.unclaimed(scope)
+        if each.pilot.gpu_models != models and situation.is_long_queued(each)
+    )
+    return len(situation.unclaimed(scope)) - len(ignored), ignored
+
+
+def _can_scale_up_fast(situation: Situation, group: Group, busy: Sequence[ActivePilot]) -> bool:
+    # Pilots that left unclaimed, or that find no room, show a limit which more pilots would also meet.
+    if group in situation.pauses.unclaimed or group in situation.slow:
+        return False
+    if situation.evidence.run_times.of(group).run_time is not None:  # the rule for short jobs then applies
+        return bool(busy)
+    return any(each.is_working(situation.now) and not each.jobs_ended for each in busy)
+
+
+def _has_had_a_job(situation: Situation, group: Group, job_class: str) -> bool:
+    """Whether a pilot that was started for these very jobs has had one, since the last restart."""
+    progress = situation.evidence.progress.get(job_class)
+    created = situation.evidence.failures.last_success(OfClass(group, job_class, Fault.UNCLAIMED))
+    return bool(progress and progress.has_moved and created > progress.since - CLOCK_TOLERANCE)

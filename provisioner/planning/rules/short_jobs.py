@@ -1,0 +1,53 @@
+"""No more pilots than the queue can keep busy for `work_per_pilot` times a pilot's overhead."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from provisioner.model import Group, Purpose, State
+from provisioner.planning.limits import Limit, Load, PilotRequest, Scope, Wanted
+from provisioner.planning.situation import Situation
+from provisioner.reasons import Reason, Why
+
+MIN_JOBS = 5  # that must have ended before their run time can limit a group to less than `first_burst`
+
+
+def limits(situation: Situation, wanted: Wanted) -> Iterator[Limit]:
+    group, scaling = wanted.group, situation.settings.scaling
+    limited = frozenset(request.number for request in wanted.requests if _is_limited(situation, request))
+    if not limited:
+        return
+    requests = [request for request in wanted.requests if request.purpose is not Purpose.PROBE]
+    loads = [load for request in requests for load in request.loads]
+    jobs = sum(request.pilots * load.jobs for request in requests for load in request.loads)
+    later = sum({load.position: load.demand.later for load in loads}.values())
+    under_way = wanted.jobs_covered + _running(situation, group, loads)
+
+    work = situation.evidence.run_times.of(group)
+    worthwhile = scaling.work_per_pilot * (work.start_up + situation.idle_timeout(group.flavor_id))
+    if work.run_time is None or work.run_time >= worthwhile:
+        return
+    at_once = max(1, math.ceil((jobs + under_way + later) * work.run_time / worthwhile))
+    amount = math.ceil(sum(request.pilots for request in requests) * (at_once - under_way) / jobs)
+    if work.jobs < MIN_JOBS:
+        amount = max(amount, scaling.first_burst - len(situation.unclaimed(group)))
+    why = Why(Reason.SHORT_JOBS, f"jobs take about {work.run_time:.0f} s")
+    # The amount is for these very jobs. Others, which ask in a later round, have a count of their own.
+    scope = Scope.of(group, frozenset(load.position for load in loads))
+    yield Limit(scope, amount, why, limited, spills=group in situation.slow)
+
+
+def _is_limited(situation: Situation, request: PilotRequest) -> bool:
+    # The group's run times say nothing about a class until some of its jobs have left the queue.
+    progress = situation.evidence.progress.get(request.job_class)
+    if not (request.purpose is Purpose.DEMAND and progress and progress.has_moved):
+        return False
+    # Deferred jobs must start at their time, so they cannot take turns on a few pilots.
+    return not any(load.demand.is_deferred for load in request.loads)
+
+
+def _running(situation: Situation, group: Group, loads: Sequence[Load]) -> int:
+    """The jobs that run on pilots which can take the waiting jobs next."""
+    refused = frozenset().union(*(load.fit.refused_by for load in loads))
+    needed_until = situation.now + max(load.fit.duration for load in loads)
+    slots = (each.slot for each in situation.pilots_of(group) if each.state is State.BUSY and each.slot)
+    return sum(slot.running for slot in slots if slot.ad.id not in refused and slot.dies > needed_until)

@@ -1,0 +1,117 @@
+"""The input of one plan, and the facts about it that several steps and rules use."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from provisioner.config.settings import Settings
+from provisioner.model import Flavor, FlavorId, Group, Pilot, Purpose, Resource, Snapshot, State
+from provisioner.planning import pauses
+from provisioner.state import Evidence
+from provisioner.state.pilots import ActivePilot
+
+
+@dataclass(frozen=True)
+class Situation:
+    snapshot: Snapshot
+    settings: Settings
+    evidence: Evidence
+
+    @property
+    def now(self) -> float:
+        return self.snapshot.now
+
+    @cached_property
+    def flavors(self) -> Mapping[FlavorId, Flavor]:
+        return {flavor.id: flavor for flavor in self.snapshot.flavors}
+
+    @cached_property
+    def pauses(self) -> pauses.Pauses:
+        return pauses.find(self.now, self.settings.scaling, self.evidence)
+
+    def pilots_of(self, group: Group) -> Sequence[ActivePilot]:
+        """The oldest first."""
+        return self.evidence.pilots.by_group.get(group, ())
+
+    def idle_timeout(self, flavor: FlavorId) -> float:
+        return self.settings.policy(flavor).idle_timeout(self.snapshot.pool.negotiation_period)
+
+    def unclaimed(self, scope: FlavorId | Group) -> Sequence[ActivePilot]:
+        """The pilots that were started for jobs, and still wait for their first one."""
+        return self._unclaimed.get(scope, ())
+
+    @cached_property
+    def _unclaimed(self) -> Mapping[FlavorId | Group, Sequence[ActivePilot]]:
+        found: dict[FlavorId | Group, list[ActivePilot]] = defaultdict(list)
+        for each in self.evidence.pilots.active.values():
+            pilot = each.pilot
+            if each.claimed or pilot.terminating or each.state is State.RETIRING:
+                continue
+            # A problem of a pilot with older settings must not delay its replacement.
+            outdated = each.problem and not self.evidence.pilots.is_current(pilot)
+            if not (outdated or pilot.inherited or pilot.purpose is Purpose.SPARE):
+                found[pilot.group.flavor_id].append(each)
+                found[pilot.group].append(each)
+        return dict(found)
+
+    @cached_property
+    def on_their_way(self) -> Mapping[str, ActivePilot]:
+        """The pilots that are expected to join the pool, by name."""
+        return {
+            each.pilot.name: each
+            for group, members in self.evidence.pilots.by_group.items()
+            if group.flavor_id in self.flavors
+            for each in members
+            if not (each.slot or each.pilot.terminating or each.problem or each.state is State.RETIRING)
+            and not self.is_obsolete(each)
+        }
+
+    def is_obsolete(self, each: ActivePilot) -> bool:
+        """Whether it is still queued, and its flavor is paused or has new settings. It will be withdrawn."""
+        if each.state is not State.QUEUED or each.pilot.inherited:
+            return False
+        policy = self.settings.policy(each.pilot.group.flavor_id)
+        return policy.backend.withdraw and (policy.paused or each.pilot.revision not in ("", policy.revision))
+
+    def is_slow(self, each: ActivePilot) -> bool:
+        """Whether a pilot on its way takes so long that its jobs may also ask the next flavor."""
+        unread = each.state is State.QUEUED and each.pilot.group.backend in self.snapshot.unread
+        return unread or self._is_late(each.pilot)
+
+    def _is_late(self, pilot: Pilot) -> bool:
+        return self.now - (pilot.placed or pilot.created) > self.settings.scaling.spill_after
+
+    @cached_property
+    def slow(self) -> frozenset[FlavorId | Group]:
+        """The groups and the flavors that have a slow pilot."""
+        groups = {each.pilot.group for each in self.on_their_way.values() if self.is_slow(each)}
+        return frozenset((*groups, *(group.flavor_id for group in groups)))
+
+    @cached_property
+    def long_queued(self) -> Sequence[Pilot]:
+        """Our pilots that have waited for capacity for longer than `spill_after`, the oldest first."""
+        pilots = (each.pilot for each in self.on_their_way.values() if self.is_long_queued(each))
+        return sorted(pilots, key=lambda pilot: pilot.created)
+
+    def is_long_queued(self, each: ActivePilot) -> bool:
+        queued = each.state is State.QUEUED and each.pilot.name in self.on_their_way
+        return queued and not each.pilot.inherited and self._is_late(each.pilot)
+
+    @cached_property
+    def usage(self) -> Mapping[FlavorId, Sequence[int]]:
+        """What the pilots of each flavor use of each `Resource`."""
+        usage: dict[FlavorId, list[int]] = defaultdict(lambda: [0] * len(Resource))
+        for group, members in self.evidence.pilots.by_group.items():
+            for resource, cost in enumerate(group.shape.cost):
+                usage[group.flavor_id][resource] += cost * len(members)
+        return dict(usage)
+
+    def may_retry_match(self, flavor: FlavorId) -> bool:
+        """Retry a failed match only if the flavor has started no pilot for `max_pause`."""
+        return self.now - self._last_created.get(flavor, 0) >= self.settings.scaling.max_pause
+
+    @cached_property
+    def _last_created(self) -> Mapping[FlavorId, float]:
+        by_time = sorted(self.evidence.flavors.last_created.items(), key=lambda item: item[1])
+        return {group.flavor_id: at for group, at in by_time}

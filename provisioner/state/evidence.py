@@ -1,0 +1,47 @@
+"""All the evidence together, and the step that adds a snapshot to it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from provisioner.config.settings import Settings
+from provisioner.model import Snapshot
+from provisioner.state import progress
+from provisioner.state.failures import FailureHistory
+from provisioner.state.flavors import FlavorHistory
+from provisioner.state.launch_errors import LaunchErrors
+from provisioner.state.pilots import PilotInventory
+from provisioner.state.progress import QueueProgress
+from provisioner.state.run_times import RunTimes
+from provisioner.state.slot_ads import SeenSlotAds
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """A cache of what the backends and the pool have shown. Each part says what a restart loses."""
+
+    at: float = 0
+    pilots: PilotInventory = field(default_factory=PilotInventory)
+    flavors: FlavorHistory = field(default_factory=FlavorHistory)
+    progress: Mapping[str, QueueProgress] = field(default_factory=dict)  # by job class
+    failures: FailureHistory = field(default_factory=FailureHistory)
+    launch_errors: LaunchErrors = field(default_factory=LaunchErrors)
+    run_times: RunTimes = field(default_factory=RunTimes)
+    slot_ads: SeenSlotAds = field(default_factory=SeenSlotAds)
+
+
+def learn(snapshot: Snapshot, settings: Settings, before: Evidence) -> Evidence:
+    """It needs no fits, so it runs first, and fitting can use the slot ads that it has just seen."""
+    now = snapshot.now
+    pilots = before.pilots.update(snapshot, settings)
+    flavors = before.flavors.recent(now, pilots)
+    queues = progress.update(before.progress, snapshot)
+    return Evidence(
+        now,
+        pilots,
+        flavors.update(now, pilots),
+        queues,
+        before.failures.update(snapshot, pilots, queues),
+        before.launch_errors.update(snapshot, settings),
+        before.run_times.update(now, before.pilots, pilots, flavors.last_created),
+        before.slot_ads.update(now, pilots),
+    )

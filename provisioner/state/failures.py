@@ -1,0 +1,219 @@
+"""The pilots that failed, and the latest that worked. `planning.pauses` turns them into pauses.
+
+A restart rebuilds both from the pilots that the backends still list.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from functools import cached_property
+from typing import NamedTuple
+
+from provisioner.model import FAILURES, Cause, FlavorId, Group, Pilot, Purpose, Snapshot
+from provisioner.state.pilots import CLOCK_TOLERANCE, MAX_AGE, PilotInventory, collector_was_up
+from provisioner.state.progress import QueueProgress
+
+STABLE_AFTER = 60  # a registered pilot that has run for so long did not die at once
+MAX_FAILURES = 16  # that are kept for one node or job class of a group: enough to reach the longest pause
+NORMAL_ENDS = (Cause.IDLE, Cause.LIFETIME)
+
+Progress = Mapping[str, QueueProgress]
+
+
+class Fault(Enum):
+    BROKEN = auto()  # it failed, was stuck or never registered
+    UNCLAIMED = auto()  # it left without a job, while the jobs that it was started for waited
+    JOB = auto()  # its job ended it
+
+
+class PilotFailure(NamedTuple):
+    pilot: Pilot
+    fault: Fault
+    at: float
+    detail: str
+
+    def __str__(self) -> str:
+        return f"pilot {self.pilot.name}: {self.detail}"
+
+
+class OnNode(NamedTuple):
+    flavor_id: FlavorId
+    node: str
+
+
+class OfClass(NamedTuple):
+    """The pilots of a group that were started for one job class, as to one kind of fault."""
+
+    group: Group
+    job_class: str
+    fault: Fault
+
+    @property
+    def flavor_id(self) -> FlavorId:
+        return self.group.flavor_id
+
+
+Scope = FlavorId | Group | OnNode | OfClass
+
+
+@dataclass(frozen=True)
+class FailureHistory:
+    by_pilot: Mapping[str, PilotFailure] = field(default_factory=dict)
+    successes: Mapping[Scope, float] = field(default_factory=dict)  # when the newest good pilot was created
+
+    def last_success(self, scope: Scope) -> float:
+        return self.successes.get(scope, -1)
+
+    def of_fault(self, fault: Fault) -> list[PilotFailure]:
+        """The latest last."""
+        return sorted((each for each in self.by_pilot.values() if each.fault is fault), key=lambda f: f.at)
+
+    @cached_property
+    def due_to_jobs(self) -> Mapping[OfClass, Sequence[PilotFailure]]:
+        """For each class, the pilots that its jobs have ended since its last good one."""
+        found = defaultdict(list)
+        for failure in self.of_fault(Fault.JOB):
+            scope = OfClass(failure.pilot.group, failure.pilot.job_class, Fault.JOB)
+            if failure.pilot.created > self.last_success(scope):
+                found[scope].append(failure)
+        return dict(found)
+
+    def update(self, snapshot: Snapshot, pilots: PilotInventory, progress: Progress) -> "FailureHistory":
+        now = snapshot.now
+        failures = {
+            name: failure
+            for name, failure in self.by_pilot.items()
+            if failure.at > now - MAX_AGE and failure.pilot.group.flavor_id in pilots.unchanged
+        }
+        successes = {
+            scope: at
+            for scope, at in self.successes.items()
+            if at > now - MAX_AGE
+            and (scope if isinstance(scope, FlavorId) else scope.flavor_id) in pilots.unchanged
+        }
+        failed_classes = {failure.pilot.job_class for failure in failures.values()}
+        for good in _good_pilots(now, pilots):
+            _record(successes, _successes(good, progress, failed_classes))
+        for members in pilots.current.values():
+            for each in members:
+                if each.problem:
+                    failure = PilotFailure(each.pilot, Fault.BROKEN, now, each.problem)
+                    failures.setdefault(each.pilot.name, failure)
+                elif each.pilot.started is not None:
+                    failures.pop(each.pilot.name, None)  # it was stuck, but has started after all
+        for pilot in filter(pilots.is_current, pilots.just_ended):
+            if ended := _failure(pilot, snapshot, progress.get(pilot.job_class)):
+                failures.setdefault(pilot.name, ended)
+        failures = _latest(failures.values())
+        for scope, streak in FailureHistory(failures, successes).due_to_jobs.items():
+            _record(successes, ((scope, pilot.created) for pilot in _survivors(now, scope, streak, pilots)))
+        return FailureHistory(failures, successes)
+
+
+def _record(successes: dict[Scope, float], new: Iterable[tuple[Scope, float]]) -> None:
+    for scope, created in new:
+        if created > successes.get(scope, -1):
+            successes[scope] = created
+
+
+def _good_pilots(now: float, pilots: PilotInventory) -> Iterator[list[tuple[Pilot, bool]]]:
+    """Lists of pilots of one group, the oldest first, each with whether it has had a job."""
+    for members in pilots.current.values():
+        good = [
+            (each.pilot, each.claimed)
+            for each in members
+            if each.pilot.started is not None
+            and (each.claimed or (each.slot and now - each.pilot.started > STABLE_AFTER))
+        ]
+        if good:
+            yield good
+    for pilot in filter(pilots.is_current, pilots.just_ended):
+        if pilot.ending and pilot.ending.cause in NORMAL_ENDS:
+            yield [(pilot, bool(pilot.ending.jobs_run))]
+
+
+def _successes(
+    good: Sequence[tuple[Pilot, bool]], progress: Progress, failed_classes: set[str]
+) -> Iterator[tuple[Scope, float]]:
+    newest, _ = good[-1]
+    group, flavor = newest.group, newest.group.flavor_id
+    yield from ((flavor, newest.created), (group, newest.created))
+    for node, created in {pilot.node: pilot.created for pilot, _ in good}.items():
+        yield OnNode(flavor, node), created
+    claimed = [pilot for pilot, had_a_job in good if had_a_job]
+    # A job of another class may have taken the pilot. That is no success for the pilot's own class.
+    classes = {p.job_class: p.created for p in claimed if _has_moved_since(progress.get(p.job_class), p)}
+    yield from ((OfClass(group, key, Fault.UNCLAIMED), created) for key, created in classes.items())
+    # The paused classes of a group share one probe. It counts for each class that has moved since.
+    if probes := [pilot.created for pilot in claimed if pilot.purpose is Purpose.PROBE]:
+        for key in failed_classes & progress.keys():
+            if progress[key].moved >= probes[-1]:
+                yield OfClass(group, key, Fault.UNCLAIMED), probes[-1]
+
+
+def _has_moved_since(progress: QueueProgress | None, pilot: Pilot) -> bool:
+    """Whether jobs of the class that a pilot was started for have left the queue since its launch."""
+    if progress is None:
+        return True
+    return progress.moved >= pilot.created and (
+        progress.has_moved or pilot.first_job not in progress.first_jobs
+    )
+
+
+def _survivors(
+    now: float, scope: OfClass, streak: Sequence[PilotFailure], pilots: PilotInventory
+) -> Iterator[Pilot]:
+    """Pilots of the class that have finished a job, or run twice as long as any that its jobs ended."""
+    longest = max(failure.at - (failure.pilot.started or failure.pilot.created) for failure in streak)
+    for each in pilots.current.get(scope.group, ()):
+        outlasted = each.slot and each.claimed and now - (each.pilot.started or now) > 2 * longest
+        if each.pilot.job_class == scope.job_class and (each.jobs_ended or outlasted):
+            yield each.pilot
+    for pilot in pilots.just_ended:
+        worked = pilot.ending and pilot.ending.jobs_run and pilot.ending.cause in NORMAL_ENDS
+        if worked and (pilot.group, pilot.job_class) == (scope.group, scope.job_class):
+            yield pilot
+
+
+def _failure(pilot: Pilot, snapshot: Snapshot, progress: QueueProgress | None) -> PilotFailure | None:
+    """Of a pilot that has just ended. `progress` is that of the class that it was started for."""
+    ending = pilot.ending
+    assert ending
+    if _was_ended_by_its_job(pilot, progress):
+        return PilotFailure(pilot, Fault.JOB, ending.at, ending.detail or f"out of {ending.overrun}")
+    if ending.cause in FAILURES:
+        if ending.cause is Cause.NO_COLLECTOR and not collector_was_up(pilot, snapshot):
+            return None
+        return PilotFailure(pilot, Fault.BROKEN, ending.at, ending.detail or ending.cause)
+    if not (progress and ending.cause in NORMAL_ENDS and ending.jobs_run == 0):
+        return None
+    started = pilot.started or pilot.created
+    # After a restart, only a job of the same submission shows that the class has waited all along.
+    cluster = pilot.first_job.partition(".")[0] + "."
+    waited = progress.since <= started or any(job.startswith(cluster) for job in progress.first_jobs)
+    had_time = ending.at - max(started, progress.opened) >= 2 * snapshot.pool.period
+    if waited and had_time and collector_was_up(pilot, snapshot):
+        return PilotFailure(
+            pilot, Fault.UNCLAIMED, ending.at, f"it had no job in {ending.at - started:.0f} s"
+        )
+    return None
+
+
+def _was_ended_by_its_job(pilot: Pilot, progress: QueueProgress | None) -> bool:
+    """Whether it ran out of memory or disk under a job of its own class, as far as we can know."""
+    ending = pilot.ending
+    if not (ending and ending.overrun and pilot.job_class) or ending.jobs_run == 0:
+        return False
+    if progress and progress.since <= pilot.created + CLOCK_TOLERANCE:
+        return progress.has_moved and progress.moved >= pilot.created
+    return True
+
+
+def _latest(failures: Iterable[PilotFailure]) -> dict[str, PilotFailure]:
+    alike = defaultdict(list)
+    for failure in sorted(failures, key=lambda failure: failure.at):
+        pilot = failure.pilot
+        where = pilot.node if failure.fault is Fault.BROKEN else pilot.job_class
+        alike[pilot.group, failure.fault, where].append(failure)
+    return {failure.pilot.name: failure for some in alike.values() for failure in some[-MAX_FAILURES:]}

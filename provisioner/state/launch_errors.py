@@ -1,0 +1,54 @@
+"""The launches that failed since the last one that a backend accepted.
+
+A restart loses them, which costs one more failed launch for each group.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from provisioner import backoff
+from provisioner.config.settings import Settings
+from provisioner.model import Group, Snapshot
+from provisioner.reasons import Why
+
+FORGET_AFTER = 600  # seconds from the end of the pause
+MAX_RETRY_AFTER = 3600
+
+
+class LaunchError(NamedTuple):
+    why: Why
+    at: float
+    until: float  # no launch is tried before then
+    failed_retries: int
+    settings: object  # the backend's. New settings may have repaired the fault
+
+
+@dataclass(frozen=True)
+class LaunchErrors:
+    latest: Mapping[Group | str, LaunchError] = field(default_factory=dict)  # by group, or a whole backend's
+
+    def of(self, group: Group) -> LaunchError | None:
+        """The error that keeps the group waiting longest."""
+        errors = [self.latest[scope] for scope in (group, group.backend) if scope in self.latest]
+        return max(errors, key=lambda error: error.until, default=None)
+
+    def update(self, snapshot: Snapshot, settings: Settings) -> "LaunchErrors":
+        latest = {
+            scope: error
+            for scope, error in self.latest.items()
+            if snapshot.now < error.until + FORGET_AFTER
+            and error.settings == settings.backends.get(scope if isinstance(scope, str) else scope.backend)
+        }
+        for group, at, why, retry_after, whole_backend in snapshot.launch_results:
+            for scope in (group, group.backend) if whole_backend or not why else (group,):
+                last = latest.get(scope)
+                # A result from within a pause is that of a launch sent before it. It is not a retry.
+                is_retry = last is not None and at >= last.until
+                if why:
+                    retries = last.failed_retries + is_retry if last else 0
+                    until = at + max(backoff.LAUNCHES.pause(retries), min(retry_after, MAX_RETRY_AFTER))
+                    latest[scope] = LaunchError(why, at, until, retries, settings.backends.get(group.backend))
+                elif is_retry:
+                    del latest[scope]
+        return LaunchErrors(latest)

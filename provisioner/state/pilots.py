@@ -1,0 +1,155 @@
+"""The pilots that exist now, as their backends and the collector show them together.
+
+A restart loses when each pilot got its first job, and that a pilot which has left the pool was ever in it.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple
+
+from provisioner.config.settings import Settings
+from provisioner.model import COLLECTOR_REFILL, Cause, Ending, FlavorId, Group, Pilot, Slot, Snapshot, State
+
+MAX_AGE = 86400  # older evidence is forgotten
+CLOCK_TOLERANCE = 5  # backends round a pilot's creation time
+MIN_RUN_TIME = 10  # a job that has run for so long did not fail at once
+REGISTRATION_GRACE = 60  # beyond the pilot's own `connect_timeout`
+EXIT_RECORD_DELAY = 30  # from leaving the pool to being listed as ended
+
+
+class ActivePilot(NamedTuple):
+    """A pilot that has not ended."""
+
+    pilot: Pilot
+    state: State
+    slot: Slot | None = None
+    claimed: bool = False  # it has had a job
+    problem: str = ""  # it is stuck, or has not registered in time
+    listed: bool = True  # False while only its launch is known
+    missing_since: float | None = None  # from the collector
+    claimed_at: float = 0  # when it got its first job; 0 if that was before we first saw it
+
+    @property
+    def jobs_ended(self) -> int:
+        # The collector can show a claim before it counts the job as started.
+        return max(0, self.slot.jobs_started - self.slot.running) if self.slot else 0
+
+    def is_working(self, now: float) -> bool:
+        """Whether it got its first job at least MIN_RUN_TIME ago."""
+        return self.claimed and now - self.claimed_at >= MIN_RUN_TIME
+
+
+@dataclass(frozen=True)
+class PilotInventory:
+    active: Mapping[str, ActivePilot] = field(default_factory=dict)  # by name
+    ended: Mapping[str, Pilot] = field(default_factory=dict)  # those that the backends still list
+    just_ended: tuple[Pilot, ...] = ()  # since the last cycle
+    revisions: Mapping[FlavorId, str] = field(default_factory=dict)
+    # The flavors whose revision is as in the last cycle. Evidence about the others is dropped, so that a
+    # repaired image is tried at once, and a changed one has to prove itself.
+    unchanged: frozenset[FlavorId] = frozenset()
+
+    def is_current(self, pilot: Pilot) -> bool:
+        """Whether a pilot is like those that its flavor would start now."""
+        return self.revisions.get(pilot.group.flavor_id) == pilot.revision and not pilot.inherited
+
+    @cached_property
+    def by_group(self) -> Mapping[Group, Sequence[ActivePilot]]:
+        """The active pilots, the oldest first."""
+        groups = defaultdict(list)
+        for each in sorted(self.active.values(), key=lambda each: each.pilot.created):
+            groups[each.pilot.group].append(each)
+        return dict(groups)
+
+    @cached_property
+    def current(self) -> Mapping[Group, Sequence[ActivePilot]]:
+        """Of `by_group`, the pilots that are current."""
+        found = {}
+        for group, members in self.by_group.items():
+            revision = self.revisions.get(group.flavor_id)
+            found[group] = [m for m in members if m.pilot.revision == revision and not m.pilot.inherited]
+        return found
+
+    def update(self, snapshot: Snapshot, settings: Settings) -> "PilotInventory":
+        active, ended = {}, {}
+        for observation in snapshot.backends.values():
+            for pilot in observation.pilots:
+                if pilot.ending:
+                    ended[pilot.name] = pilot
+                else:
+                    active[pilot.name] = _active(pilot, self.active.get(pilot.name), snapshot, settings)
+        for pilot in snapshot.launching:
+            if pilot.name not in active and pilot.name not in ended:
+                active[pilot.name] = ActivePilot(pilot, State.QUEUED, listed=False)
+        just_ended = [pilot for name, pilot in ended.items() if name not in self.ended]
+        just_ended += [
+            _vanished(last, snapshot.now)
+            for name, last in self.active.items()
+            if last.listed
+            and name not in active
+            and name not in ended
+            and last.pilot.group.backend in snapshot.backends
+        ]
+        revisions = {flavor.id: settings.policy(flavor.id).revision for flavor in snapshot.flavors}
+        unchanged = frozenset(flavor for flavor, _ in revisions.items() & self.revisions.items())
+        return PilotInventory(active, ended, tuple(just_ended), revisions, unchanged)
+
+
+def collector_was_up(pilot: Pilot, snapshot: Snapshot) -> bool:
+    """Whether the collector has been up for all of the pilot's run. If not, the pilot is not to blame."""
+    return snapshot.pool.ok and snapshot.pool.steady_since <= (pilot.started or pilot.created)
+
+
+def _active(pilot: Pilot, last: ActivePilot | None, snapshot: Snapshot, settings: Settings) -> ActivePilot:
+    now, pool = snapshot.now, snapshot.pool
+    slot = pool.slots.get(pilot.name)
+    claimed = bool(last and last.claimed)
+    if slot is None:
+        refilled = pool.ok and now - pool.steady_since > COLLECTOR_REFILL
+        trusted = refilled or collector_was_up(pilot, snapshot)
+        if not last or last.state in (State.QUEUED, State.STARTING):
+            return ActivePilot(pilot, pilot.state, problem=_problem(pilot, now, settings, trusted))
+        if trusted or not last.slot:
+            return _left_the_pool(pilot, last, now)
+        slot = last.slot
+    if pilot.started is None:  # the backend lags behind the collector
+        pilot = replace(pilot, started=now)
+    retiring = pilot.terminating or now >= slot.retires
+    state = State.RETIRING if retiring else State.BUSY if slot.running else State.IDLE
+    claimed_at = last.claimed_at if last else 0
+    if last and not claimed:
+        claimed_at = min([now, *(at for at, _ in slot.claims)])
+    claimed = claimed or slot.running > 0 or slot.jobs_started > 0
+    return ActivePilot(pilot, state, slot, claimed, claimed_at=claimed_at)
+
+
+def _left_the_pool(pilot: Pilot, last: ActivePilot, now: float) -> ActivePilot:
+    since = last.missing_since or now
+    # The exit record of an unclaimed pilot may cause a pause, so we wait for it before we replace the pilot.
+    if not (last.claimed or pilot.terminating) and now - since < EXIT_RECORD_DELAY:
+        return last._replace(pilot=pilot, missing_since=since)
+    return ActivePilot(pilot, State.RETIRING, None, last.claimed, missing_since=since)
+
+
+def _problem(pilot: Pilot, now: float, settings: Settings, collector_trusted: bool) -> str:
+    if pilot.stuck:
+        return pilot.detail or "it cannot start"
+    if pilot.state is State.QUEUED:
+        return ""
+    policy = settings.policy(pilot.group.flavor_id)
+    if pilot.started is None:
+        late = now - (pilot.placed or pilot.created) > policy.backend.start_timeout
+        cause = pilot.detail or "no cause given"
+        return f"it has not started within `start_timeout` ({cause})" if late else ""
+    late = now - pilot.started > policy.pilot.connect_timeout + REGISTRATION_GRACE
+    return "it runs, but has not appeared in the collector" if late and collector_trusted else ""
+
+
+def _vanished(last: ActivePilot, now: float) -> Pilot:
+    if last.pilot.started is not None:
+        ending = Ending(Cause.VANISHED, now)
+    else:
+        ending = Ending(Cause.STUCK if last.problem else Cause.WITHDRAWN, now, last.problem)
+    return replace(last.pilot, state=State.ENDED, ending=ending)
