@@ -75,6 +75,9 @@ def job_blocks(job: JobExplanation) -> Iterator[Block]:
     yield f"Job {job.job} is {job.status}. {job.summary}"
     if job.note:
         yield f"HTCondor says: {job.note}"
+    if job.failed_starts:
+        cause = f"The last cause: {job.last_failure}" if job.last_failure else "The job's log may say why."
+        yield f"It was started {job.failed_starts} time(s) without finishing. {cause}"
     if last := job.last_pilot:
         yield f"Its last pilot, {last.name}, ended as {last.cause}" + (
             f": {last.detail}" if last.detail else ""

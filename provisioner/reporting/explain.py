@@ -4,13 +4,13 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from provisioner.engine import Cycle
 from provisioner.model import Fit, FlavorId, JobClass, Pilot
 from provisioner.planning import timing
 from provisioner.planning.results import Waiting
-from provisioner.pool.schedd import SLOTLESS_UNIVERSES, Job
+from provisioner.pool.schedd import SLOTLESS_UNIVERSES, Job, NotMaterialized
 from provisioner.reasons import Reason, Why, wording_of
 from provisioner.reporting.explanations import FitRow, JobExplanation, JobSize, PilotExplanation, WaitingRow
 from provisioner.reporting.pilots import pilot_row
@@ -44,25 +44,42 @@ def parse_job(text: str) -> JobId:
 def explain_job(
     cycle: Cycle, job_id: JobId, answers: Mapping[str, object], excluded: Sequence[str] = ()
 ) -> JobExplanation:
-    """`answers` has a job, None or an error for each schedd asked. The settings exclude `excluded`."""
+    """`answers` has each schedd's answer or error. The settings exclude `excluded`."""
     number = f"{job_id.cluster}.{job_id.proc}"
-    found = {name: job for name, job in answers.items() if isinstance(job, Job)}
+    found = {name: job for name, job in answers.items() if _exists(job, job_id.proc)}
     if len(found) > 1:
         choices = ", ".join(f"{name}#{number}" for name in found)
         raise NotFound(f"several schedds have a job {number}; name one: {choices}")
     if not found:
-        lacking = [name for name, job in answers.items() if job is None]
-        raise NotFound(_why_not_found(number, job_id.schedd, lacking, cycle, excluded))
+        raise NotFound(_why_not_found(job_id, answers, cycle, excluded))
     ((name, job),) = found.items()
+    if isinstance(job, NotMaterialized):
+        return JobExplanation(job=f"{name}#{number}", status="not materialized", summary=_why_not_made(job))
     last_pilot = _ended_pilot(job.slot, cycle)
     explanation = JobExplanation(
         job=f"{name}#{number}",
         status=_STATUSES.get(job.status, "unknown"),
         summary=_PILOT_LOST if last_pilot and job.status == _RUNNING else _why_no_demand(job, cycle),
         note=job.note or None,
+        failed_starts=job.failed_starts,
+        last_failure=job.last_failure or None,
         last_pilot=pilot_row(PilotRow, last_pilot) if last_pilot else None,
     )
     return _with_class(explanation, job.job_class, cycle) if job.job_class else explanation
+
+
+def _exists(answer: object, proc: int) -> TypeGuard[Job | NotMaterialized]:
+    """Whether a schedd has the job, or will make it."""
+    return isinstance(answer, Job) or (isinstance(answer, NotMaterialized) and proc < answer.total)
+
+
+def _why_not_made(factory: NotMaterialized) -> str:
+    text = f"The schedd has made {factory.made} of its cluster's {factory.total} jobs so far."
+    if factory.paused:
+        return f"{text} It makes no more, since the cluster's job factory is paused: {factory.paused}"
+    limits = {"max_idle": factory.max_idle, "max_materialize": factory.max_materialize}
+    named = ", ".join(f"{name} = {value}" for name, value in limits.items() if value)
+    return f"{text} It makes more as those start or finish" + (f" ({named})." if named else ".")
 
 
 def _ended_pilots(cycle: Cycle) -> dict[str, Pilot]:
@@ -78,16 +95,21 @@ def _ended_pilot(slot: str, cycle: Cycle) -> Pilot | None:
 
 
 def _why_not_found(
-    job: str, schedd: str | None, lacking: list[str], cycle: Cycle, excluded: Sequence[str]
+    job_id: JobId, answers: Mapping[str, object], cycle: Cycle, excluded: Sequence[str]
 ) -> str:
-    """`lacking` are the schedds that answered without the job. Nothing is known of the others."""
+    job, schedd = f"{job_id.cluster}.{job_id.proc}", job_id.schedd
+    factories = {name: each for name, each in answers.items() if isinstance(each, NotMaterialized)}
+    lacking = [name for name, each in answers.items() if each is None or name in factories]
     known = [*(source.name for source in cycle.sources if source.kind == "schedd"), *excluded]
     meant = [name for name in known if name == schedd] or [n for n in known if n.startswith(schedd or "")]
     unread = [name for name in meant if name not in lacking][:5]
     if lacking:
-        queues = ", ".join(lacking)
-        text = f"job {job} is not in the queue of {queues}; it may have finished (see condor_history)"
-        return text + "".join(f", or be on {name}, which was not read" for name in unread)
+        text = f"job {job} is not in the queue of {', '.join(lacking)}"
+        for name, factory in factories.items():
+            text += f"; {name} will never make it, since that cluster has only {factory.total} jobs"
+        if len(factories) < len(lacking):
+            text += "; it may never have existed, or may have finished (see condor_history)"
+        return text + "".join(f"; it may be on {name}, which was not read" for name in unread)
     if not cycle.answered("collector"):
         why = "no collector answered"
     elif unread:

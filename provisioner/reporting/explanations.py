@@ -37,6 +37,8 @@ class JobExplanation:
     status: str
     summary: str
     note: str | None = None
+    failed_starts: int | None = None
+    last_failure: str | None = None
     last_pilot: PilotRow | None = None
     size: JobSize | None = None
     flavors: tuple[FitRow, ...] = ()

@@ -5,12 +5,13 @@ import logging
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 from prometheus_client import CollectorRegistry
 
 from cycles import HOSTILE, Script, ended, jobs, running, schedd
-from provisioner.model import Cause
+from provisioner.model import Cause, Ending
 from provisioner.reporting import accounts, journal
 from provisioner.reporting.accounts import Accounts
 from provisioner.reporting.journal import CYCLES_TO_END, Journal
@@ -107,6 +108,23 @@ def test_each_ending_is_logged_once_and_old_ones_not_at_all(lines):
     for pilots in ([old, new], [], [old, new]):
         account(script.report(pilots=pilots))
     assert lines() == []
+
+
+def test_an_accounting_line_leaves_unknown_figures_out_or_null(caplog):
+    caplog.set_level(logging.INFO, "provisioner")
+    script, account = Script(), Accounts(CollectorRegistry())
+    account(script.report())
+    preempted = replace(ended("a", script.now), ending=Ending(Cause.PREEMPTED, script.now))
+    unplaced = replace(preempted, name="b", placed=None, started=None)
+    withdrawn = replace(unplaced, name="c", ending=Ending(Cause.WITHDRAWN, script.now))
+    account(script.report(pilots=[preempted, unplaced, withdrawn]))
+    keys = ("jobs_run", "busy_seconds", "held_seconds", "cpu_seconds", "gpu_seconds")
+    assert [[record.fields[key] for key in keys] for record in caplog.records] == [
+        [None, None, 100, 400, 100],
+        [None, None, None, None, None],
+        [None, None, 0, 0, 0],
+    ]
+    assert "busy_seconds" not in caplog.text and "_seconds" not in caplog.messages[1]
 
 
 def test_a_standby_keeps_no_accounts_and_repeats_none_when_it_takes_over(lines):
