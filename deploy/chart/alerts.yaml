@@ -42,7 +42,7 @@ groups:
           summary: Collector {{ $labels.name }} has not been read for 10 minutes.
 
       - alert: ProvisionerScheddUnread
-        # A schedd that has left the collector is watched for ten minutes more. That is no fault.
+        # A schedd that has left the collector is watched for ten minutes more. That is not a fault.
         expr: |
           max by (job, name) (provisioner_source_age_seconds{kind="schedd"}) > 900
           and min by (job, name) (provisioner_source_up{kind="schedd"}) == 0
@@ -87,14 +87,14 @@ groups:
           summary: Pilots on backend {{ $labels.backend }} keep failing.
 
       - alert: ProvisionerPilotsOverrun
-        # A job that ends pilot after pilot comes back only when its lease is over, by default after 40 minutes.
+        # A job that crashes its pilot is idle again only when its lease is over, by default after 40 minutes.
         expr: round(sum by (job, backend, resource) (increase(provisioner_pilot_overruns_total[3h]))) >= 2
         labels: {severity: warning}
         annotations:
           summary: Pilots on backend {{ $labels.backend }} keep running out of {{ $labels.resource }}.
 
       - alert: ProvisionerPilotsUnclaimed
-        # While a probe is out the jobs have another reason, which must not reset the alert.
+        # While a probe pilot runs, the jobs have another reason, which must not reset the alert.
         expr: sum by (job, backend) (max_over_time(provisioner_idle_jobs{reason="pilots_unclaimed"}[15m])) > 0
         for: 1h
         labels: {severity: warning}
@@ -106,7 +106,7 @@ groups:
         for: 6h
         labels: {severity: info}
         annotations:
-          summary: Pilots on backend {{ $labels.backend }} have been finding no room for 6 hours.
+          summary: Pilots on backend {{ $labels.backend }} have been waiting for capacity for 6 hours.
 
       - alert: ProvisionerJobsUnserved
         expr: |

@@ -109,7 +109,7 @@ class Metrics:
         by_reason = ("backend", "flavor", "reason")
         yield _gauge("idle_jobs", "Idle jobs, by why they wait.", by_reason, idle)
         yield _gauge(
-            "pilots_wanted", "New pilots wanted, by the reason for any shortfall.", by_reason, wanted
+            "pilots_wanted", "New pilots wanted, by the reason if fewer were granted.", by_reason, wanted
         )
         yield _gauge("pilots_granted", "New pilots granted in the last cycle.", by_reason, granted)
         yield _gauge("pilots", "ActivePilot pilots.", ("backend", "flavor", "state"), pilots)
@@ -117,7 +117,7 @@ class Metrics:
     def _sources(self, report: Report, now: float) -> Iterator[Metric]:
         up: dict[Labels, float] = {}
         ages: dict[Labels, float] = {}
-        since = max(0, now - report.time)  # ages go on growing if the loop stalls
+        since = max(0, now - report.time)  # ages keep growing if the loop stalls
         for source in report.sources:
             key = (source.kind, self._schedd(source.name) if source.kind == "schedd" else source.name)
             up[key] = min(up.get(key, 1), source.ok)  # "other" is as bad as the worst of its schedds

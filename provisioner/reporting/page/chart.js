@@ -36,10 +36,10 @@ export function drawChart(svg, history) {
     return sums;
   });
   // A long queue would flatten the pilots, so it then has an axis of its own.
-  const apart = axisTop(jobs) > 4 * axisTop(sums);
-  const pilotsTop = axisTop(apart ? sums : [...sums, ...jobs]);
-  const jobsTop = apart ? axisTop(jobs) : pilotsTop;
-  const [left, right, top, bottom] = [36, width - (apart ? 38 : 4), 8, height - 20];
+  const twoAxes = axisTop(jobs) > 4 * axisTop(sums);
+  const pilotsTop = axisTop(twoAxes ? sums : [...sums, ...jobs]);
+  const jobsTop = twoAxes ? axisTop(jobs) : pilotsTop;
+  const [left, right, top, bottom] = [36, width - (twoAxes ? 38 : 4), 8, height - 20];
   const span = time.at(-1) - time[0] || 1;
   const x = (at) => left + ((at - time[0]) / span) * (right - left);
   const y = (share) => bottom - share * (bottom - top);
@@ -50,7 +50,7 @@ export function drawChart(svg, history) {
     parts.push(shape("line", { class: "rule", x1: left, x2: right, y1: y(share), y2: y(share) }));
     const label = (most, attributes) => shape("text", { y: y(share) + 4, ...attributes }, compact.format(share * most));
     parts.push(label(pilotsTop, { x: left - 6, "text-anchor": "end" }));
-    if (apart) parts.push(label(jobsTop, { x: right + 6, class: "ink-demand" }));
+    if (twoAxes) parts.push(label(jobsTop, { x: right + 6, class: "ink-demand" }));
   }
   for (const [share, anchor] of [[0, "start"], [0.5, "middle"], [1, "end"]]) {
     const at = time[0] + share * span;
@@ -63,5 +63,5 @@ export function drawChart(svg, history) {
   });
   parts.push(shape("polyline", { class: "line ink-demand", points: points(jobs, jobsTop) }));
   svg.replaceChildren(...parts);
-  return [{ ink: "ink-demand", label: apart ? "Idle jobs (right axis)" : "Idle jobs" }, ...LAYERS];
+  return [{ ink: "ink-demand", label: twoAxes ? "Idle jobs (right axis)" : "Idle jobs" }, ...LAYERS];
 }

@@ -34,7 +34,7 @@ const shape = (row) =>
   `${row.cpus} CPU, ${size(row.memory_mib)}, ${size(row.disk_mib)} disk${row.gpus ? `, ${row.gpus} GPU` : ""}`;
 const states = (pilots) => Object.entries(pilots).filter(([, n]) => n).map(([state, n]) => `${n} ${state}`).join(", ");
 const jobsOf = (status, ...kinds) => sum(status.reasons.filter((r) => kinds.includes(r.kind)).map((r) => r.idle_jobs));
-const explained = (query, text) =>
+const explainLink = (query, text) =>
   Object.assign(el("a", "", el("code", "", text)), { href: `explain?${new URLSearchParams({ [query]: text })}` });
 
 function duration(seconds) {
@@ -59,13 +59,13 @@ function verdict(tone, headline, lines = []) {
   const shown = lines.slice(0, MOST_PROBLEMS);
   if (lines.length > shown.length) shown.push(`and ${lines.length - shown.length} more`);
   const parts = [el("strong", "", headline), ...(shown.length ? [el("ul", "", shown.map((l) => el("li", "", l)))] : [])];
-  // A screen reader announces every change, so there must be none without news.
+  // A screen reader announces every change, so the text is replaced only if it differs.
   if ($("verdict").textContent !== parts.map((part) => part.textContent).join("")) $("verdict").replaceChildren(...parts);
   $("verdict").className = tone;
   document.title = `${tone === "bad" ? "⚠ " : ""}Pilot provisioner ${latest?.status.service ?? ""}`;
 }
 
-function judge(status) {
+function showVerdict(status) {
   if (!status.healthy) {
     return verdict("bad", "The service has stalled", ["What follows is out of date. Read its log, and restart it."]);
   }
@@ -108,26 +108,26 @@ function showSources({ sources }) {
 function showDemand({ reasons, groups, unserved }) {
   const kinds = new Map(reasons.map((row) => [row.reason, row.kind]));
   const reason = (row) => row.reason && tag(kinds.get(row.reason) ?? "limited", row.reason);
-  const example = (row) => row.example && explained("job", row.example);
-  const ticks = (text) => text.split("`").map((part, i) => el(i % 2 ? "code" : "span", "", part));
+  const example = (row) => row.example && explainLink("job", row.example);
+  const withCode = (text) => text.split("`").map((part, i) => el(i % 2 ? "code" : "span", "", part));
   table("reasons", reasons, "No job is waiting.", [
     ["Jobs", "number", (r) => r.idle_jobs],
     ["Reason", "short", reason],
-    ["Meaning", "", (r) => [...ticks(r.meaning), el("p", "muted", r.detail)]],
-    ["Remedy", "", (r) => r.remedy && ticks(r.remedy)],
+    ["Meaning", "", (r) => [...withCode(r.meaning), el("p", "muted", r.detail)]],
+    ["Remedy", "", (r) => r.remedy && withCode(r.remedy)],
     ["Example", "short", example],
   ]);
   const weight = (g) => g.idle_jobs + sum(Object.values(g.pilots));
-  table("groups", [...groups].sort((a, b) => weight(b) - weight(a)).slice(0, MOST_GROUPS), "No pilots, and no need of any.", [
+  table("groups", [...groups].sort((a, b) => weight(b) - weight(a)).slice(0, MOST_GROUPS), "There are no pilots, and none is needed.", [
     ["Flavor", "short", flavor],
     ["Shape", "", shape],
     ["Pilots", "", (g) => states(g.pilots) || "none"],
     ["Idle jobs", "number", (g) => g.idle_jobs],
     ["Wanted", "number", (g) => g.wanted],
     ["Granted", "number", (g) => g.granted],
-    ["Held by", "short", reason],
+    ["Limited by", "short", reason],
   ]);
-  if (groups.length > MOST_GROUPS) $("groups").append(el("p", "muted", `and ${groups.length - MOST_GROUPS} smaller groups`));
+  if (groups.length > MOST_GROUPS) $("groups").append(el("p", "muted", `and ${groups.length - MOST_GROUPS} smaller rows`));
   $("unserved-title").textContent = `Unserved jobs (${sum(unserved.map((row) => row.idle_jobs)).toLocaleString("en")})`;
   table("unserved", unserved, "None.", [
     ["Jobs", "number", (r) => r.idle_jobs],
@@ -139,12 +139,12 @@ function showDemand({ reasons, groups, unserved }) {
 
 function showPilots({ live, ended, pilots, time }) {
   const all = sum(Object.values(pilots));
-  const identity = [["Pilot", "short", (p) => explained("pilot", p.name)], ["Flavor", "short", flavor]];
+  const identity = [["Pilot", "short", (p) => explainLink("pilot", p.name)], ["Flavor", "short", flavor]];
   $("live-title").textContent = `Live pilots (${live.length < all ? `${live.length} of ` : ""}${all.toLocaleString("en")})`;
   table("live", live, "None.", [
     ...identity,
     ["State", "short", (p) => tag(p.problem ? "bad" : p.state === "busy" ? "good" : "plain", p.state)],
-    ["Age", "number", (p) => duration(time - p.created)],
+    ["Age", "number", (p) => p.created && duration(time - p.created)],
     ["Jobs", "number", (p) => p.running_jobs],
     ["Node", "", (p) => p.node],
     ["Detail", "", (p) => p.problem ?? p.detail],
@@ -172,8 +172,8 @@ function show(status) {
   $("service").textContent = status.service;
   $("role").textContent = status.dry_run ? "Dry run: launches nothing" : "Standby: not the leader";
   $("role").hidden = status.acting;
-  judge(status);
-  // Redrawing would take away a name that the reader is about to copy.
+  showVerdict(status);
+  // Redrawing would clear the text that the reader has selected.
   if (status.time === drawn || (!getSelection().isCollapsed && status.time - drawn < SELECTION_GRACE_S)) return;
   drawn = status.time;
   for (const part of [showFigures, showSources, showDemand, showPilots, showChart]) part(status);
@@ -194,7 +194,7 @@ async function refresh() {
       show(status);
     } else {
       document.querySelector("main").classList.add("stale");
-      verdict("warn", "The service has no status to give", [status.error]);
+      verdict("warn", "The service has no status yet", [status.error]);
     }
   } catch {
     document.querySelector("main").classList.add("stale");

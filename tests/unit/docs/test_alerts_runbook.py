@@ -37,7 +37,7 @@ def reasons_in(path):
     return {node.value for node in values if isinstance(node, ast.Constant) and node.value}
 
 
-def test_every_reason_has_its_kind_and_a_remedy():
+def test_every_reason_has_its_kind_its_meaning_and_a_remedy():
     paths = ROOT.glob("backends/**/*.py")
     documented = rows("Reasons")
     assert WORDING.keys() == set(Reason)
@@ -46,6 +46,14 @@ def test_every_reason_has_its_kind_and_a_remedy():
         assert kind == wording_of(reason).kind, reason
         assert kind != "fault" or wording_of(reason).operator, reason
         assert meaning and remedy, reason
+    assert {reason: documented[reason][1] for reason in WORDING} == {r: w.meaning for r, w in WORDING.items()}
+
+
+def test_the_runbook_names_each_setting_and_command_that_the_services_remedy_names():
+    documented = rows("Reasons")
+    for reason, wording in WORDING.items():
+        for code in re.findall(r"`(?:provisioner )?([^` ]+)", wording.operator):
+            assert code in documented[reason][2], reason
 
 
 def test_every_alert_has_its_severity_a_remedy_and_a_test():
