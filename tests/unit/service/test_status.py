@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import threading
+from dataclasses import replace
 
 import pytest
 import requests
@@ -18,8 +19,10 @@ from cycles import HOSTILE, ended, jobs, running, schedd, slot
 from lab.host import wait_for
 from paths import ROOT
 from provisioner.cli import app
-from provisioner.model import Cause
+from provisioner.model import Cause, Ending, PoolView
 from provisioner.reporting import history
+from provisioner.reporting.making import make_report
+from provisioner.reporting.report import to_json
 from provisioner.service import daemon, http
 
 
@@ -73,6 +76,37 @@ def test_the_json_adds_up_and_every_key_is_documented(script, server):
 
     docs = (ROOT / "docs/monitoring.md").read_text()
     assert (keys(document) | set(server.routes.table)) - set(re.findall(r"`([\w/.]+)", docs)) == set()
+
+
+def test_the_commands_show_the_answers_of_the_last_release(server):
+    answers = json.loads((ROOT / "tests/samples/status/0.1.0.json").read_text())
+    for route, answer in answers.items():
+        server.routes.table[route] = lambda _, answer=answer: http.json_reply(answer)
+    text = status(server, "--pilots").stdout
+    assert "14 idle jobs; pilots: 1 busy" in text and "Memory > 9000" in text and "lost-one" in text
+    assert json.loads(status(server, "--json").stdout) == answers["/status"]
+    text = CliRunner().invoke(app, ["explain", "--url", server.url, "1.0"]).stdout
+    assert "Its last pilot, lost-one, ended as preempted" in text and "it fits a pilot of 4 CPU" in text
+
+
+def test_status_keeps_the_keys_and_words_of_a_newer_release(script, server):
+    server.show(eventful(script))
+    document = get(server, "/status").json() | {"budgets": [], "backends": 3}
+    document["pilots"]["draining"], document["ended"][0]["cause"] = 2, "drained"
+    server.routes.table["/status"] = lambda _: http.json_reply(document)
+    text = status(server, "--pilots").stdout
+    assert "2 draining" in text and "drained" in text
+    assert json.loads(status(server, "--json").stdout) == document
+
+
+def test_an_unknown_figure_is_null(script):
+    preempted = replace(ended("a", script.now), created=0, ending=Ending(Cause.PREEMPTED, script.now))
+    cycle = script.next(pilots=[preempted, running("b", script.now)])
+    [row] = to_json(make_report(cycle))["ended"]
+    assert [row[key] for key in ("created", "jobs_run", "busy_seconds")] == [None] * 3
+    assert make_report(cycle).live[0].running_jobs == 0
+    no_collector = replace(cycle, snapshot=replace(cycle.snapshot, pool=PoolView(ok=False)))
+    assert make_report(no_collector).live[0].running_jobs is None
 
 
 def test_the_status_stays_small(script, server):
