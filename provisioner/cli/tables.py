@@ -6,7 +6,7 @@ from datetime import datetime
 
 from provisioner.cli.terminal import Block, Table
 from provisioner.reasons import Kind
-from provisioner.reporting.report import GroupRow, LivePilotRow, Report, Size, SourceRow, Status
+from provisioner.reporting.report import GroupRow, LivePilotRow, PauseRow, Report, Size, SourceRow, Status
 
 
 def status_blocks(status: Status, *, pilots: bool = False) -> Iterator[Block]:
@@ -49,6 +49,10 @@ def report_blocks(report: Report) -> Iterator[Block]:
         ("Unserved", "Reason", "Detail", "Example"),
         [(row.idle_jobs, row.reason, row.detail, row.example) for row in report.unserved],
     )
+    yield from _table(
+        ("Paused", "Shape", "Jobs", "Reason", "Next probe", "Ends when"),
+        [_pause(pause, report.time) for pause in report.pauses],
+    )
     if held_back := [row for row in report.reasons if row.kind != Kind.COMING]:
         yield ""
         yield from (f"{row.reason}: {row.meaning} {row.remedy or ''}".rstrip() for row in held_back)
@@ -80,6 +84,17 @@ def _live_pilots(pilots: Sequence[LivePilotRow], now: float) -> Iterator[Block]:
             )
             for p in pilots
         ],
+    )
+
+
+def _pause(pause: PauseRow, now: float) -> Sequence[object]:
+    return (
+        pause.flavor_id,
+        size_text(pause.shape) if pause.shape else "all",
+        f"like {pause.example or pause.job_class}" if pause.job_class else "all",
+        pause.reason,
+        f"in {_duration(pause.until - now)}" if pause.until > now else "due",
+        pause.ends_when,
     )
 
 

@@ -1,14 +1,15 @@
-"""The parts of a report that are about waiting jobs."""
+"""The parts of a report that are about waiting jobs, and the pauses that make them wait."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from provisioner.model import FlavorId, Group
-from provisioner.planning.results import Waiting
+from provisioner.planning.results import Plan, Waiting
 from provisioner.reasons import Kind, Why, wording_of
-from provisioner.reporting.report import FlavorWait, ReasonRow, UnservedRow
+from provisioner.reporting.report import FlavorWait, PauseRow, ReasonRow, Size, UnservedRow
 
 MOST_ROWS = 200  # of unserved jobs; the rest are summed by reason
+MOST_PAUSES = 50
 
 
 def _example(waiting: Waiting) -> str | None:
@@ -84,4 +85,25 @@ def unserved_rows(waiting: Iterable[Waiting]) -> tuple[UnservedRow, ...]:
             example=_example(first[why]) if why in first else None,
         )
         for why, count in shown.most_common()
+    )
+
+
+def pause_rows(plan: Plan) -> tuple[PauseRow, ...]:
+    """Those that apply to all jobs come first."""
+    pauses = sorted(plan.pauses, key=lambda pause: bool(pause.job_class))[:MOST_PAUSES]
+    classes = {pause.job_class for pause in pauses if pause.job_class}
+    examples = {each.job_class.key: _example(each) for each in plan.waiting if each.job_class.key in classes}
+    return tuple(
+        PauseRow(
+            backend=pause.where.backend,
+            flavor=pause.where.flavor,
+            shape=Size.of(pause.where.shape) if isinstance(pause.where, Group) else None,
+            job_class=pause.job_class or None,
+            example=examples.get(pause.job_class),
+            reason=pause.why.reason,
+            detail=pause.why.detail or None,
+            until=pause.until,
+            ends_when=pause.ends_when,
+        )
+        for pause in pauses
     )

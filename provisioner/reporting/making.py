@@ -26,11 +26,8 @@ TOKEN_WARNING = 7 * 86400  # before a token is too short for a new pilot's life
 
 def make_report(cycle: Cycle) -> Report:
     snapshot, plan = cycle.snapshot, cycle.plan
-    totals, waiting, reasons = (
-        pilot_totals(cycle),
-        jobs.by_group(plan.waiting),
-        jobs.reason_rows(plan.waiting),
-    )
+    totals = pilot_totals(cycle)
+    waiting, reasons = jobs.by_group(plan.waiting), jobs.reason_rows(plan.waiting)
     groups = tuple(
         _group_row(group, cycle, waiting.get(group, ()), totals.states.get(group, {}))
         for group in sorted({*plan.groups, *totals.states, *filter(None, waiting)})
@@ -53,7 +50,8 @@ def make_report(cycle: Cycle) -> Report:
         ended=ended_rows(cycle.evidence.pilots.ended.values()),
         poll_interval_s=cycle.settings.service.poll_interval,
         negotiation_period_s=snapshot.pool.negotiation_period,
-        warnings=tuple(_warnings(cycle, backends)),
+        warnings=(*_warnings(cycle, backends), *plan.warnings),
+        pauses=jobs.pause_rows(plan),
         cycle_seconds=cycle.seconds,
         pool_token_expiry=cycle.token_expiry.get(None),
         backends=backends,
@@ -98,16 +96,15 @@ def _source_rows(cycle: Cycle) -> Iterator[SourceRow]:
 
 
 def _flavor_rows(cycle: Cycle) -> Iterator[FlavorRow]:
-    for observation in cycle.snapshot.backends.values():
-        for flavor in observation.flavors:
-            yield FlavorRow(
-                backend=flavor.backend,
-                flavor=flavor.name,
-                max=Size.of(flavor.max),
-                note=flavor.note or None,
-                proven=flavor.id in cycle.evidence.flavors.proven,
-                avoided_nodes=tuple(cycle.plan.avoided_nodes.get(flavor.id, ())),
-            )
+    for flavor in cycle.snapshot.flavors:
+        yield FlavorRow(
+            backend=flavor.backend,
+            flavor=flavor.name,
+            max=Size.of(flavor.max),
+            note=flavor.note or None,
+            proven=flavor.id in cycle.evidence.flavors.proven,
+            avoided_nodes=tuple(cycle.plan.avoided_nodes.get(flavor.id, ())),
+        )
 
 
 def _backend_row(name: str, cycle: Cycle, totals: PilotTotals) -> BackendRow:

@@ -112,7 +112,7 @@ class Metrics:
             "pilots_wanted", "New pilots wanted, by the reason if fewer were granted.", by_reason, wanted
         )
         yield _gauge("pilots_granted", "New pilots granted in the last cycle.", by_reason, granted)
-        yield _gauge("pilots", "ActivePilot pilots.", ("backend", "flavor", "state"), pilots)
+        yield _gauge("pilots", "Live pilots.", ("backend", "flavor", "state"), pilots)
 
     def _sources(self, report: Report, now: float) -> Iterator[Metric]:
         up: dict[Labels, float] = {}

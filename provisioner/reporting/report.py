@@ -134,6 +134,17 @@ class RemovalRow:
 
 
 @dataclass(frozen=True, kw_only=True)
+class PauseRow(OnFlavor):
+    shape: Size | None  # None: every shape of the flavor
+    job_class: str | None  # None: all jobs
+    example: str | None  # a job of that class
+    reason: str
+    detail: str | None
+    until: float
+    ends_when: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class FlavorWait:
     """The jobs that wait on one flavor for one reason. The detail and the example are of the first."""
 
@@ -180,8 +191,9 @@ class Report:
     poll_interval_s: float
     negotiation_period_s: float | None
     warnings: tuple[str, ...]
+    pauses: tuple[PauseRow, ...] = ()
 
-    # For the metrics and the log. Inherited pilots are left out of these.
+    # For the metrics and the log. Inherited pilots are not counted in these.
     cycle_seconds: NotInJson[float] = 0
     pool_token_expiry: NotInJson[float | None] = None
     backends: NotInJson[tuple[BackendRow, ...]] = ()

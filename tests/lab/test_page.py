@@ -1,11 +1,15 @@
 """The status page in Chromium, over cycles that the test chooses."""
 
+from dataclasses import replace
+
 import pytest
 from browser import chromium
 from playwright.sync_api import Error, expect
 
-from cycles import HOSTILE, Script, ended, jobs, running, schedd, served, slot
+from cycles import GROUP, HOSTILE, Script, ended, jobs, running, schedd, served, slot
 from provisioner.model import Cause
+from provisioner.planning.results import Pause
+from provisioner.reasons import Why
 from provisioner.service import daemon
 
 
@@ -31,6 +35,7 @@ def test_it_follows_the_service_without_a_reload(page, monkeypatch):
         expect(page.locator("#reasons")).to_contain_text("Raise quota.pilots.")
         expect(page.locator("#legend")).to_contain_text("Idle jobs (right axis)")
         expect(page.locator("#role")).to_be_hidden()
+        expect(page.locator("#pauses-section")).to_be_hidden()
         (_, before), (_, after) = (
             point.split(",") for point in page.get_attribute("polyline", "points").split()
         )
@@ -58,11 +63,13 @@ def test_any_text_stays_text_and_fits_a_phone_in_light_and_dark(page):
     with served(script) as server:
         for _ in range(2):
             more = {"schedds": [schedd(text, text)], "seen": {"warnings": (text,)}}
-            server.show(script.next([jobs(5), jobs(4, "b", no=text)], pilots, **more))
+            cycle = script.next([jobs(5), jobs(4, "b", no=text)], pilots, **more)
+            pause = Pause(GROUP, Why("pilots_unclaimed", text), script.now + 60, "a job starts", "a")
+            server.show(replace(cycle, plan=replace(cycle.plan, pauses=(pause,))))
         page.goto(server.url)
         for summary in page.locator("summary").all():
             summary.click()
-        for part in ("verdict", "sources", "reasons", "unserved", "live", "ended"):
+        for part in ("verdict", "sources", "reasons", "pauses", "unserved", "live", "ended"):
             expect(page.locator(f"#{part}")).to_contain_text(
                 '<img src=x onerror="document.title=1">"\'[bold]\\n<3>forged\\u{1b}[2J\\u{9b}\\u{202e}'
             )

@@ -137,6 +137,18 @@ function showDemand({ reasons, groups, unserved }) {
   ]);
 }
 
+function showPauses({ pauses, time }) {
+  $("pauses-section").hidden = !pauses.length;
+  table("pauses", pauses, "None.", [
+    ["Flavor", "short", flavor],
+    ["Shape", "", (p) => (p.shape ? shape(p.shape) : "all")],
+    ["Jobs", "", (p) => (p.job_class ? ["like ", p.example ? explainLink("job", p.example) : p.job_class] : "all")],
+    ["Reason", "", (p) => [tag("fault", p.reason), el("p", "muted", p.detail)]],
+    ["Next probe", "short", (p) => (p.until > time ? `in ${duration(p.until - time)}` : "due")],
+    ["Ends when", "", (p) => p.ends_when],
+  ]);
+}
+
 function showPilots({ live, ended, pilots, time }) {
   const all = sum(Object.values(pilots));
   const identity = [["Pilot", "short", (p) => explainLink("pilot", p.name)], ["Flavor", "short", flavor]];
@@ -176,7 +188,7 @@ function show(status) {
   // Redrawing would clear the text that the reader has selected.
   if (status.time === drawn || (!getSelection().isCollapsed && status.time - drawn < SELECTION_GRACE_S)) return;
   drawn = status.time;
-  for (const part of [showFigures, showSources, showDemand, showPilots, showChart]) part(status);
+  for (const part of [showFigures, showSources, showDemand, showPauses, showPilots, showChart]) part(status);
 }
 
 function showAge() {

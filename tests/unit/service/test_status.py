@@ -15,12 +15,15 @@ import pytest
 import requests
 from typer.testing import CliRunner
 
-from cycles import HOSTILE, ended, jobs, running, schedd, slot
+from cycles import GROUP, HOSTILE, ended, jobs, running, schedd, slot
 from lab.host import wait_for
 from paths import ROOT
 from provisioner.cli import app
 from provisioner.model import Cause, Ending, PoolView
+from provisioner.planning.results import Pause
+from provisioner.reasons import Why
 from provisioner.reporting import history
+from provisioner.reporting.jobs import MOST_PAUSES
 from provisioner.reporting.making import make_report
 from provisioner.reporting.report import to_json
 from provisioner.service import daemon, http
@@ -107,6 +110,32 @@ def test_an_unknown_figure_is_null(script):
     assert make_report(cycle).live[0].running_jobs == 0
     no_collector = replace(cycle, snapshot=replace(cycle.snapshot, pool=PoolView(ok=False)))
     assert make_report(no_collector).live[0].running_jobs is None
+
+
+def test_status_shows_a_pause_and_what_ends_it(script, server):
+    revision = script.settings.policy(GROUP.flavor_id).revision
+    failed = [ended(f"p{n}", script.now, Cause.FAILED, "no image", revision=revision) for n in range(3)]
+    server.show(script.next([jobs(5)], failed))
+    document = get(server, "/status").json()
+    [pause] = document["pauses"]
+    assert (pause["reason"], pause["shape"]["cpus"], pause["job_class"]) == ("pilots_failing", 4, None)
+    assert pause["until"] > document["time"] and "no image" in pause["detail"]
+    assert re.search(rf"all +pilots_failing +in \d+s +{pause['ends_when']}", status(server).stdout)
+    documented = re.findall(r"`(\w+)`", (ROOT / "docs/monitoring.md").read_text())
+    assert pause.keys() <= set(documented)
+
+
+def test_the_plans_warnings_and_widest_pauses_are_reported(script, server):
+    cycle, why = script.next([jobs(1)]), Why("pilots_unclaimed")
+    of_classes = [Pause(GROUP, why, 0, "a job starts", key) for key in ("a", *map(str, range(1000)))]
+    pauses = (*of_classes, Pause(GROUP.flavor_id, why, 0, "a pilot works"))
+    server.show(replace(cycle, plan=replace(cycle.plan, pauses=pauses, warnings=("jobs end at once on p1",))))
+    rows = get(server, "/status").json()["pauses"]
+    assert (len(rows), rows[0]["shape"], rows[1]["example"]) == (MOST_PAUSES, None, "ap1#1.0")
+    text = status(server).stdout
+    assert "warning: jobs end at once on p1" in text
+    assert re.search(r"like ap1#1.0 +pilots_unclaimed +due +a job starts", text)
+    assert "provisioner_warnings 1.0" in get(server, "/metrics").text
 
 
 def test_the_status_stays_small(script, server):
