@@ -1,6 +1,7 @@
 """A pilot ends itself, with no service running, and says why."""
 
 import os
+import re
 import shutil
 import subprocess
 
@@ -109,6 +110,28 @@ def test_failures_are_told_apart(pilots, pool, namespace):
         assert (record.cause, code) == (cause, 1), name
         assert detail in record.detail
     assert "--- StartLog" in namespace.logs("bad-setting")
+
+
+def test_the_cause_of_a_startds_death_is_named(pilots, namespace):
+    pilots.launch("bad-setting", pilot={"htcondor_config": {"SUSPEND": "(("}})
+    pilots.launch("no-log", pilot={"htcondor_config": {"STARTD_LOG": "/no/such/directory/StartLog"}})
+    signals = {"killed": "KILL", "crashed": "SEGV"}
+    for name in signals:
+        pilots.launch(name)
+    for name, signal in signals.items():
+        pilots.slot(name)
+        startd = "$(grep -lx condor_startd /proc/[0-9]*/comm | cut -d/ -f3)"
+        namespace.kubectl("exec", name, "--", "bash", "-c", f"kill -{signal} {startd}", check=False)
+
+    for name, detail in {
+        "killed": r"the startd was killed by SIGKILL \(.*memory.*\): it logged no fatal error",
+        "crashed": r"the startd was killed by SIGSEGV: it logged no fatal error",
+        "bad-setting": r"the startd exited with code 4: .* ERROR '.*SUSPEND.*",
+        "no-log": r"the startd exited with code \d+: .*/no/such/directory/StartLog.*",
+    }.items():
+        record, code = pilots.ending(name)
+        assert (record.cause, code) == (Cause.FAILED, 1), name
+        assert re.fullmatch(detail, record.detail), record.detail
 
 
 def test_a_lost_collector_ends_idle_pilots_only(pilots, pool, namespace):

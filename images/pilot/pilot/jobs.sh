@@ -1,7 +1,7 @@
-# What jobs find on the pilot: their environment, shared directories and accounts. Sourced by the entry point.
+# Prepares the pilot for jobs: their environment, shared directories and accounts. Sourced by the entry point.
 
-# The guard counts the files in these directories, and deletes them. So it takes only those that the backend
-# says belong to this pilot alone, and that are empty now.
+# The guard counts the files in these directories, and deletes them. So use a directory only if the
+# backend says that it belongs to this pilot alone, and it is empty now.
 find_private_directories() {
     local path found=()
     for path in ${PILOT_PRIVATE_DIRECTORIES:-}; do
@@ -20,7 +20,7 @@ find_gpu_driver() {
     [[ ! -d /usr/local/nvidia/bin ]] || PATH=$PATH:/usr/local/nvidia/bin
 }
 
-# A job's own values win over all of these. The starter replaces the marker with the job's sandbox.
+# A job's own values override all of these. The starter replaces the marker with the job's sandbox.
 set_job_environment() {
     local user='$(USERNAME)'
     ((EUID)) || user='$(NOBODY_SLOT_USER)'
@@ -35,12 +35,12 @@ set_job_environment() {
     fi
 }
 
-# As root. Each job gets the account that has its slot's name, and can read nothing of the pilot's own.
+# Runs as root. Each job gets the account that has its slot's name, and cannot read the pilot's files.
 separate_users() {
     local path
     setpriv --reuid=slot1_1 --regid=slot1_1 --clear-groups test ! -r "$token" ||
         end failed "jobs could read the token at $token, or root cannot change its uid; mount it with mode 0400"
-    # Kubernetes lets everybody write to a volume and to the exit record. A volume with more in it may be shared.
+    # Kubernetes lets everybody write to a volume and to the exit record. A volume with other files may be shared.
     local others=("${dir%/*}"/*) mode=+t
     ((${#others[@]} > 1)) || mode=go-w
     chmod $mode "${dir%/*}" && chmod 755 "$dir" && chmod 700 "$dir"/{log,spool,tokens,keys,tmp} &&

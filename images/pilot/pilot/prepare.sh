@@ -1,6 +1,6 @@
 # What the pilot does before it starts HTCondor. Sourced by the entry point, and in stock images too.
 
-# Always a fresh directory, since pilots may share a host.
+# Always a new directory, because pilots may share a host.
 make_scratch() {
     local parent
     token=$(realpath -ms -- "${PILOT_TOKEN_FILE:-/etc/pilot/token}")
@@ -22,7 +22,7 @@ name_user() {
     export LD_PRELOAD=libnss_wrapper.so NSS_WRAPPER_PASSWD=$dir/passwd NSS_WRAPPER_GROUP=$dir/group
 }
 
-# HTCondor wants a private file, with no byte order mark, carriage return or space.
+# HTCondor needs a private file, with no byte order mark, carriage return or space.
 copy_token() {
     if (umask 077 && LC_ALL=C tr -cd '\n!-~' <"$token" >"$dir/token" && echo >>"$dir/token") 2>/dev/null &&
         grep -q '^[^#]' "$dir/token"; then
@@ -33,7 +33,7 @@ copy_token() {
 }
 
 write_config() {
-    # STARTD_NAME keeps apart the pilots of one host. With a host of its own, slots get their usual names.
+    # STARTD_NAME tells apart the pilots on one host. A pilot with its own host name does not need it.
     if [[ $HOSTNAME == "${PILOT_NAME:-/}"* ]]; then
         PILOT_CONFIG=${PILOT_CONFIG/"STARTD_NAME = $PILOT_NAME@\$(FULL_HOSTNAME)"/}
     fi
@@ -60,7 +60,7 @@ sign_own_token() {
         end failed "cannot sign a token for its own daemons; check the SEC_ settings in htcondor_config"
 }
 
-# The settings are read after these, so they have the last word.
+# HTCondor reads the operator's settings after these lines, so the operator's settings override them.
 configure() { printf '%s\n' "$@" >>"$dir/found"; }
 advertise() { configure "SLOT1_$1 = $2" "SLOT1_STARTD_ATTRS = \$(SLOT1_STARTD_ATTRS) $1"; }
 
@@ -76,7 +76,7 @@ find_gpus() {
     ids=("${ids[@]:0:PILOT_GPUS}")
     { (IFS=,; echo "DetectedGPUs=\"${ids[*]}\""); grep -v '^DetectedGPUs' "$logs/GpuLog"; } >"$dir/gpus"
     configure "MACHINE_RESOURCE_INVENTORY_GPUs = /bin/cat $dir/gpus"
-    # Older versions give a MIG slice the prefix of a whole GPU in that variable.
+    # Older HTCondor versions write a MIG slice into NVIDIA_VISIBLE_DEVICES with the prefix of a whole GPU.
     [[ ${ids[*]} != *MIG-* ]] || configure "AUTO_SET_NVIDIA_VISIBLE_DEVICES = false"
 }
 

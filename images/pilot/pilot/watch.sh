@@ -1,11 +1,12 @@
-# Decides when a pilot ends, and writes its exit record. It asks the startd, not the collector, how it is.
-# Whoever sources it defines daemons_run, stop_daemons and clean_up, and sets $logs and $collectors.
+# Decides when a pilot ends, and writes its exit record. It reads the slot's state from the startd,
+# not from the collector.
+# The script that sources it defines daemons_run, stop_daemons and clean_up, and sets $logs and $collectors.
 
 SECONDS=0
 exec 3>&1 4>&2 # a signal may come while a command's output is redirected
 logs='' collectors='' child=''
 jobs_run=0 busy_seconds=0 running=0
-unreachable='' refusals=0 # why the collector last did not answer
+unreachable='' refusals=0 # why the last ping of the collector failed, and how often it refused the token
 
 say() { printf '%(%FT%T%z)T %s\n' -1 "$*"; }
 
@@ -24,8 +25,8 @@ clamp() { echo $(($1 < $2 ? $2 : $1 > $3 ? $3 : $1)); }
 on_sigterm() {
     trap '' TERM INT HUP
     [[ $child ]] && kill "$child" 2>/dev/null
-    # What is known of jobs may be a few seconds old.
-    [[ $logs ]] && ask_startd 1
+    # The job counts may be a few seconds old.
+    [[ $logs ]] && query_startd 1
     end sigterm "told to stop while $running jobs ran"
 }
 
@@ -51,16 +52,16 @@ end() {
 }
 
 before_ping() { :; }
-before_asking() { :; }
-on_silence() { end failed "the startd has not answered for 10 minutes"; }
+before_query() { :; }
+on_startd_timeout() { end failed "the startd has not answered for 10 minutes"; }
 
-# Whether any collector lets this pilot advertise. If none does, $unreachable says why.
+# Succeeds if any collector lets this pilot advertise. If none does, $unreachable says why.
 ping_collector() {
-    local collector patience refused=''
-    patience=$(clamp $((PILOT_CONNECT_TIMEOUT / 2)) 3 20)
+    local collector ping_timeout refused=''
+    ping_timeout=$(clamp $((PILOT_CONNECT_TIMEOUT / 2)) 3 20)
     before_ping
     for collector in $(set -f && shuf -e -- ${collectors//,/ }); do
-        if _CONDOR_COLLECTOR_HOST=$collector within "$patience" \
+        if _CONDOR_COLLECTOR_HOST=$collector within "$ping_timeout" \
             condor_ping -type collector -verbose ADVERTISE_STARTD >"$logs/PingLog" 2>&1; then
             unreachable='' refusals=0
             return 0
@@ -80,7 +81,7 @@ ping_collector() {
 reach_collector() {
     local since=$SECONDS pause=1
     until ping_collector; do
-        # A refusal will not mend itself, so there is no use in holding the machine.
+        # Waiting does not fix a refused token, so give the machine back early.
         ((refusals >= 3 || SECONDS - since >= PILOT_CONNECT_TIMEOUT || SECONDS >= PILOT_LIFETIME)) &&
             end no_collector "$unreachable"
         within $((pause + 1)) sleep "$pause"
@@ -88,8 +89,8 @@ reach_collector() {
     done
 }
 
-# Sets $running, $jobs_run and $busy_seconds. A fresh claim counts as running: its job is on the way.
-ask_startd() {
+# Sets $running, $jobs_run and $busy_seconds. A new claim counts as running, because its job starts soon.
+query_startd() {
     local address active started finished so_far total=0
     [[ -s $logs/.startd_address ]] && read -r address <"$logs/.startd_address" || return
     _CONDOR_SEC_CLIENT_AUTHENTICATION_METHODS=FS within "$1" condor_status -direct "$address" -af \
@@ -115,15 +116,15 @@ watch() {
     tick=$(clamp $(((shortest < PILOT_CONNECT_TIMEOUT ? shortest : PILOT_CONNECT_TIMEOUT) / 20)) 1 10)
     ping_every=$(clamp $((PILOT_CONNECT_TIMEOUT / 2)) 1 300)
     while daemons_run; do
-        before_asking
-        if ask_startd 20; then
+        before_query
+        if query_startd 20; then
             [[ $up ]] || { say "the slot is up"; up=1 idle_since=$SECONDS; }
             answered=$SECONDS
         fi
-        ((SECONDS - answered < 600)) || on_silence
+        ((SECONDS - answered < 600)) || on_startd_timeout
         ((running || jobs_run > seen)) && idle_since=$SECONDS seen=$jobs_run
         if ((running)); then
-            # Running jobs need no collector, so its outage is no reason to lose their work.
+            # Running jobs need no collector, so a collector outage must not end them.
             unreachable='' lost_since=''
             ((SECONDS < PILOT_LIFETIME + PILOT_RETIREMENT)) ||
                 end lifetime "the retirement period ended while $running jobs ran"
@@ -134,7 +135,7 @@ watch() {
     done
 }
 
-# A pilot that no schedd could have used has failed, although the collector answers it.
+# The collector may answer although no schedd can find or reach this pilot. That is a failure, not an idle exit.
 check_visible() {
     if grep -qs 'CCBListener: connection .* failed' "$logs/StartLog" && ! grep -qs 'registered with CCB' "$logs/StartLog"; then
         end no_collector "no CCB broker accepted it; check ccb, and the outbound firewall"
@@ -144,7 +145,7 @@ check_visible() {
         end no_collector "the collector answers, but does not list this pilot; see its log, and COLLECTOR_REQUIREMENTS"
 }
 
-# For a pilot with no job. It uses the variables of `watch`.
+# Ends a pilot that has no job, if it has reached a limit. It uses the local variables of `watch`.
 check_limits() {
     ((SECONDS < PILOT_LIFETIME)) || end lifetime "its lifetime of $PILOT_LIFETIME s is over"
     if [[ $up ]] && ((SECONDS - idle_since >= PILOT_IDLE_TIMEOUT && (jobs_run || SECONDS >= PILOT_WAIT))); then

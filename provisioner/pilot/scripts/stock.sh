@@ -1,15 +1,15 @@
-# Makes a pilot of OSG's image, or of one derived from it. It runs after the image's own set-up and before
-# its daemons, and leaves the watcher behind. $1 is the process whose end is the container's.
+# Turns OSG's image, or one derived from it, into a pilot. It runs after the image's own set-up and before
+# its daemons, and starts the watcher in the background. $1 is the container's main process.
 set -u
 main=$1
 . "${0%/*}/watch.sh"
 . "${0%/*}/prepare.sh"
 
 daemons_run() { kill -0 "$main" 2>/dev/null; }
-stop_daemons() { :; } # they end with the container, so the record must come first
+stop_daemons() { :; } # the daemons end with the container, after the exit record is written
 clean_up() { :; }
 
-# HTCondor reads the directory that the image names last of all.
+# HTCondor reads the image's LOCAL_CONFIG_DIR last, so our settings there override the image's.
 dir=$(condor_config_val LOCAL_CONFIG_DIR)
 [[ -d $dir && -w $dir ]] || end failed "this image has no writable LOCAL_CONFIG_DIR; check its profile"
 config=$dir/99-provisioner.conf
@@ -36,7 +36,7 @@ fi
 reach_collector
 advertise PilotStartTime "$(date +%s)"
 
-on_silence() {
+on_startd_timeout() {
     [[ -s $logs/.startd_address ]] || end failed "HTCondor has not run for 10 minutes"
     say "the startd does not answer the watcher, so only the image's own limits apply"
     trap - EXIT

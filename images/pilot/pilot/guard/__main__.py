@@ -16,7 +16,7 @@ from guard.schedule import LONGEST_SLEEP, Schedule
 from guard.startd import Startd
 
 KILL_MARGIN = 128 * MIB  # well within the default headroom of 512 MiB
-SMALL_FILES = 32 * MIB  # this much of files that belong to no running job may stay in the headroom
+SMALL_FILES = 32 * MIB  # files of no running job may use this much of the headroom
 LONGEST_STOP = 30  # seconds; a policy that never holds the job must not leave it stopped for ever
 
 
@@ -30,7 +30,7 @@ class Guard:
         self._kernel_kills = self._memory.kernel_kills()
         self._kernel_killed_at = float("-inf")
         self._memory_schedule = Schedule(self._memory, cpus)
-        # Memory is checked between two files, since it cannot wait for a long walk through a sandbox.
+        # Scanning a sandbox can take long, so memory is checked after each file.
         disk = Disk(disk_kib * 1024, shared, directory / "execute", self._check_memory)
         self._schedules = (self._memory_schedule, Schedule(disk, cpus))
         self._hooks = hooks.Hooks(Path("guard.socket"))  # the whole path may be too long for a socket
@@ -48,11 +48,11 @@ class Guard:
                     self._kill(job)
             self._startd.read_slot_sizes(self._jobs.running)
             self._end_hooks_of_held_jobs()
-            self._startd.tell(self._jobs.running)
+            self._startd.report_overruns(self._jobs.running)
             sleep = max(0, min(schedule.check_at for schedule in self._schedules) - time.monotonic())
             if not self._jobs.running:
-                sleep = LONGEST_SLEEP  # a new job's hook ends it
-            elif self._waiting or self._startd.is_asking():
+                sleep = LONGEST_SLEEP  # a new job's hook interrupts the sleep
+            elif self._waiting or self._startd.has_open_query():
                 sleep = min(sleep, 0.1)
             if call := self._hooks.next_call(sleep):
                 self._answer(call)
@@ -63,7 +63,7 @@ class Guard:
             self._enforce(self._memory_schedule)
 
     def _enforce(self, schedule: Schedule, *, quick: bool = False) -> None:
-        """When jobs together use more than the pilot has, stops the one that is furthest over its slot."""
+        """When jobs together use more than the pilot has, stops the job that most exceeds its slot."""
         resource, jobs = schedule.resource, self._jobs.running
         self._find_kernel_kill()
         if schedule.measure(jobs, quick=quick) >= 0:
@@ -85,13 +85,13 @@ class Guard:
                 self._jobs.send(worst, signal.SIGCONT)
                 return
         self._stop(worst, resource.name)
-        # A stopped job keeps what it has, and one system call of it can go on growing.
+        # A stopped job keeps its memory and files, and a system call in progress can still allocate more.
         if overrun() > KILL_MARGIN:
             self._kill(worst)
             resource.free(worst)
 
     def _find_kernel_kill(self) -> None:
-        """If the guard was too late, the kernel has killed a process. Its job must not go on without it."""
+        """If the guard was too late, the kernel has killed a process. Kill and hold the rest of its job."""
         before, self._kernel_kills = self._kernel_kills, self._memory.kernel_kills()
         events = {job: call.event for job, call in self._waiting.items()}
         jobs = [job for job in self._jobs.running if events.get(job) != "start"]
@@ -110,13 +110,13 @@ class Guard:
         if not job.stopped_for:
             job.stopped_for, job.stopped_at = resource, time.monotonic()
             self._jobs.send(job, signal.SIGSTOP)
-            _say(f"the pilot's {resource} is used up: stopped the job in {job.slot}")
+            _log(f"the pilot's {resource} is used up: stopped the job in {job.slot}")
 
     def _kill(self, job: Job) -> None:
         if not job.killed:
             job.killed = True
             self._jobs.send(job, signal.SIGKILL)
-            _say(f"killed the job in {job.slot}")
+            _log(f"killed the job in {job.slot}")
 
     def _clean_up(self, starting: Job | None = None) -> None:
         """Removes what ended jobs have left in the shared directories."""
@@ -127,7 +127,7 @@ class Guard:
             if job.uid != os.getuid():  # the next job of this slot has the same account
                 subprocess.run(["ipcrm", "--all"], user=job.uid, stderr=subprocess.DEVNULL, check=False)
         # Jobs of one account may use each other's files, so those stay until the last of them has ended.
-        # Root's files are no job's.
+        # Files of root belong to no job.
         others = [job for job in self._jobs.running if job is not starting]
         in_use = {job.uid for job in others} | {0}
         held = [job for job in gone if job.over_since]
@@ -159,7 +159,7 @@ class Guard:
     def _end_hook(self, job: Job) -> None:
         call = self._waiting.pop(job)
         job.hook, job.ended = 0, call.event != "start"
-        self._startd.tell(self._jobs.running)  # before the slot can have another job
+        self._startd.report_overruns(self._jobs.running)  # before the slot can have another job
         call.connection.close()
 
 
@@ -169,7 +169,7 @@ def _settings(*names: str) -> list[str]:
     ).stdout.split()
 
 
-def _say(text: str) -> None:
+def _log(text: str) -> None:
     print(time.strftime("%FT%T%z"), text, flush=True)
 
 

@@ -85,7 +85,7 @@ class SharedFiles:
                 if len(writers) > 1:
                     enough = [job for job in writers if written[job] >= min(growth, status.st_size)]
                     writers = [job for job in writers if inode in inodes[job]] or enough
-                # If several jobs can have written it, none is blamed anew.
+                # If several jobs can have written it, it keeps its owner or has none.
                 owner = writers[0] if len(writers) == 1 else owner if owner in writers else None
             has_data = size > 0 and stat.S_ISREG(status.st_mode)
             self._files.append(File(path, inode, size, status.st_mtime_ns, status.st_uid, owner, has_data))
@@ -98,7 +98,10 @@ class SharedFiles:
         return sum(file.size for file in self._files)
 
     def make_room(self, allowed: int, keep: Sequence[Job]) -> None:
-        """Leaves `allowed` bytes of other files. Ended jobs' go first, then the largest with no owner."""
+        """Deletes files that the jobs in `keep` do not own, until `allowed` bytes of them are left.
+
+        Files of ended jobs go first, then the largest files with no owner.
+        """
         spare = [file for file in self._files if file.has_data and file.owner not in keep]
         needed, chosen = sum(file.size for file in spare) - allowed, set()
         for file in sorted(spare, key=lambda file: (file.owner is None, -file.size)):

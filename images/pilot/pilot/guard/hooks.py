@@ -36,7 +36,7 @@ class Hooks:
         connection, _ = self._listener.accept()
         credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("3i"))
         pid = struct.unpack("3i", credentials)[0]
-        # Reading its arguments, unlike waiting for a message, cannot hold up the guard.
+        # Read the hook's arguments, because waiting for a message from it could block the guard.
         last = processes.read(f"/proc/{pid}/cmdline").rstrip("\0").rpartition("\0")[2]
         return Call(connection, pid, "start" if last.endswith("/job-hook") else last)
 

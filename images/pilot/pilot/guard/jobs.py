@@ -33,7 +33,7 @@ class Job:
         return self.used[resource] - self.slot_size.get(resource, 0)
 
     def record(self, resource: str, used: int) -> None:
-        if self.stopped_for:  # the hold reason gives the most that it used
+        if self.stopped_for:  # the hold reason gives its peak usage
             used = max(used, self.used[resource])
         self.used[resource] = used
         if self.excess(resource) > 0:
@@ -102,7 +102,7 @@ def _starter_of(process: Process, table: dict[int, Process], jobs: dict[int, Job
         if ancestor.parent not in table:
             break
         ancestor = table[ancestor.parent]
-    # A process that outlives its parent still has the job's account, or the starter's mark.
+    # A process that outlives its parent still has the job's account, or the starter's variable.
     if os.getuid() == 0:
         return next((pid for pid, job in jobs.items() if job.uid == process.uid), None)
     environment = processes.read(f"/proc/{process.pid}/environ") if jobs else ""

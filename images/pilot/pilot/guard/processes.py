@@ -62,7 +62,7 @@ def with_exact_memory(members: Sequence[Process]) -> list[Process]:
 
 
 def open_files(process: Process, directories: Sequence[Path]) -> list[os.stat_result]:
-    """Those in the directories, and deleted ones. Another may be on a network file system that hangs."""
+    """Only those in the directories, and deleted ones. Others may be on a network file system that hangs."""
     prefixes = tuple(f"{directory}/" for directory in directories)
     found = []
     with acting_as(process.uid), suppress(OSError), os.scandir(f"/proc/{process.pid}/fd") as entries:
@@ -85,13 +85,13 @@ def own_shared_memory(process: Process, known: set[int]) -> dict[int, int]:
 
 
 def bytes_written(pid: int, counter: str) -> int:
-    """By the process, and by its children that have ended."""
+    """The bytes written by the process, and by its children that have ended."""
     return numbers(f"/proc/{pid}/io").get(counter, 0)
 
 
 @contextmanager
 def acting_as(uid: int) -> Iterator[None]:
-    """Root takes a job's identity to read its processes, and so that a job's symbolic link gains nothing."""
+    """Root switches to a job's uid: to read its processes, and to follow its links without root's rights."""
     if os.geteuid() != 0:
         yield
         return

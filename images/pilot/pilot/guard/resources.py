@@ -1,4 +1,4 @@
-"""Memory and disk. Each has a level that is cheap to read, and a measurement of each job that is not."""
+"""Memory and disk. Each has a total level, which is fast to read, and a slow measurement of each job."""
 
 from __future__ import annotations
 
@@ -55,11 +55,11 @@ class Resource:
 
 
 class Memory(Resource):
-    """The file cache does not count, since the kernel gives it up."""
+    """The file cache does not count, because the kernel can free it."""
 
     name = MEMORY
     fastest_growth = 20480 * MIB  # with huge pages
-    write_counter = "wchar"  # it counts pipes too, but no other counts /dev/shm
+    write_counter = "wchar"  # it includes pipes, but it is the only counter that includes /dev/shm
     shortest_sleep = 0.025
 
     def __init__(self, size: int, directories: Sequence[Path]) -> None:

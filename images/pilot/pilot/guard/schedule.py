@@ -1,4 +1,4 @@
-"""When to measure jobs: every few seconds, and as soon as they may have used up the pilot's free room."""
+"""When to measure jobs: every few seconds, and as soon as they may have used up the pilot's resources."""
 
 from __future__ import annotations
 

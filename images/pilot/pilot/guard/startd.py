@@ -1,4 +1,4 @@
-"""What the guard asks the startd, and what it tells it."""
+"""Reads slot sizes from the startd, and reports to it which jobs exceed them."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from guard.jobs import DISK, MEMORY, Job
 # A starter reports MemoryUsage and DiskUsage every 5 s. A job is held only after that, since retry
 # recipes compute the next request from them.
 REPORT_DELAY = 8
-_NOTHING = (0, 0, "")
+_NO_OVERRUN = (0, 0, "")
 
 
 class Startd:
@@ -23,13 +23,13 @@ class Startd:
         self._logs = directory / "log"
         # The startd reads the other end as the output of a STARTD_CRON job.
         self._pipe = os.open(directory / "guard.pipe", os.O_RDWR | os.O_NONBLOCK)
-        self._told: dict[str, tuple[int, int, str]] = {}
+        self._reported: dict[str, tuple[int, int, str]] = {}
         self._query: subprocess.Popen[str] | None = None
         self._asked_for: list[Job] = []
         self._asked_at = 0.0
 
     def read_slot_sizes(self, jobs: Sequence[Job]) -> None:
-        """Never waits: the answer is taken at a later call."""
+        """Never waits. A later call reads the answer."""
         if self._query and self._query.poll() is not None:
             rows = [line.split() for line in self._query.communicate()[0].splitlines()]
             sizes = {row[0].partition("@")[0]: row[1:] for row in rows if len(row) == 3}
@@ -50,14 +50,14 @@ class Startd:
             text=True,
         )
 
-    def is_asking(self) -> bool:
+    def has_open_query(self) -> bool:
         return self._query is not None
 
-    def tell(self, jobs: Sequence[Job]) -> None:
+    def report_overruns(self, jobs: Sequence[Job]) -> None:
         """Sets the attributes that the hold policy reads, in each job's slot."""
-        now = dict.fromkeys(self._told, _NOTHING) | {job.slot: _overrun(job) for job in jobs}
+        now = dict.fromkeys(self._reported, _NO_OVERRUN) | {job.slot: _overrun(job) for job in jobs}
         for slot, overrun in now.items():
-            if overrun != self._told.get(slot):
+            if overrun != self._reported.get(slot):
                 memory, disk, stopped_for = overrun
                 ad = (
                     f'SlotName = "{slot}@"\nPilotJobMemory = {memory}\nPilotJobDisk = {disk}\n'
@@ -65,7 +65,7 @@ class Startd:
                 )
                 with suppress(BlockingIOError):
                     os.write(self._pipe, ad.encode())
-                    self._told[slot] = overrun
+                    self._reported[slot] = overrun
 
     def has_held(self, job: Job) -> bool:
         """Whether the starter has passed a hold on to the schedd, since it started the exit hook."""
@@ -76,7 +76,7 @@ class Startd:
 def _overrun(job: Job) -> tuple[int, int, str]:
     """MiB of memory and KiB of disk, each 0 unless the job has used too much of it for some time."""
     if job.ended:
-        return _NOTHING
+        return _NO_OVERRUN
     early = time.monotonic() - (0 if job.killed else REPORT_DELAY)
     memory, disk = (
         job.used[resource] if job.over_since.get(resource, early + 1) <= early else 0
