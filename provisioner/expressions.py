@@ -18,14 +18,14 @@ _SCOPES = frozenset({"my", "target"})
 
 
 def literal(value: str | bool | int | float) -> str:
-    """The ClassAd text of a value. Strings stay strings, whatever they hold."""
+    """The ClassAd text of a value. A string is escaped, so it can never become an expression."""
     if not isinstance(value, str):
         return str(value).lower()
     escaped = re.sub(r'["\\]', r"\\\g<0>", value)
     return '"' + re.sub(r"[\x00-\x1f\x7f]", lambda found: f"\\{ord(found[0]):03o}", escaped) + '"'
 
 
-@lru_cache(maxsize=256)  # every launch asks about the same few
+@lru_cache(maxsize=256)  # every launch passes the same few expressions
 def one_line(text: str) -> str:
     """The same expression without comments or line breaks."""
     parts = (" " if token.lastgroup in ("comment", "space") else token[0] for token in _TOKEN.finditer(text))
@@ -107,7 +107,7 @@ def clauses(text: str) -> list[str]:
     found, waiting = [], [(0, len(tokens))]
     while waiting:
         start, end = waiting.pop()
-        outer, index = [], start  # the tokens that no bracket holds
+        outer, index = [], start  # the tokens outside all brackets
         while index < end:
             outer.append(index)
             index = closers.get(index, index) + 1

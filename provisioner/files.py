@@ -24,7 +24,7 @@ def read_text(path: Path) -> str:
         with path.open("rb") as file:
             data = file.read(LARGEST_FILE + 1)
     except OSError as error:
-        raise Unreadable(f"cannot be read: {error.strerror}; check the path and its rights") from None
+        raise Unreadable(f"cannot be read: {error.strerror}; check the path and its permissions") from None
     if len(data) > LARGEST_FILE:
         raise Unreadable("is larger than the limit of 1 MiB; is it the right file?")
     try:

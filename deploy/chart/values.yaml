@@ -11,7 +11,7 @@ secrets: []  # names
 
 replicas: 2
 
-# Watch and report, but start and remove nothing.
+# Read the pool and report, but do not start or remove pilots.
 dryRun: false
 
 serviceAccount:
@@ -26,19 +26,19 @@ rbac:
 serviceMonitor:
   enabled: false
   interval: 30s
-  labels: {}  # those by which your Prometheus selects monitors
+  labels: {}  # the labels by which your Prometheus selects monitors
 
 # The alert rules. They cover every provisioner that a Prometheus scrapes, so one release is enough.
 prometheusRule:
   enabled: false
-  labels: {}  # those by which your Prometheus selects rules
+  labels: {}  # the labels by which your Prometheus selects rules
 
 networkPolicy:
   enabled: false
   # Who may read the status page and the metrics. Default: the pods of this namespace.
   from:
     - podSelector: {}
-  # Egress rules. With none, egress is free: a pool's schedds can be anywhere.
+  # Egress rules. With none, all egress is allowed, because a pool's schedds can be anywhere.
   egress: []
 
 resources:

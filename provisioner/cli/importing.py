@@ -18,27 +18,30 @@ class Profile(StrEnum):
 
 
 def import_config(
-    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="INI files; later ones win.")],
+    files: Annotated[
+        list[Path],
+        typer.Argument(metavar="FILE...", help="INI files. A later file overrides an earlier one."),
+    ],
     collector: Annotated[
         list[str] | None, typer.Option(help="The old Deployment's CONDOR_HOST. May be repeated.")
     ] = None,
-    namespace: Annotated[str, typer.Option(help="Its K8S_NAMESPACE.")] = "",
-    cvmfs_mounts: Annotated[str, typer.Option(help="Its CVMFS_MOUNTS.")] = "",
+    namespace: Annotated[str, typer.Option(help="The old Deployment's K8S_NAMESPACE.")] = "",
+    cvmfs_mounts: Annotated[str, typer.Option(help="The old Deployment's CVMFS_MOUNTS.")] = "",
     query_insecure: Annotated[
-        bool, typer.Option("--query-insecure", help="It sets HTCONDOR_QUERY_INSECURE=yes.")
+        bool, typer.Option("--query-insecure", help="The old Deployment has HTCONDOR_QUERY_INSECURE=yes.")
     ] = False,
     profile: Annotated[
         Profile | None,
-        typer.Option(case_sensitive=False, help="The kind of image. Default: as the file suggests."),
+        typer.Option(case_sensitive=False, help="The kind of image. Default: guessed from the file."),
     ] = None,
 ) -> None:
-    """Print the settings for a legacy INI file, and on standard error what changes."""
+    """Convert a legacy INI file to settings. Notes on the differences go to standard error."""
     kind = profile.value if profile else None
     options = legacy.Options(",".join(collector or ()), namespace, cvmfs_mounts, query_insecure, kind)
     imported = legacy.convert(files, options)
     sys.stdout.buffer.write(imported.toml.encode())  # TOML is UTF-8 in any locale
     sys.stdout.flush()
-    for label, lines in (("note", imported.notes), ("to do", imported.blanks), ("error", imported.problems)):
+    for label, lines in (("note", imported.notes), ("to do", imported.to_do), ("error", imported.problems)):
         for line in lines:
             print(f"{label}: {printable(line)}", file=sys.stderr)
     if imported.problems:

@@ -1,4 +1,4 @@
-"""What the tables of every backend and flavor have in common. Backends extend these."""
+"""The keys that every backend and flavor has. Each backend adds its own."""
 
 from datetime import datetime, time
 from typing import Annotated, Any, ClassVar, Generic, Literal, Self, TypeVar
@@ -87,7 +87,7 @@ class Spares(Table):
     days: list[Annotated[Literal["mon", "tue", "wed", "thu", "fri", "sat", "sun"], AnyCase]] = list(DAYS)  # type: ignore[arg-type]
     start: Annotated[time, BeforeValidator(_clock)] = time(0)
     end: Annotated[time, BeforeValidator(_clock)] = time(0)
-    """At or before `start`, it is on the next day."""
+    """If it is not after `start`, it is on the next day."""
     timezone: Annotated[Text, AfterValidator(_zone)] = "UTC"
 
 
@@ -97,7 +97,7 @@ class Policy(Table):
     preference: Annotated[int, Field(strict=True)] = 0
     """Lower is tried first."""
     paused: bool = False
-    """Start nothing, and let running pilots drain."""
+    """Start no new pilots. Running pilots go on until they end."""
     quota: Quota = Quota()
     job_filter: JobFilter | None = None
     """Serve only the jobs for which this is true."""
@@ -106,7 +106,8 @@ class Policy(Table):
     pilot: PilotSettings = PilotSettings()
     """Overrides of [pilot]."""
 
-    # A change to any other key makes queued pilots outdated, and past failures irrelevant.
+    # These keys are left out of the revision. A change to any other key, except a FilePath, withdraws the
+    # queued pilots and clears the record of failures.
     planning_keys: ClassVar[frozenset[str]] = frozenset(
         {"preference", "paused", "quota", "min_job_wait", "max", "shapes", "spares", "flavors"}
         | {"withdraw", "start_timeout", "timeout"}
@@ -150,7 +151,7 @@ class BackendSettings(Policy, Generic[F]):
     withdraw: bool = True
     """Remove queued pilots that nothing needs. A backend that cannot do so safely defaults to false."""
     start_timeout: Annotated[Duration, Field(ge=1)] = 15 * 60
-    """A pilot that is stuck, and was placed this long ago, is removed."""
+    """A pilot that got a node this long ago and has not started is removed."""
     timeout: Annotated[Duration, Field(gt=0)] = 30
     """The deadline of one call to the backend."""
     flavors: dict[Name, F] = {}
@@ -161,5 +162,5 @@ class BackendSettings(Policy, Generic[F]):
         return False
 
     def problems(self, flavor: str, pilot: PilotSettings) -> list[str]:
-        """What this backend cannot do of a flavor's final pilot settings, each with its remedy."""
+        """The flavor's pilot settings that this backend does not support, each with its remedy."""
         return []

@@ -34,7 +34,7 @@ class SettingsError(Exception):
 
 
 def read_text(path: Path) -> str:
-    """A text file, as any common editor saves it."""
+    """Like `files.read_text`, but raises SettingsError."""
     try:
         return files.read_text(path)
     except files.Unreadable as error:
@@ -70,7 +70,7 @@ def validate(document: Mapping[str, Any], path: Path) -> Settings:
         try:
             return model.model_validate(data, context={"base": path.absolute().parent})
         except ValidationError as error:
-            problems.extend(_describe(model, where, item) for item in error.errors())
+            problems.extend(_error_message(model, where, item) for item in error.errors())
             return None
 
     tables = document.get("backends")
@@ -127,7 +127,7 @@ def _conflicts(settings: Settings, backend_names: set[str]) -> Iterator[str]:
                 )
 
 
-def _describe(model: type[BaseModel], prefix: Sequence[str], error: Mapping[str, Any]) -> str:
+def _error_message(model: type[BaseModel], prefix: Sequence[str], error: Mapping[str, Any]) -> str:
     path = [*prefix, *(part for part in error["loc"] if part != "[key]")]
     names = [part for part in path if isinstance(part, str)]
     key, table = (names[-1], ".".join(names[:-1])) if names else ("", "")

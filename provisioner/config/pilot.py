@@ -93,7 +93,7 @@ class PilotSettings(Table):
     image: Text | None = None
     """The pilot's container image. Required, here or for every backend."""
     profile: Annotated[Literal["native", "osg", "prp"], AnyCase] = "native"
-    """Which kind of image that is."""
+    """The kind of image."""
     idle_timeout: Annotated[
         float | None, BeforeValidator(_idle_timeout), WithJsonSchema({"type": "string"})
     ] = None
@@ -101,7 +101,7 @@ class PilotSettings(Table):
     lifetime: Annotated[Duration, Field(ge=1)] = 24 * 3600
     """A pilot takes no new job after this."""
     retirement: Duration = 24 * 3600
-    """How much longer its running jobs may go on."""
+    """How long running jobs may continue after the lifetime."""
     connect_timeout: Annotated[Duration, Field(ge=1)] = 300
     """A pilot that cannot reach the collector for this long ends."""
     grace_period: Annotated[Duration, Field(ge=5)] = 30
@@ -122,7 +122,7 @@ class PilotSettings(Table):
     ] = {}
     """Advertised by the pilot, and used in matching."""
     cvmfs_repositories: list[Annotated[Text, AfterValidator(_repository)]] = []
-    """Repositories to look for under /cvmfs, beside those that are mounted already."""
+    """Repositories to look for under /cvmfs, in addition to those that are mounted already."""
     htcondor_config: HTCondorConfig = {}
     """Raw HTCondor settings for the pilot."""
     collectors: Annotated[list[Address], Field(min_length=1)] | None = None
@@ -134,11 +134,11 @@ class PilotSettings(Table):
     osg_pool: (
         Annotated[Literal["ospool", "itb-ospool", "prod-path-facility", "dev-path-facility"], AnyCase] | None
     ) = None
-    """One of the pools that OSG's image knows. Default: none of them, but `collectors`."""
+    """One of the pools that OSG's image knows. Without it, pilots join `collectors`."""
     osg_project: Annotated[Text, Field(pattern=f"^{_OSG_WORD}$")] | None = None
     """Run only the jobs with this ProjectName."""
     osg_remote_syslog: bool = True
-    """Whether a pilot of an `osg_pool` sends its logs to OSG. No other pilot does."""
+    """Whether pilots in an `osg_pool` send their logs to OSG. Other pilots never do."""
     cvmfsexec: bool = False
     """Whether OSG's image mounts `cvmfs_repositories` itself."""
     prp_app_name: Name | None = None
@@ -163,8 +163,8 @@ class PilotSettings(Table):
             for prefix, profiles in needs.items():
                 if key.startswith(prefix) and self.profile not in profiles:
                     yield (
-                        f'{key}: the profile "{self.profile}" has no such thing;'
-                        f' set profile = "{profiles[0]}", or set the key only for the flavors that have it'
+                        f'{key}: the profile "{self.profile}" does not support this key;'
+                        f' set profile = "{profiles[0]}", or set the key only for flavors with that profile'
                     )
         if self.profile != "native":
             yield from self._stock_problems()
@@ -185,12 +185,12 @@ class PilotSettings(Table):
         if self.cvmfsexec and not self.cvmfs_repositories:
             yield "cvmfsexec: has nothing to mount; list the repositories in `cvmfs_repositories`"
         if self.osg_pool and (self.ccb_port_range or self.ccb != self.collectors):
-            yield "osg_pool: that pool has brokers of its own; remove `ccb` and `ccb_port_range`"
+            yield "osg_pool: that pool has CCB brokers of its own; remove `ccb` and `ccb_port_range`"
         if not self.osg_pool and any(".ospool.osg-htc.org" in c.lower() for c in self.collectors or ()):
             yield 'osg_pool: the collectors are those of the OSPool; to join it, set osg_pool = "ospool"'
 
     def overridden_by(self, other: "PilotSettings") -> "PilotSettings":
-        """Keys that `other` sets win. Tables are merged key by key."""
+        """The keys that `other` sets replace ours. Tables are merged key by key."""
         changes = {}
         for key in other.model_fields_set:
             value = getattr(other, key)

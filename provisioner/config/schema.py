@@ -12,7 +12,7 @@ from provisioner.config.settings import Settings
 
 class _AsWritten(GenerateJsonSchema):
     def default_schema(self, schema: Any) -> JsonSchemaValue:
-        # Defaults are held in seconds and MiB, which is not how anybody may write them.
+        # Leave defaults out: they are stored as seconds and MiB, but must be written with a unit.
         return self.generate_inner(schema["schema"])
 
 

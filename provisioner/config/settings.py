@@ -1,4 +1,4 @@
-"""The whole settings file, and what it comes to for one flavor."""
+"""The whole settings file, and the settings that apply to one flavor."""
 
 import re
 from dataclasses import dataclass
@@ -38,7 +38,7 @@ class ServiceSettings(Table):
     """Marks this provisioner's pilots. Two services that share a pool or a namespace need different names."""
     poll_interval: Annotated[Duration, Field(gt=0)] = 15
     listen: Annotated[str, AfterValidator(_listen)] = "127.0.0.1:9410"
-    """Where the read-only HTTP routes are served; "" for nowhere."""
+    """Where the read-only HTTP routes are served; "" turns them off."""
     log_format: Annotated[Literal["text", "json"], AnyCase] = "text"
     leader_election: Name | None = None
     """The backend that holds a lease, so that only one of several replicas acts."""
@@ -71,23 +71,23 @@ class ScalingSettings(Table):
     first_burst: Annotated[Count, Field(ge=1)] = 20
     """Unclaimed pilots that a flavor may have before any has run a job."""
     trial_pilots: Annotated[Count, Field(ge=1)] = 2
-    """Pilots that a group may have on their way to settle an unknown verdict."""
+    """How many pilots of one flavor and shape may start at once to test an unknown match."""
     work_per_pilot: Annotated[float, Field(ge=0)] = 2
-    """Each pilot should find work for this many times its overhead. Lower: less waiting, more waste."""
+    """A pilot needs work for this many times its start-up and idle time. Lower: less waiting, more waste."""
     spill_after: Duration = 300
-    """Pilots queued this long no longer hold demand back from the next backend."""
+    """When a pilot has been queued this long, its jobs may also get pilots from the next flavor."""
     withdraw_after: Annotated[Count, Field(ge=1)] = 4
     """Cycles for which a queued pilot must be surplus before it is withdrawn."""
     first_pause: Annotated[Duration, Field(gt=0)] = 60
     """The first pause after failures. Each failed probe doubles it."""
     max_pause: Annotated[Duration, Field(gt=0)] = 3600
-    """The longest pause; also how long a node is avoided, and a learned no stands."""
+    """The longest pause. Also how long a bad node is avoided, and when a failed match is tested again."""
     max_failure_pause: Annotated[Duration, Field(gt=0)] = 120
-    """The longest pause after pilots that fail. Their probes cost little, and find a mended image soon."""
+    """The longest pause after pilots fail. It is short, so that a repaired image is soon in use again."""
     keep_failures: Count = 5
-    """Failed pilots that are kept on the backend, in each group, to be read."""
+    """How many failed pilots of each flavor and shape stay on the backend, so that their logs can be read."""
     removals_per_cycle: Annotated[Count, Field(ge=1)] = 100
-    """For each backend."""
+    """The most pilots that one cycle removes from each backend."""
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ class FlavorPolicy:
     flavor: FlavorSettings
     pilot: PilotSettings  # with `collectors` and `ccb` filled in
     job_filter: str  # the pool's, the backend's and the flavor's
-    revision: str  # changes whenever its pilots would
+    revision: str  # changes with any setting that changes its pilots
 
     @property
     def paused(self) -> bool:

@@ -68,11 +68,13 @@ def parse_size(value: object) -> int:
 def _path(path: Path, info: ValidationInfo) -> Path:
     base: Path = (info.context or {}).get("base", Path())
     if "\0" in str(path):
-        raise ValueError("a path cannot hold a NUL; remove it")
+        raise ValueError("a path cannot contain a NUL character; remove it")
     try:
         path = Path(str(path).strip()).expanduser()
     except RuntimeError:
-        raise ValueError(f"{str(path)!r} names no user's home; write the whole path") from None
+        raise ValueError(
+            f"{str(path)!r} names an unknown user's home directory; write the full path"
+        ) from None
     loaded = os.environ.get("CREDENTIALS_DIRECTORY")  # by systemd's LoadCredential
     if loaded and len(path.parts) == 1 and (loaded / path).is_file():
         return loaded / path

@@ -1,4 +1,4 @@
-"""From a slot's attributes and a pilot's order to HTCondor configuration and the watcher's limits."""
+"""Writes a pilot's HTCondor configuration, and the limits that its watcher script enforces."""
 
 import math
 import re
@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Mapping
 
 from provisioner.expressions import one_line
-from provisioner.pilot.slot import Order, Slot, merge
+from provisioner.pilot.slot import PilotSpec, SlotAttributes, merge
 
 # The startd reads these from settings of the same name.
 _POLICY = ("START", "WithinResourceLimits")
@@ -28,46 +28,48 @@ def _string(found: re.Match[str]) -> str:
     return f'eval("\\"{body}\\"")'
 
 
-def addresses(order: Order) -> dict[str, str]:
-    brokers = order.settings.ccb or []
-    if ports := order.settings.ccb_port_range:
-        port = ports[0] + zlib.crc32(order.pilot.name.encode()) % (ports[1] - ports[0] + 1)
+def addresses(spec: PilotSpec) -> dict[str, str]:
+    brokers = spec.settings.ccb or []
+    if ports := spec.settings.ccb_port_range:
+        port = ports[0] + zlib.crc32(spec.pilot.name.encode()) % (ports[1] - ports[0] + 1)
         brokers = [re.sub(r"(:\d+)?(\?.*)?$", f":{port}", broker, count=1) for broker in brokers]
-    return {"COLLECTOR_HOST": ", ".join(order.settings.collectors or ()), "CCB_ADDRESS": ", ".join(brokers)}
+    return {"COLLECTOR_HOST": ", ".join(spec.settings.collectors or ()), "CCB_ADDRESS": ", ".join(brokers)}
 
 
-def environment(slot: Slot, order: Order, config: Mapping[str, str], vacate_time: int) -> dict[str, str]:
-    """What the scripts of images/pilot read. `config` is what the profile adds or replaces."""
+def environment(
+    slot: SlotAttributes, spec: PilotSpec, config: Mapping[str, str], vacate_time: int
+) -> dict[str, str]:
+    """The variables that the scripts of images/pilot read. `config` has the profile's own settings."""
     seconds = {
-        "IDLE_TIMEOUT": order.idle_timeout,
-        "WAIT": min(order.wait, order.settings.lifetime),
-        "LIFETIME": order.settings.lifetime,
-        "RETIREMENT": order.settings.retirement,
-        "CONNECT_TIMEOUT": order.settings.connect_timeout,
+        "IDLE_TIMEOUT": spec.idle_timeout,
+        "WAIT": min(spec.wait, spec.settings.lifetime),
+        "LIFETIME": spec.settings.lifetime,
+        "RETIREMENT": spec.settings.retirement,
+        "CONNECT_TIMEOUT": spec.settings.connect_timeout,
         "VACATE_TIME": vacate_time,
     }
-    ours = {**_slot_settings(slot, order), "MachineMaxVacateTime": str(vacate_time), **config}
-    lines = (*ours.items(), *order.settings.htcondor_config.items())
+    ours = {**_slot_settings(slot, spec), "MachineMaxVacateTime": str(vacate_time), **config}
+    lines = (*ours.items(), *spec.settings.htcondor_config.items())
     env = {
         "PILOT_CONFIG": "".join(f"{name} = {setting}\n" for name, setting in lines),
-        "PILOT_GPUS": str(order.shape.gpus),
-        "PILOT_CONTAINERS": order.settings.containers,
+        "PILOT_GPUS": str(spec.shape.gpus),
+        "PILOT_CONTAINERS": spec.settings.containers,
         **{f"PILOT_{name}": str(math.ceil(limit)) for name, limit in seconds.items()},
     }
-    if not order.shape.gpus:
+    if not spec.shape.gpus:
         env["NVIDIA_VISIBLE_DEVICES"] = "void"  # else NVIDIA's runtime may show it every GPU of the node
     return env
 
 
-def _slot_settings(slot: Slot, order: Order) -> dict[str, str]:
-    attributes = merge(slot.told, order.attributes())
+def _slot_settings(slot: SlotAttributes, spec: PilotSpec) -> dict[str, str]:
+    attributes = merge(slot.configured, spec.attributes())
     advertised = [name for name in attributes if name not in _POLICY]
     return {
-        "NUM_CPUS": str(order.shape.cpus),
-        "MEMORY": str(order.shape.memory_mib),
-        "DISK": str(order.shape.disk_mib * 1024),
+        "NUM_CPUS": str(spec.shape.cpus),
+        "MEMORY": str(spec.shape.memory_mib),
+        "DISK": str(spec.shape.disk_mib * 1024),
         # Changes are sent at once. This is how soon a restarted collector learns of an idle pilot.
-        "UPDATE_INTERVAL": str(min(max(5, int(order.idle_timeout / 3)), 300)),
+        "UPDATE_INTERVAL": str(min(max(5, int(spec.idle_timeout / 3)), 300)),
         **{name: value(attributes[name]) for name in _POLICY},
         # The prefix keeps an attribute such as Log or Rank from changing the setting of that name.
         **{f"SLOT1_{name}": value(attributes[name]) for name in advertised},
@@ -75,6 +77,6 @@ def _slot_settings(slot: Slot, order: Order) -> dict[str, str]:
     }
 
 
-def deadline(order: Order) -> int:
-    """The backstop leaves a pilot the time to end by itself, and to say so."""
-    return math.ceil(order.settings.lifetime + order.settings.retirement + order.settings.grace_period) + 120
+def deadline(spec: PilotSpec) -> int:
+    """When the backend kills a pilot. It is late enough for the pilot to end itself and write its record."""
+    return math.ceil(spec.settings.lifetime + spec.settings.retirement + spec.settings.grace_period) + 120

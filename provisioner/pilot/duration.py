@@ -46,8 +46,11 @@ def job_duration(custom: str | None) -> str:
 
 
 def _run_time() -> str:
-    """Each number is an upper limit, so the smallest holds. Categories are coarser, and access points
-    fill in defaults for them, so they count only without a number, and then the longest does."""
+    """Each number is an upper limit, so the smallest applies.
+
+    Categories are less exact, and access points fill in defaults for them. So they are used only if the job
+    gives no number, and then the longest applies.
+    """
     numbers = (f"TARGET.{name}" + f" * {unit}" * (unit > 1) for name, unit in _RUN_TIMES.items())
     categories = (
         f'ifThenElse((TARGET.{name} == "{category}") =?= true, {seconds}, 0)'
@@ -66,7 +69,7 @@ def _deferral() -> str:
 
 
 def _positive(value: str) -> str:
-    """`value` if it is a positive number, or else undefined, which min() passes over."""
+    """`value` if it is a positive number, or else undefined, which min() ignores."""
     return f"ifThenElse(({value} > 0) =?= true, {value} + 0, undefined)"  # the sum makes true a number
 
 

@@ -5,7 +5,7 @@ import math
 from provisioner.config.settings import Settings
 from provisioner.model import Flavor, Program
 from provisioner.pilot import condor_config
-from provisioner.pilot.slot import Order, Slot, describe
+from provisioner.pilot.slot import PilotSpec, SlotAttributes, slot_attributes
 
 _ASSUMED = {
     "CondorVersion": '"$CondorVersion: 23.9.6 2024-08-08 $"',
@@ -17,17 +17,17 @@ _ASSUMED = {
 }
 
 
-def slot(settings: Settings, flavor: Flavor) -> Slot:
-    return describe(settings, flavor, assumed=_ASSUMED)
+def slot(settings: Settings, flavor: Flavor) -> SlotAttributes:
+    return slot_attributes(settings, flavor, assumed=_ASSUMED)
 
 
-def program(slot: Slot, order: Order) -> Program:
-    settings = order.settings
+def program(slot: SlotAttributes, spec: PilotSpec) -> Program:
+    settings = spec.settings
     grace = math.ceil(settings.grace_period)
-    config = {**condor_config.addresses(order), "STARTD_NAME": f"{order.pilot.name}@$(FULL_HOSTNAME)"}
-    # The rest of the grace period is for killing a job, and for telling its schedd.
-    env = condor_config.environment(slot, order, config, vacate_time=max(grace // 3, grace - 20))
-    env["PILOT_NAME"] = order.pilot.name
+    config = {**condor_config.addresses(spec), "STARTD_NAME": f"{spec.pilot.name}@$(FULL_HOSTNAME)"}
+    # The remainder of the grace period is for killing a job, and for telling its schedd.
+    env = condor_config.environment(slot, spec, config, vacate_time=max(grace // 3, grace - 20))
+    env["PILOT_NAME"] = spec.pilot.name
     if settings.separate_users:
         env["PILOT_SEPARATE_USERS"] = "true"
     if settings.cvmfs_repositories:
@@ -38,7 +38,7 @@ def program(slot: Slot, order: Order) -> Program:
         token_path="/etc/pilot/token",
         token_path_env="PILOT_TOKEN_FILE",
         scratch_path="/pilot",
-        deadline=condor_config.deadline(order),
+        deadline=condor_config.deadline(spec),
         grace=grace,
         user=0 if settings.separate_users else 10000,
         command=("/usr/bin/tini", "-s", "--", "/usr/local/lib/pilot/run"),

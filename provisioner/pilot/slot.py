@@ -36,21 +36,21 @@ _CUDA_NAMES = {
 
 
 @dataclass(frozen=True)
-class Slot:
-    told: Mapping[str, str]  # becomes the pilot's configuration
-    built_in: Mapping[str, str]  # the image advertises these unasked
-    assumed: Mapping[str, str]  # likewise, but an image or a node may differ
+class SlotAttributes:
+    configured: Mapping[str, str]  # becomes the pilot's configuration
+    built_in: Mapping[str, str]  # the image always advertises these
+    assumed: Mapping[str, str]  # the image usually advertises these, but an image or a node may differ
 
     def template(self) -> SlotTemplate:
-        attributes = merge(self.assumed, self.built_in, self.told)
-        certain = {name.lower() for name in (*self.built_in, *self.told)}
+        attributes = merge(self.assumed, self.built_in, self.configured)
+        certain = {name.lower() for name in (*self.built_in, *self.configured)}
         assumed = frozenset(name for name in self.assumed if name.lower() not in certain)
         return SlotTemplate(attributes, assumed)
 
 
 @dataclass(frozen=True)
-class Order:
-    """One pilot, and the terms on which it is started."""
+class PilotSpec:
+    """One pilot, with the settings and limits that it is started with."""
 
     settings: PilotSettings
     pilot: Pilot
@@ -63,7 +63,7 @@ class Order:
         return self.pilot.group.shape
 
     def attributes(self) -> dict[str, str]:
-        """What this pilot's ad has in place of the template's."""
+        """The attributes in which this pilot's ad differs from the template."""
         attributes = {slot_names.NAME: literal(self.pilot.name)}
         if bound := self.reserve_above:
             requests = (_CPUS, "TARGET.RequestMemory", "TARGET.RequestDisk", _GPUS)
@@ -86,15 +86,15 @@ def merge(*tables: Mapping[str, str]) -> dict[str, str]:
     return {spelling.setdefault(name.lower(), name): text for table in tables for name, text in table.items()}
 
 
-def describe(
+def slot_attributes(
     settings: Settings,
     flavor: Flavor,
     *,
     assumed: Mapping[str, str],
-    told: Mapping[str, str] | None = None,
+    configured: Mapping[str, str] | None = None,
     start: Iterable[str] = (),
-) -> Slot:
-    """A flavor's slot. The keywords are what its profile adds."""
+) -> SlotAttributes:
+    """A flavor's slot attributes. The keyword arguments are what its profile adds."""
     policy = settings.policy(flavor.id)
     pilot = policy.pilot
     declared = {name: literal(value) for name, value in pilot.attributes.items()}
@@ -134,4 +134,6 @@ def describe(
         common["FileSystemDomain"] = '"pilot.invalid"'  # it shares files with no access point
     elif domain and "$" not in domain:  # only a real pilot can show the value of a macro
         built_in["FileSystemDomain"] = literal(domain)
-    return Slot(merge(common, told or {}, flavor.attributes, declared, ours), built_in, assumed)
+    return SlotAttributes(
+        merge(common, configured or {}, flavor.attributes, declared, ours), built_in, assumed
+    )

@@ -1,6 +1,7 @@
 """The stock images' profiles: `osg`, and `prp` for those derived from it for the legacy provisioner.
 
-Both source every script in /etc/osg/image-init.d. Ours adds the slot's settings, and the native watcher.
+Both source every script in /etc/osg/image-init.d. Our script there adds the slot's settings, and starts the
+same watcher as the native image has.
 """
 
 import functools
@@ -14,7 +15,7 @@ from provisioner.config.settings import Settings
 from provisioner.expressions import literal
 from provisioner.model import Flavor, Program
 from provisioner.pilot import condor_config
-from provisioner.pilot.slot import Order, Slot, describe
+from provisioner.pilot.slot import PilotSpec, SlotAttributes, slot_attributes
 
 HOOK = "/etc/osg/image-init.d/90-provisioner.sh"
 _TOKEN_PATHS = {
@@ -48,10 +49,10 @@ _PRP_ENV = {
 }
 
 
-def slot(settings: Settings, flavor: Flavor) -> Slot:
+def slot(settings: Settings, flavor: Flavor) -> SlotAttributes:
     policy = settings.policy(flavor.id)
     pilot = policy.pilot
-    start, told = [*_START, _POOL_START.get(pilot.osg_pool or "", "true")], {}
+    start, configured = [*_START, _POOL_START.get(pilot.osg_pool or "", "true")], {}
     assumed = dict(_ASSUMED)
     if pilot.osg_project:
         start.append(f"TARGET.ProjectName =?= {literal(pilot.osg_project)}")
@@ -64,33 +65,33 @@ def slot(settings: Settings, flavor: Flavor) -> Slot:
             pilot.prp_domain,
             "yes" if pilot.prp_match_namespace else "no",
         )
-        told = dict(zip(_PRP_ENV, map(literal, values), strict=True))
-        if not namespace:  # it is that of the credentials, which the pod knows and a real ad will show
-            assumed["K8SNamespace"] = told.pop("K8SNamespace")
+        configured = dict(zip(_PRP_ENV, map(literal, values), strict=True))
+        if not namespace:  # it comes from the credentials, so only a real pilot's ad can show it
+            assumed["K8SNamespace"] = configured.pop("K8SNamespace")
         if pilot.prp_match_namespace:
             start.append("regexp(TARGET.RequestK8SNamespace, MY.K8SNamespace)")
-    described = describe(settings, flavor, assumed=assumed, told=told, start=start)
+    attributes = slot_attributes(settings, flavor, assumed=assumed, configured=configured, start=start)
     # These images test Apptainer in their own way, and we must not overrule a failure.
-    hoped = {name: "true" for name in slot_names.CONTAINERS if described.told.get(name) == "true"}
-    told = {name: text for name, text in described.told.items() if name not in hoped}
-    return replace(described, told=told, assumed={**described.assumed, **hoped})
+    expected = {name: "true" for name in slot_names.CONTAINERS if attributes.configured.get(name) == "true"}
+    configured = {name: text for name, text in attributes.configured.items() if name not in expected}
+    return replace(attributes, configured=configured, assumed={**attributes.assumed, **expected})
 
 
-def program(slot: Slot, order: Order) -> Program:
-    settings = order.settings
-    idle_minutes = math.ceil(max(order.idle_timeout, min(order.wait, settings.lifetime)) / 60)
+def program(slot: SlotAttributes, spec: PilotSpec) -> Program:
+    settings = spec.settings
+    idle_minutes = math.ceil(max(spec.idle_timeout, min(spec.wait, settings.lifetime)) / 60)
     config = {
-        **({} if settings.osg_pool else condor_config.addresses(order)),
-        "START": f"($(START)) && {condor_config.value(slot.told['START'])}",
+        **({} if settings.osg_pool else condor_config.addresses(spec)),
+        "START": f"($(START)) && {condor_config.value(slot.configured['START'])}",
         # The derived image makes a static slot, and starts only jobs of exactly its size.
         "SLOT_TYPE_1": "100%",
         "SLOT_TYPE_1_PARTITIONABLE": "true",
         "PROVISIONING_START": "true",
-        # The image's own idle limit leaves no exit record, so it is only the watcher's backstop.
+        # The image's own idle limit leaves no exit record, so it must expire after the watcher's.
         "STARTD_NOCLAIM_SHUTDOWN": str(idle_minutes * 60 + 120),
     }
     env = {
-        **condor_config.environment(slot, order, config, _VACATE_TIMES[settings.profile]),
+        **condor_config.environment(slot, spec, config, _VACATE_TIMES[settings.profile]),
         **_pool(settings),
         "GLIDEIN_Site": str(settings.attribute("GLIDEIN_Site")),
         "GLIDEIN_ResourceName": str(settings.attribute("GLIDEIN_ResourceName")),
@@ -98,8 +99,8 @@ def program(slot: Slot, order: Order) -> Program:
         "ACCEPT_JOBS_FOR_HOURS": str(math.ceil(settings.lifetime / 3600)),
         "RETIREMENT_HOURS": str(math.ceil(settings.retirement / 3600)),
         "ACCEPT_IDLE_MINUTES": str(idle_minutes),
-        "NUM_CPUS": str(order.shape.cpus),
-        "MEMORY": str(order.shape.memory_mib),
+        "NUM_CPUS": str(spec.shape.cpus),
+        "MEMORY": str(spec.shape.memory_mib),
     }
     if settings.cvmfsexec:
         env["CVMFSEXEC_REPOS"] = ",".join(settings.cvmfs_repositories)
@@ -109,11 +110,13 @@ def program(slot: Slot, order: Order) -> Program:
         env["SINGULARITY_DISABLE_PID_NAMESPACES"] = "true"  # a container's /proc is masked
     if settings.profile == "prp":
         env |= {
-            variable: slot.told[name].strip('"') for name, variable in _PRP_ENV.items() if name in slot.told
+            variable: slot.configured[name].strip('"')
+            for name, variable in _PRP_ENV.items()
+            if name in slot.configured
         }
         env |= {
-            "DISK": str(order.shape.disk_mib * 1024),
-            "NUM_GPUS": str(order.shape.gpus),
+            "DISK": str(spec.shape.disk_mib * 1024),
+            "NUM_GPUS": str(spec.shape.gpus),
             "PROVISIONER_APPTAINER": "no" if settings.containers == "off" else "yes",
         }
     return Program(
@@ -121,7 +124,7 @@ def program(slot: Slot, order: Order) -> Program:
         env=env,
         token_path=_TOKEN_PATHS[settings.profile],
         scratch_path="/pilot",
-        deadline=condor_config.deadline(order),
+        deadline=condor_config.deadline(spec),
         grace=math.ceil(settings.grace_period),
         user=1000 if settings.profile == "osg" else None,  # the derived image starts as root
         command=("/usr/local/sbin/entrypoint.sh", "/usr/local/sbin/supervisord_startup.sh"),
@@ -131,7 +134,7 @@ def program(slot: Slot, order: Order) -> Program:
 
 
 def _pool(settings: PilotSettings) -> dict[str, str]:
-    """Left to themselves, these images join the OSPool, and present the token to OSG's log service."""
+    """By default, these images join the OSPool, and send the token to OSG's log service."""
     if settings.osg_pool:
         return {
             "POOL": settings.osg_pool,
@@ -139,7 +142,7 @@ def _pool(settings: PilotSettings) -> dict[str, str]:
             "ENABLE_REMOTE_SYSLOG": str(settings.osg_remote_syslog).lower(),
         }
     collectors = ",".join(settings.collectors or ())
-    # The image takes POOL for a host only if it has a dot, and for one of its own if it resembles its name.
+    # The image reads POOL as a host name only if it has a dot, and as an OSG pool if it looks like one.
     return {"POOL": "pool.invalid", "CONDOR_HOST": collectors, "ENABLE_REMOTE_SYSLOG": "false"}
 
 

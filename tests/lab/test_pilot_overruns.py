@@ -114,7 +114,7 @@ def test_a_job_that_would_end_the_pilot_is_held_and_its_neighbour_goes_on(
     wait_for(lambda: not namespace.kubectl(*left), "the last job's files to be removed")
 
 
-def test_a_job_that_forks_all_the_time_is_not_taken_for_larger_than_it_is(pilots, pool):
+def test_a_job_that_forks_all_the_time_is_not_overestimated(pilots, pool):
     (pool.schedd.home() / "forks.py").write_text(
         "import multiprocessing, subprocess, time\n"
         "data = bytes([1]) * 400 * 2**20\n"

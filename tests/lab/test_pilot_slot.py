@@ -31,7 +31,7 @@ def test_the_slot_is_the_shape_and_the_template(pilots, pool, namespace, sandbox
     for repository in ("oasis.opensciencegrid.org/data", "un-mounted.example.org"):
         (sandbox.folder / "cvmfs" / repository).mkdir(parents=True)
     namespace.enforce("privileged")  # for the host path
-    # The least scope, as a careless editor saves it.
+    # A token with the one scope that a pilot needs, saved with a byte order mark and stray spaces.
     namespace.set_token(f"\ufeff {pool.token('pilot', 'ADVERTISE_STARTD').strip()} \r\n")
     backend = {
         "job_filter": r'regexp("^a\\.b$", Label) /* a comment */',

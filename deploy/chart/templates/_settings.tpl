@@ -1,6 +1,6 @@
 {{/*
 The operator's settings, with a listening address that probes can reach and with leader election.
-The text is edited rather than written anew, which would lose the order of backends and flavors.
+We edit the text, because parsing and writing it again would lose the order of backends and flavors.
 */}}
 {{- define "provisioner.settings" -}}
 {{- $text := required "give the settings with --set-file settings=provisioner.toml" .Values.settings -}}

@@ -59,7 +59,7 @@ spec:
             capabilities: {drop: [ALL]}
           resources: {{- toYaml .Values.resources | nindent 12 }}
           volumeMounts:
-            # The whole directory, so that the kubelet brings in rotated tokens.
+            # Mount the whole directory, so that the kubelet updates rotated tokens.
             - {name: settings, mountPath: /etc/pilot-provisioner, readOnly: true}
             - {name: tmp, mountPath: /tmp}
       volumes:

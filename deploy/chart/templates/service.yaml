@@ -22,7 +22,7 @@ spec:
     - port: http
       path: /metrics
       interval: {{ quote .Values.serviceMonitor.interval }}
-      # The alerts take one job for one service, and releases in two namespaces may share a name.
+      # The alerts need one `job` label for each service, and releases in two namespaces may share a name.
       relabelings:
         - {targetLabel: job, replacement: {{ .Release.Namespace }}/{{ include "provisioner.name" . }}}
 {{- end }}

@@ -1,4 +1,4 @@
-"""From the legacy provisioner's INI file to settings with the same meaning."""
+"""Converts the legacy provisioner's INI file to settings with the same meaning."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,12 +18,12 @@ __all__ = ["Imported", "Options", "convert"]
 class Imported:
     toml: str
     notes: Sequence[str]  # what has no equivalent, or changes meaning
-    blanks: Sequence[str]  # what the operator must supply; the settings load all the same
+    to_do: Sequence[str]  # what the operator must supply; the settings load with placeholders
     problems: Sequence[str]  # why the settings do not load
 
 
 def convert(paths: Sequence[Path], options: Options) -> Imported:
-    """Later files win. Raises SettingsError if one cannot be understood."""
+    """Later files override earlier ones. Raises SettingsError if one cannot be understood."""
     work = Conversion(Ini(paths), options)
     common.service(work)
     common.pool(work)
@@ -39,4 +39,4 @@ def convert(paths: Sequence[Path], options: Options) -> Imported:
     except SettingsError as error:
         problems = error.problems
     notes = dict.fromkeys((*work.ini.notes, *work.ini.unused(), *work.notes))
-    return Imported(text, list(notes), work.out.blanks, problems)
+    return Imported(text, list(notes), work.out.to_do, problems)

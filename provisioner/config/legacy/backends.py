@@ -22,19 +22,17 @@ def kubernetes(work: Conversion, env: Env) -> None:
     out.put(_K8S, "token_secret_key", "prp-wn.token")
     _quota(work, _K8S, 1000)
     labels = {"k8s-app": work.app_name, "osg-provisioner": "wn", **ini.pairs("labels_dict")}
-    comment = (
-        "The old provisioner's pods count as supply and against the quota. Remove this when they are gone."
-    )
+    comment = "The legacy provisioner's pods count as our pilots. Remove this when they are gone."
     out.put(_K8S, "inherit", {"app_name": labels["k8s-app"]}, comment)
     work.notes += (
-        "pods that have not started are withdrawn when no job needs them, which the original never did;"
+        "pods that have not started are now withdrawn when no job needs them;"
         f" [{_K8S}] withdraw = false keeps them",
         "pods no longer get the labels prp-htcondor-portal and Pod{CPUs,GPUs,Memory,Disk},"
-        " so that the old provisioner does not take them for its own",
+        " so that the legacy provisioner does not count them as its own",
     )
     if ini.number("k8s_job_ttl") is not None:
         work.notes.append(
-            "k8s_job_ttl has no equivalent: ended pilots are removed, but for each group's latest"
+            "k8s_job_ttl has no equivalent: ended pilots are removed, except the latest of each size"
         )
     out.put(
         _K8S, "image_pull_policy", ini.text("k8s_image_pull_policy") or "Always", "k8s_image_pull_policy."
@@ -49,7 +47,7 @@ def kubernetes(work: Conversion, env: Env) -> None:
     out.put_table(f"{_K8S}.labels", labels)
     out.put_table(f"{_K8S}.annotations", ini.pairs("annotations_dict"))
     if "CVMFS_REPOS" in env:
-        work.notes.append("envs_dict: CVMFS_REPOS is replaced, as the original did; see --cvmfs-mounts")
+        work.notes.append("envs_dict: CVMFS_REPOS is replaced, as before; see --cvmfs-mounts")
     elif not work.options.cvmfs_mounts:
         work.notes.append("if the old Deployment sets CVMFS_MOUNTS, give its value with --cvmfs-mounts")
     out.put_table(f"{_K8S}.env", env | {"CVMFS_REPOS": ",".join(work.cvmfs_repositories)})
@@ -59,11 +57,11 @@ def kubernetes(work: Conversion, env: Env) -> None:
 def _quota(work: Conversion, table: str, default: int) -> None:
     given = work.ini.number("max_submit_pods_per_cluster")
     most = default if given is None else given
-    comment = "max_submit_pods_per_cluster, which was for each group. `pilots` is for all of them together."
+    comment = "max_submit_pods_per_cluster, which was for each pod size. `pilots` is for all sizes together."
     work.out.put(table, "quota", {"pilots": most, "pilots_per_group": most}, comment)
     work.notes.append(
-        f"max_submit_pods_per_cluster ({most}) was for each group, with no overall limit; it is now also the"
-        f" quota of all pilots together; if you ran more, raise `pilots` in [{table}] quota"
+        f"max_submit_pods_per_cluster ({most}) was for each pod size, with no overall limit; it is now also"
+        f" the quota of all pilots together; if you ran more, raise `pilots` in [{table}] quota"
     )
     if work.ini.number("max_pods_per_cluster") == 0:
         work.out.put(table, "paused", True, "max_pods_per_cluster was 0.")
@@ -102,9 +100,9 @@ def _resources(work: Conversion) -> None:
         )
     out.put(_K8S, "memory_headroom", "1000Mi", "This was built in.")
     if storage := (20000 if ini.text("storage_mbs") is None else ini.number("storage_mbs")):
-        out.put(_K8S, "disk_headroom", f"{storage}Mi", "storage_mbs, which was a floor, and is now added.")
+        out.put(_K8S, "disk_headroom", f"{storage}Mi", "storage_mbs. It was a minimum, and is now added.")
         work.notes.append(
-            f"storage_mbs ({storage}) was the least ephemeral storage of a pod; as disk_headroom it is"
+            f"storage_mbs ({storage}) was the minimum ephemeral storage of a pod; as disk_headroom it is"
             " added to the disk of the pod's jobs, so you may want to lower it"
         )
     else:
@@ -115,7 +113,7 @@ def _volumes(work: Conversion) -> None:
     claims = work.ini.pairs("pvc_volumes_dict")
     if not any(path.lstrip("!# ").rstrip("/") == "/cvmfs" for path in claims.values()):
         if "cvmfs" in claims:
-            work.notes.append("pvc_volumes_dict: cvmfs is mounted at /cvmfs, as the original always did")
+            work.notes.append("pvc_volumes_dict: cvmfs is mounted at /cvmfs, as it always was")
         claims["cvmfs"] = "#/cvmfs"
     volumes: list[dict[str, object]] = []
     for claim, text in claims.items():
@@ -138,20 +136,24 @@ def _volumes(work: Conversion) -> None:
 def _flavors(work: Conversion) -> None:
     ini, out = work.ini, work.out
     cpu, gpu = f"{_K8S}.flavors.cpu", f"{_K8S}.flavors.gpu"
-    out.put(cpu, "max", _LARGEST, "The original had no largest size. Give that of your largest nodes.")
+    out.put(
+        cpu, "max", _LARGEST, "Pods had no size limit before. Set this to the size of your largest nodes."
+    )
     out.put(cpu, "priority_class", ini.text("priority_class_cpu"), "priority_class_cpu.")
     out.put(gpu, "gpu", _GPU, "Any model. Remove this flavor if there are no GPUs.")
     out.put(gpu, "max", _LARGEST | {"gpus": 8})
     out.put(gpu, "priority_class", ini.text("priority_class_gpu"), "priority_class_gpu.")
-    work.notes.append("the original had no largest pod; now a job beyond its flavor's `max` gets no pilot")
+    work.notes.append("pods had no size limit before; now a job larger than the flavor's `max` gets no pilot")
 
 
 def lancium(work: Conversion, env: Env) -> None:
     ini, out = work.ini, work.out
     out.put(_LANCIUM, "type", "lancium")
-    out.blank(_LANCIUM, "url", f"https://{FILL_IN}/api/v1", "give the API's address, which lcli had built in")
-    out.blank(_LANCIUM, "api_key_file", "lancium.key", "save the account's API key in this file")
-    out.blank(_LANCIUM, "token_file", "pilot.token", "save the pilots' pool token in this file")
+    out.put_to_do(
+        _LANCIUM, "url", f"https://{FILL_IN}/api/v1", "give the API's address, which lcli had built in"
+    )
+    out.put_to_do(_LANCIUM, "api_key_file", "lancium.key", "save the account's API key in this file")
+    out.put_to_do(_LANCIUM, "token_file", "pilot.token", "save the pilots' pool token in this file")
     _quota(work, _LANCIUM, 400)
     for table, sizes in (("cpu", [(16, 0), (48, 0)]), ("gpu", [(12, 4), (48, 16)])):
         shapes = [
@@ -171,6 +173,6 @@ def lancium(work: Conversion, env: Env) -> None:
         if ini.text(key) is not None:
             work.notes.append(f"{key} has no equivalent on Lancium")
     if ini.text("lancium_job_ttl") is not None:
-        work.notes.append("lancium_job_ttl has no equivalent: a job is deleted once its ending has been read")
-    work.notes.append("each shape now states its disk; correct `disk` in the flavors' `shapes` if need be")
-    work.notes.append("the old provisioner's Lancium jobs do not count against the quota; let them drain")
+        work.notes.append("lancium_job_ttl has no equivalent: a job is deleted after its result is read")
+    work.notes.append("each shape now states its disk; correct `disk` in the flavors' `shapes` if needed")
+    work.notes.append("the legacy provisioner's jobs do not count against the quota; let them finish")

@@ -7,12 +7,12 @@ from provisioner.config.legacy.ini import DEFAULT, Ini
 from provisioner.config.legacy.output import Output
 from provisioner.expressions import all_of, literal, one_line
 
-FILL_IN = "fill-in.invalid"  # loads, and can reach nothing
+FILL_IN = "fill-in.invalid"  # a placeholder that loads, and is no real host
 
 
 @dataclass(frozen=True)
 class Options:
-    """What the original takes from its environment, and what its file cannot show."""
+    """What the INI file does not say: the legacy provisioner's environment, and the kind of image."""
 
     collectors: str = ""
     namespace: str = ""
@@ -60,7 +60,7 @@ class Conversion:
         return f"regexp({scope}RequestK8SNamespace, {literal(self.namespace or FILL_IN)})"
 
     def apptainer(self, section: str | None = None) -> bool | None:
-        """The successor's key. None if it is absent."""
+        """A key that only NRP's version of the legacy provisioner has. None if it is absent."""
         if self.lancium or self.ini.text("apptainer", section) is None:
             return None
         return self.ini.switch("apptainer", section, on_unless_no=True)
@@ -85,12 +85,12 @@ def service(work: Conversion) -> None:
         work.out.put("service", "poll_interval", f"{max(1, seconds)}s", "sleep_time. The default is 15s.")
     else:
         work.notes.append(
-            "the queues are read every 15 s ([service] poll_interval); the original slept 120 s"
+            "the queues are read every 15 s ([service] poll_interval); the legacy default was 120 s"
         )
     for key in ("app_name", "namespace", "k8s_domain"):
         ours, theirs = ini.text(key), ini.text(key, "htcondor")
         if theirs and ours != theirs and (ours or key != "namespace"):
-            work.notes.append(f"[htcondor] {key}: left out; the pilots' own, in [{ini.backend}], counts")
+            work.notes.append(f"[htcondor] {key}: left out; the value in [{ini.backend}] is used")
     if work.options.namespace and ini.text("namespace") not in (None, work.namespace):
         work.notes.append("namespace: left out, since --namespace names another")
 
@@ -101,7 +101,7 @@ def pool(work: Conversion) -> None:
         out.put("pool", "collectors", work.collectors, "CONDOR_HOST.")
     else:
         request = "give the old Deployment's CONDOR_HOST here, or import again with --collector"
-        out.blank("pool", "collectors", [FILL_IN], request)
+        out.put_to_do("pool", "collectors", [FILL_IN], request)
     work.notes.append(
         "the pool is read with this host's HTCondor credentials; to use a token, set [pool] token_file"
     )
@@ -109,7 +109,7 @@ def pool(work: Conversion) -> None:
         out.put("pool", "authentication", "optional", "HTCONDOR_QUERY_INSECURE.")
     else:
         work.notes.append("if the old Deployment sets HTCONDOR_QUERY_INSECURE=yes, add --query-insecure")
-    # No schedd's name has white space in it, but a value that goes on over lines does.
+    # No schedd's name has white space in it, but a value that spans lines does.
     schedds = re.sub(r"\\?\s+", "", ini.text("schedd_whitelist_regexp", "htcondor") or "")
     out.put("pool", "schedds", schedds, "schedd_whitelist_regexp.")
     _job_filter(work)
@@ -121,19 +121,19 @@ def _job_filter(work: Conversion) -> None:
         parts["apptainer"] = f"SingularityImage {'isnt' if apptainer else 'is'} undefined"
     elif not work.lancium:
         work.notes.append(
-            "jobs are served with or without a SingularityImage; if you run the successor, whose default is"
+            "jobs are served with or without a SingularityImage; if you run NRP's version, whose default is"
             " to serve only those with one, add apptainer=yes to [DEFAULT], and import again"
         )
     if matching := work.matches_namespace("htcondor"):
         parts["force_k8s_namespace_matching"] = work.namespace_rule()
         work.notes.append(
-            "force_k8s_namespace_matching is on, as it is unless set to no: only jobs whose"
+            "force_k8s_namespace_matching is on, because it is not set to no: only jobs whose"
             " RequestK8SNamespace matches the namespace are served"
         )
     expression = joined(*parts.values())
     if matching and not work.namespace:
         request = f"put the pilots' namespace in place of {FILL_IN}, or import again with --namespace"
-        work.out.blank("pool", "job_filter", expression, request)
+        work.out.put_to_do("pool", "job_filter", expression, request)
     else:
         work.out.put("pool", "job_filter", expression, ", ".join(key for key in parts if parts[key]) + ".")
 
@@ -143,17 +143,17 @@ def scaling(work: Conversion) -> None:
     if (burst := ini.number("max_pods_per_cluster")) is not None:
         out.put("scaling", "first_burst", max(1, burst), "max_pods_per_cluster.")
         work.notes.append(
-            "max_pods_per_cluster capped each group's unclaimed pods; as first_burst, that cap is shared"
-            " by a flavor's groups until a pilot has run a job, and then grows with the busy pilots"
+            "max_pods_per_cluster limited the unclaimed pods of each size; it becomes first_burst, which all"
+            " sizes of a flavor share until a pilot has run a job; the limit then grows with the busy pilots"
         )
     if work.lancium:
         return
-    successor = (
+    newer_keys = (
         ("trial_pods", "trial_pilots", "", "only jobs whose match is unknown get trial pilots"),
-        ("backoff_time", "first_pause", "s", "it also follows pilots that fail"),
-        ("backoff_max_time", "max_pause", "s", "it also bounds how long a bad node is avoided"),
+        ("backoff_time", "first_pause", "s", "it also applies after pilots fail"),
+        ("backoff_max_time", "max_pause", "s", "it also sets how long a bad node is avoided"),
     )
-    for old, new, unit, change in successor:
+    for old, new, unit, change in newer_keys:
         if number := ini.number(old):
             out.put("scaling", new, f"{number}{unit}" if unit else number, f"{old}.")
             work.notes.append(f"{old} becomes [scaling] {new}; {change}")
@@ -165,6 +165,6 @@ def scaling(work: Conversion) -> None:
         )
     if ini.number("backoff_unclaimed_exits") is not None:
         work.notes.append(
-            "backoff_unclaimed_exits has no equivalent: pilots that leave unclaimed always pause"
-            " the jobs that they were started for"
+            "backoff_unclaimed_exits has no equivalent: when a pilot ends unclaimed, the service always"
+            " pauses new pilots for the jobs that it was started for"
         )

@@ -1,4 +1,4 @@
-"""Reads the legacy INI syntax. Where the original would misread a slip, this reads what was meant."""
+"""Reads the legacy INI syntax. It corrects common mistakes that the legacy provisioner misread."""
 
 import configparser
 import difflib
@@ -52,7 +52,7 @@ class Ini:
 
     def _parse(self, path: Path) -> dict[str, dict[str, str]]:
         text = textwrap.dedent(_ZERO_WIDTH_SPACES.sub("", read_text(path)))
-        # Inheritance is ours to do, so that each key is known by the section that it stands in.
+        # `_raw` applies [DEFAULT] itself, so that we know in which section each key was written.
         parser = configparser.ConfigParser(interpolation=None, default_section="\n")
         try:
             parser.read_file(self._tidied(self._joined(text.split("\n"))))
@@ -61,7 +61,7 @@ class Ini:
         return {name: dict(parser[name]) for name in parser.sections()}
 
     def _joined(self, lines: list[str]) -> Iterator[str]:
-        """A line that ends in a backslash goes on. Blank lines keep the count right."""
+        """Joins a line that ends in a backslash to the next. Adds empty lines to keep the line numbers."""
         parts: list[str] = []
         for line in (*lines, ""):
             if line.lstrip().startswith(("#", ";")):
@@ -70,31 +70,34 @@ class Ini:
             line = line.strip() if parts else line.rstrip()
             parts.append(line.removesuffix("\\"))
             if line.endswith("\\"):
-                self.notes.append("a backslash at a line's end joins it to the next; the original kept it")
+                self.notes.append(
+                    "a line that ends in a backslash is joined to the next;"
+                    " the legacy provisioner kept the backslash"
+                )
             else:
                 yield from ("".join(parts), *[""] * (len(parts) - 1))
                 parts = []
 
     def _tidied(self, lines: Iterator[str]) -> Iterator[str]:
-        goes_on = False  # after a comma or an operator, an indented line is surely part of the value
+        continues = False  # after a comma or an operator, an indented line is part of the value
         for line in lines:
-            yield line if goes_on and line[:1].isspace() else self._tidy(line)
+            yield line if continues and line[:1].isspace() else self._tidy(line)
             if line.strip():
-                goes_on = line.endswith((",", "&&", "||"))
+                continues = line.endswith((",", "&&", "||"))
 
     def _tidy(self, line: str) -> str:
         if header := re.fullmatch(r"\s*\[\s*(\w+)\s*\]\s*(?:[#;].*)?", line):
             name = DEFAULT if header[1].upper() == DEFAULT else header[1].lower()
             if name in KEYS and not line.lstrip().startswith(f"[{name}]"):
                 self.notes.append(
-                    f"{line.strip()} is read as [{name}]; the original ignored the whole section"
+                    f"{line.strip()} is read as [{name}]; the legacy provisioner ignored the whole section"
                 )
             return f"[{name}]"
         indented = re.match(r"\s+(\w+)\s*[=:]", line)
         if indented and indented[1].lower() in _KNOWN:
             self.notes.append(
-                f"{indented[1]} is indented, and is read as a key; the original took a line that is"
-                " indented more than the key above for part of that key's value"
+                f"{indented[1]} is indented, and is read as a key; the legacy provisioner read a line that"
+                " is indented more than the key above as part of that key's value"
             )
             return line.lstrip()
         return line
@@ -118,7 +121,7 @@ class Ini:
         for part in re.split(r"(%%|%\(\w+\)s)", raw):
             if re.fullmatch(r"%\(\w+\)s", part):
                 if list(done.values()).count(None) > 10:
-                    raise ValueError("its references go more than 10 deep; write its value out")
+                    raise ValueError("its references are nested more than 10 deep; write its value out")
                 part = self._expanded(section, part[2:-2].lower(), done)
             parts.append("%" if part == "%%" else part)
             if (length := length + len(part)) > LONGEST_VALUE:
@@ -141,9 +144,13 @@ class Ini:
             # A mount path may begin with '#', and a string in an expression may hold anything.
             bare = re.sub(r'("(?:[^"\\]|\\.)*")|\s[#;](?![!/]).*', r"\1", bare).strip()
         if bare != value.strip():
-            self.notes.append(f"{key}: the comment after it is left out; the original took it for the value")
+            self.notes.append(
+                f"{key}: its comment is left out; the legacy provisioner read it as part of the value"
+            )
         if re.fullmatch(r""" "[^"]*" | '[^']*' """, bare, re.VERBOSE):
-            self.notes.append(f"{key}: its quotes are left out; the original took them for the value")
+            self.notes.append(
+                f"{key}: its quotes are left out; the legacy provisioner read them as part of the value"
+            )
             return bare[1:-1].strip()
         return bare
 
@@ -162,15 +169,15 @@ class Ini:
         return None
 
     def switch(self, key: str, section: str | None = None, *, on_unless_no: bool) -> bool:
-        """The original tests for one exact word. Its reading is kept, as that is what has been running."""
+        """The legacy provisioner tests for one exact word. We do the same, to keep the site's behaviour."""
         text = self.text(key, section)
         if text is None:
             return True
         on = text != "no" if on_unless_no else text == "yes"
         if text not in ("yes", "no"):
             self.notes.append(
-                f"{key}: the original takes {text!r} for {'yes' if on else 'no'}, and so does this import;"
-                " if that is not what you want, write yes or no in lower case, and import again"
+                f"{key}: the legacy provisioner reads {text!r} as {'yes' if on else 'no'}, and so does this"
+                " import; if that is not what you want, write yes or no in lower case, and import again"
             )
         return on
 
@@ -184,16 +191,16 @@ class Ini:
         found: dict[str, str] = {}
         for number, item in enumerate(self._items(key), 1):
             name, colon, value = map(str.strip, item.partition(":"))
-            # Not quoted: it may hold a secret.
+            # The message does not quote the item, because it may contain a secret.
             if not (name and colon):
                 self.problems.append(
                     f"{key}: item {number} is not name:value; write a comma in a value as &comma;"
                 )
                 continue
             if "\n" in value and re.search(r"\n[\w./^-]+:", value):
-                self.problems.append(f"{key}: item {number} runs on into the next line; add a comma")
+                self.problems.append(f"{key}: item {number} continues on the next line; add a comma")
             if name in found:
-                self.notes.append(f"{key}: {name} is there twice; as in the original, the last one counts")
+                self.notes.append(f"{key}: {name} appears twice; as before, the last one is used")
             found[name] = _unescaped(value)
         return found
 
@@ -212,7 +219,7 @@ class Ini:
                 else:
                     nearest = difflib.get_close_matches(key, _KNOWN, n=1)
                     why = f"did you mean {nearest[0]}?" if nearest else "there is no such key"
-                yield f"[{section}] {key[:60]}: left out, as the original ignored it; {why}"
+                yield f"[{section}] {key[:60]}: left out, as the legacy provisioner ignored it; {why}"
 
 
 def _unescaped(text: str) -> str:
@@ -226,10 +233,10 @@ def _syntax_problem(error: configparser.Error, text: str) -> str:
             " kubectl get configmap NAME -o go-template='{{range .data}}{{.}}{{end}}'"
         )
     if isinstance(error, configparser.DuplicateOptionError):
-        return f"line {error.lineno}: {error.option} is twice in [{error.section}]; keep one"
+        return f"line {error.lineno}: {error.option} appears twice in [{error.section}]; keep one"
     if isinstance(error, configparser.DuplicateSectionError):
-        return f"line {error.lineno}: [{error.section}] is there twice; join the two"
+        return f"line {error.lineno}: [{error.section}] appears twice; join the two"
     if isinstance(error, configparser.MissingSectionHeaderError):
         return f"line {error.lineno} is in no section; put [DEFAULT] above it, or '#' before it"
     line = error.errors[0][0] if isinstance(error, configparser.ParsingError) else "?"
-    return f"line {line} is not key=value; indent it if it goes on from the line above"
+    return f"line {line} is not key=value; indent it if it continues the line above"

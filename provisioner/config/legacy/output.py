@@ -14,7 +14,7 @@ HEADER = "Imported from a legacy provisioner's INI file. `provisioner check` tes
 
 class Output:
     def __init__(self) -> None:
-        self.blanks: list[str] = []
+        self.to_do: list[str] = []
         self._tables: dict[str, Table] = {}
 
     def put(self, table: str, key: str, value: object, comment: str = "") -> None:
@@ -34,10 +34,10 @@ class Output:
         for key, value in values.items():
             self._tables.setdefault(table, tomlkit.table()).add(key, _item(value))
 
-    def blank(self, table: str, key: str, placeholder: object, request: str) -> None:
+    def put_to_do(self, table: str, key: str, placeholder: object, request: str) -> None:
         """A value that the operator has to supply."""
         self.put(table, key, placeholder, f"TO DO: {request}")
-        self.blanks.append(f"[{table}] {key}: {request}")
+        self.to_do.append(f"[{table}] {key}: {request}")
 
     def text(self) -> str:
         tables = (tomlkit.dumps(_nested(name, table)) for name, table in self._tables.items())

@@ -1,4 +1,4 @@
-"""The [pilot] table, much of which the original keeps in `envs_dict`."""
+"""The [pilot] table, much of which the legacy provisioner keeps in `envs_dict`."""
 
 import re
 
@@ -40,7 +40,7 @@ def convert(work: Conversion) -> Env:
     _start(work, env, profile)
     containers = _software(work, env, profile)
     if profile != "native":
-        _overruled(work, env, containers)
+        _drop_overridden(work, env, containers)
     if profile == "prp":
         work.out.put("pilot", "prp_domain", work.ini.text("k8s_domain"), "k8s_domain.")
     elif work.ini.text("k8s_domain"):
@@ -61,12 +61,12 @@ def _image(work: Conversion, env: Env) -> str:
             if work.lancium
             else "this one seems not to be derived from OSG's (if it is, import again with --profile prp)"
         )
-        work.out.blank("pilot", "image", image, f"name an image built from images/pilot, since {why}")
+        work.out.put_to_do("pilot", "image", image, f"name an image built from images/pilot, since {why}")
     else:
         work.out.put("pilot", "image", image, f"{key}.")
-    work.out.put("pilot", "profile", profile, "Which kind of image that is.")
+    work.out.put("pilot", "profile", profile, "The kind of image.")
     work.notes.append(
-        "a pilot has one partitionable slot, sized to its jobs with no 4 GiB floor, and is started"
+        "a pilot has one partitionable slot, sized to its jobs with no 4 GiB minimum, and is started"
         " only for jobs whose Requirements it meets"
     )
     return profile
@@ -77,7 +77,7 @@ def _attributes(work: Conversion, env: Env, profile: str) -> None:
     missing = [name for name in _NAMES if name not in names]
     if missing and profile != "native":
         request = f"give {' and '.join(missing)}, without which this image does not start"
-        work.out.blank("pilot", "attributes", names | dict.fromkeys(missing, FILL_IN), request)
+        work.out.put_to_do("pilot", "attributes", names | dict.fromkeys(missing, FILL_IN), request)
     else:
         work.out.put("pilot", "attributes", names, "From envs_dict. Jobs are matched against these.")
     if profile != "native" or work.lancium:  # the stock profiles set these variables again
@@ -86,8 +86,8 @@ def _attributes(work: Conversion, env: Env, profile: str) -> None:
 
 
 def _joined_osg(work: Conversion, env: Env, profile: str) -> bool:
-    """Whether the file shows that pilots joined the pool in POOL. A guess would send OSG the token."""
-    if profile == "osg":  # the stock image obeys CONDOR_HOST, which the original always sets
+    """Whether the file shows that pilots joined the pool in POOL. A wrong yes sends OSG the token."""
+    if profile == "osg":  # the stock image obeys CONDOR_HOST, which the legacy provisioner always sets
         host = env.get("CONDOR_HOST") or work.ini.text("condor_host")
         return "POOL" in env and not host
     if "POOL" in env or _OSG.search(work.ini.text("k8s_image") or ""):
@@ -187,7 +187,7 @@ def _start(work: Conversion, env: Env, profile: str) -> None:
         parts["OSG_PROJECT_NAME"] = f"TARGET.ProjectName =?= {literal(project)}"
     start = joined(*parts.values())
     if FILL_IN in start:
-        out.blank("pilot", "start", start, f"put the pilots' namespace in place of {FILL_IN}")
+        out.put_to_do("pilot", "start", start, f"put the pilots' namespace in place of {FILL_IN}")
     else:
         out.put("pilot", "start", start, ", ".join(key for key in parts if parts[key]) + ".")
     queried = ini.expression("additional_requirements", "htcondor") not in ("", required)
@@ -221,8 +221,8 @@ def _software(work: Conversion, env: Env, profile: str) -> str:
     return containers
 
 
-def _overruled(work: Conversion, env: Env, containers: str) -> None:
-    """The stock profiles set these whatever `env` says."""
+def _drop_overridden(work: Conversion, env: Env, containers: str) -> None:
+    """Drops the variables that the stock profiles always set themselves."""
     logs = "ENABLE_REMOTE_SYSLOG"  # still there unless the pool is one of OSG's
     if env.pop(logs, "").lower() in _TRUE:
         work.notes.append(f"envs_dict: {logs} is left out; only pilots of an osg_pool send logs to OSG")

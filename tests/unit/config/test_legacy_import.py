@@ -60,7 +60,7 @@ def test_the_command_gives_settings_for_the_pod_that_the_file_meant(tmp_path):
     done = command("import-config", SAMPLES / "site.conf", *options, "--query-insecure")
     assert done.returncode == 0
     assert all(line.startswith("note: ") for line in done.stderr.splitlines())
-    for change in ("was for each group", "withdrawn", "k8s_job_ttl has no equivalent", '"ospool"'):
+    for change in ("was for each pod size", "withdrawn", "k8s_job_ttl has no equivalent", '"ospool"'):
         assert change in done.stderr
     assert tomli.loads(done.stdout)["pool"] == {
         "collectors": ["a.example.org", "b.example.org"],
@@ -186,7 +186,7 @@ def test_a_requirement_applies_to_the_side_that_its_section_says(imported, secti
 
 
 @pytest.mark.parametrize("section", KEYS)
-def test_no_key_is_dropped_in_silence(imported, section):
+def test_no_key_is_dropped_without_a_note(imported, section):
     base = (
         f"[DEFAULT]\nk8s_image=a:ospool\n[{section}]\n"
         if section != "DEFAULT"
@@ -200,7 +200,7 @@ def test_no_key_is_dropped_in_silence(imported, section):
         )
         news = set(result.notes) - set(plain.notes)
         assert result.toml != plain.toml or any(key in note for note in news), key
-        assert not any("as the original ignored it" in note for note in news), key
+        assert not any("provisioner ignored it" in note for note in news), key
 
 
 @pytest.mark.parametrize(
@@ -209,8 +209,8 @@ def test_no_key_is_dropped_in_silence(imported, section):
         ("[DEFAULT]\napp_name=a\nsleep_tim=9", "did you mean sleep_time?"),
         (BASE + "schedd_whitelist_regexp=a", "it belongs in [htcondor]"),
         (BASE + "[kubernetes]\npriority_class=a", "[kubernetes] priority_class: left out"),
-        (BASE + "[HTCondor]\n", "the original ignored the whole section"),
-        (BASE + "request_fuse=False", "takes 'False' for yes"),
+        (BASE + "[HTCondor]\n", "provisioner ignored the whole section"),
+        (BASE + "request_fuse=False", "reads 'False' as yes"),
         (BASE + "resources_dict=memory:4Gi", "memory is left out"),
         (BASE + "envs_dict=NUM_CPUS:4", "NUM_CPUS is left out"),
         (OSG + "\ncondor_host=other", "condor_host is left out"),
@@ -237,15 +237,15 @@ def test_tokens_are_not_printed(imported):
 
 
 def test_what_is_left_to_fill_in_is_listed_and_marked_and_the_settings_load(imported):
-    def blanks(text):
+    def to_do(text):
         result = imported(text, Options())
         assert not result.problems
-        assert result.toml.count("# TO DO") == len(result.blanks)
-        return [blank.partition(":")[0].split()[1] for blank in result.blanks]
+        assert result.toml.count("# TO DO") == len(result.to_do)
+        return [line.partition(":")[0].split()[1] for line in result.to_do]
 
-    assert blanks(SITE) == ["collectors"]
-    assert blanks("[k8s]\ncondor_host=a\nk8s_image=a:ospool") == ["job_filter", "attributes"]
-    assert blanks((SAMPLES / "lancium.conf").read_text()) == [
+    assert to_do(SITE) == ["collectors"]
+    assert to_do("[k8s]\ncondor_host=a\nk8s_image=a:ospool") == ["job_filter", "attributes"]
+    assert to_do((SAMPLES / "lancium.conf").read_text()) == [
         "collectors",
         "image",
         "url",
@@ -322,8 +322,8 @@ def test_files_as_people_save_them_read_like_clean_ones(imported, text, encoding
         ("", "none of the legacy provisioner's keys"),
         ("app_name=a", "line 1 is in no section"),
         ("[k8s]\nlabels_dict=a:b,\\\nc:d\noops", "line 4 is not key=value"),
-        ("[k8s]\napp_name=a\nAPP_NAME=b", "line 3: app_name is twice"),
-        ("[k8s]\n[K8S]", r"line 2: \[k8s\] is there twice"),
+        ("[k8s]\napp_name=a\nAPP_NAME=b", "line 3: app_name appears twice"),
+        ("[k8s]\n[K8S]", r"line 2: \[k8s\] appears twice"),
         ("[k8s]\napp_name=a\n[lancium]", "both"),
         ("[k8s]\nstorage_mbs=20G", "storage_mbs: '20G' is not a whole number"),
         ("[k8s]\nenvs_dict=A:1\n  B:2", "add a comma"),

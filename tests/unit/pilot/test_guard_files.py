@@ -1,4 +1,4 @@
-"""Which job the pilot's guard blames for a file in a shared directory. The jobs are real processes."""
+"""To which job the pilot's guard assigns a file in a shared directory. The jobs are real processes."""
 
 import os
 import subprocess

@@ -1,4 +1,4 @@
-"""What pilots are told, judged by HTCondor's own evaluator."""
+"""The configuration of pilots, checked with HTCondor's own evaluator."""
 
 import time
 from pathlib import Path
