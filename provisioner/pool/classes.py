@@ -25,9 +25,24 @@ _BOOKKEEPING = frozenset({*OVERWRITTEN, "autoclusterid", "servertime", "mytype",
 # These differ from job to job, and matter only through the size, which back-off looks at anyway.
 _USAGE = frozenset({"diskusage", "imagesize", "memoryusage", "residentsetsize", "transferinputsizemb"})
 _SIZES = _USAGE | {"requestmemory", "requestdisk"}
-_NO_LATER = 2**31 - 1  # the last cluster there can be
+_LARGEST_CLUSTER = 2**31 - 1
 
 _Content = tuple[tuple[str, str], ...]
+
+
+class GroupedAd(NamedTuple):
+    """What a schedd returns for jobs that are equal in the attributes of a query."""
+
+    ad: ads.ClassAd
+    lines: dict[str, str]
+
+    @property
+    def jobs(self) -> int:
+        return int(ads.number(self.lines.get("jobcount")))
+
+    @property
+    def last_cluster(self) -> int:
+        return job_id(first_and_last(self.lines)[1])[0]
 
 
 class Part(NamedTuple):
@@ -35,7 +50,6 @@ class Part(NamedTuple):
 
     job_class: JobClass
     factory: str
-    last_cluster: int
     groups: int = 1  # how many grouped ads it took, or may take
 
 
@@ -49,10 +63,14 @@ def first_and_last(lines: dict[str, str]) -> tuple[str, str]:
 
 def job_id(job: str) -> Place:
     cluster, _, proc = job.partition(".")
-    return int(ads.number(cluster, _NO_LATER)), int(ads.number(proc))
+    return int(ads.number(cluster, _LARGEST_CLUSTER)), int(ads.number(proc))
 
 
-class Maker:
+def submitter_of(ad: ads.ClassAd) -> str:
+    return (ads.string(ad, "AccountingGroup") or ads.string(ad, "Owner")).rsplit("@", 1)[0]
+
+
+class ClassMaker:
     def __init__(self, schedd: Schedd, rules: Policy, needed: Iterable[str], now: float) -> None:
         """`needed` are the attributes that matching reads in every job."""
         self._schedd, self._rules, self._now = schedd, rules, now
@@ -102,7 +120,7 @@ class Maker:
             running_limits=limits,
             places=places,
         )
-        return Part(job_class, factory, job_id(last_job)[0])
+        return Part(job_class, factory)
 
     def _why_not_flocking(self, ad: ads.ClassAd, submitter: str) -> str:
         schedd = self._schedd
@@ -128,7 +146,7 @@ def _known(ad: ads.ClassAd, content: _Content, required: str) -> tuple[JobClass,
 def _job_class(ad: ads.ClassAd, attributes: dict[str, str], required: str) -> tuple[JobClass, frozenset[str]]:
     """The class, and the names that its expressions read."""
     key = ads.digest(ads.ad_text({name: text for name, text in attributes.items() if name not in _SIZES}))
-    submitter = (ads.string(ad, "AccountingGroup") or ads.string(ad, "Owner")).rsplit("@", 1)[0]
+    submitter = submitter_of(ad)
     if required:
         attributes = vanilla_start.with_requirement(attributes, required)
     if len(text := ads.ad_text(attributes)) > LARGEST_CLASS:
@@ -162,5 +180,4 @@ def _sum(parts: list[Part]) -> Part:
         places=(min(places), max(places)) if places else None,
         waited={wait: sum(each.waited.get(wait, 0) for each in classes) for wait in classes[0].waited},
     )
-    last_cluster = max(part.last_cluster for part in parts)
-    return Part(job_class, parts[0].factory, last_cluster, sum(part.groups for part in parts))
+    return Part(job_class, parts[0].factory, sum(part.groups for part in parts))

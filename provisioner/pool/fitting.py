@@ -8,6 +8,7 @@ from provisioner import sizes
 from provisioner.model import Fit, Flavor, FlavorId, GpuModel, Shape, SlotAd, SlotTemplate, Verdict
 from provisioner.pool import gpus, hints, names, sizing
 from provisioner.pool.matching import REQUESTS, Failure, JobAd, ResizableSlot, Unsizable
+from provisioner.reasons import Reason, Why
 
 _PARALLEL_UNIVERSE = "11"
 _BEST_FIRST = (Verdict.YES, Verdict.UNKNOWN, Verdict.NO)
@@ -28,13 +29,15 @@ class FlavorDescription:
 
 
 def fit_all(
-    jobs: Sequence[tuple[str, Sequence[FlavorId]]], offers: Sequence[FlavorDescription]
+    jobs: Sequence[tuple[str, Sequence[FlavorId]]], flavors: Sequence[FlavorDescription]
 ) -> Iterator[dict[FlavorId, Fit]]:
     """For each job ad in turn, its fits on the flavors listed with it."""
-    fitters = {offer.flavor.id: _Fitter(offer) for offer in offers}
-    for text, flavors in jobs:
-        job = JobAd(text)
-        yield {flavor: fitters[flavor].fit(job) for flavor in flavors}
+    fitters = {each.flavor.id: _Fitter(each) for each in flavors}
+
+    def fits(job: JobAd, wanted: Sequence[FlavorId]) -> dict[FlavorId, Fit]:
+        return {flavor: fitters[flavor].fit(job) for flavor in wanted}
+
+    return (fits(JobAd(text), wanted) for text, wanted in jobs)
 
 
 class _Attempt(NamedTuple):
@@ -44,25 +47,30 @@ class _Attempt(NamedTuple):
     slot: ResizableSlot
     faults: tuple[Failure, ...] = ()  # the clauses that are certain to fail, with their remedies
 
-    def but(self, fit: Fit) -> "_Attempt":
+    def with_fit(self, fit: Fit) -> "_Attempt":
         return self._replace(fit=fit)
 
 
 class _Fitter:
-    def __init__(self, offer: FlavorDescription) -> None:
-        self._offer = offer
-        self._flavor = offer.flavor
-        self._template = {name.lower(): text for name, text in offer.template.attributes.items()}
-        self._certain = frozenset(self._template.keys() - {name.lower() for name in offer.template.assumed})
+    def __init__(self, description: FlavorDescription) -> None:
+        self._description = description
+        self._flavor = description.flavor
+        self._template = {name.lower(): text for name, text in description.template.attributes.items()}
+        self._certain = frozenset(
+            self._template.keys() - {name.lower() for name in description.template.assumed}
+        )
         # A pilot has used up some of its life by the time that it is matched.
-        total = offer.lifetime + offer.retirement
-        self._life = (offer.lifetime, total - min(60, total / 20))
-        self._models = offer.flavor.gpus or (GpuModel(),)
-        paper = names.OF_NEW_PILOT | self._template
-        self._paper = [self._slot(paper, gpus.declared(model), self._certain) for model in self._models]
-        self._real = {ad.id: self._real_slot(ad) for ad in (*offer.ads, *offer.outdated_ads)}
+        total = description.lifetime + description.retirement
+        self._life = (description.lifetime, total - min(60, total / 20))
+        self._models = description.flavor.gpus or (GpuModel(),)
+        predicted = names.OF_NEW_PILOT | self._template
+        self._predicted = [
+            self._slot(predicted, gpus.declared(model), self._certain) for model in self._models
+        ]
+        self._real = {ad.id: self._real_slot(ad) for ad in (*description.ads, *description.outdated_ads)}
         self._ads_of = [
-            [ad.id for ad in offer.ads if model in gpus.models_of(ad, self._models)] for model in self._models
+            [ad.id for ad in description.ads if model in gpus.models_of(ad, self._models)]
+            for model in self._models
         ]
 
     def _slot(
@@ -80,16 +88,18 @@ class _Fitter:
         return self._slot({**unasked, **ad.attributes, **declared_names}, gpus.shown(ad, self._models), known)
 
     def fit(self, job: JobAd) -> Fit:
-        if clause := job.passes(self._offer.job_filter):
-            return Fit(Verdict.NO, "filtered", f"the job filter {clause} is not true")
+        if clause := job.passes(self._description.job_filter):
+            return Fit(Verdict.NO, Reason.FILTERED, f"the job filter {clause} is not true")
         if job.source("JobUniverse") == _PARALLEL_UNIVERSE and "dedicatedscheduler" not in self._template:
             return Fit(
-                Verdict.NO, "no_match", "a parallel-universe job needs a dedicated slot, and there is none"
+                Verdict.NO,
+                Reason.NO_MATCH,
+                "a parallel-universe job needs a dedicated slot, and there is none",
             )
         real = {key: self._attempt(job, slot) for key, slot in self._real.items()}
         attempts = [
             _combined(self._attempt(job, slot), [real[key] for key in keys])
-            for slot, keys in zip(self._paper, self._ads_of, strict=True)
+            for slot, keys in zip(self._predicted, self._ads_of, strict=True)
         ]
         best, slot, _ = _best(attempts, [model.name or model.id or "another GPU" for model in self._models])
         serving = [
@@ -113,7 +123,7 @@ class _Fitter:
             return _best(attempts, [f"shape ({shape})" for shape in shapes])
         own = sizing.own_shape(job, slot, self._flavor.max)
         attempt = self._at(job, slot, own, adjust=True)
-        if attempt.fit.reason in ("unsizable", "too_long"):
+        if attempt.fit.reason in (Reason.UNSIZABLE, Reason.TOO_LONG):
             for shape, dimension, size in sizing.larger_shapes(job, slot, own, self._flavor.max):
                 fit = self._at(job, slot, shape, adjust=False).fit
                 if fit.need and fit.verdict is not Verdict.NO:
@@ -126,11 +136,11 @@ class _Fitter:
         except Unsizable as error:
             if error.unknown:
                 return _Attempt(_unknown(str(error), error.unknown, shape, shape), slot)
-            return _Attempt(Fit(Verdict.NO, "unsizable", str(error)), slot)
+            return _Attempt(Fit(Verdict.NO, Reason.UNSIZABLE, str(error)), slot)
         memory = max(1, -(-asked.memory_mib // sizing.MEMORY_STEP)) * sizing.MEMORY_STEP
         need = Shape(max(1, asked.cpus), max(asked.memory_mib, min(memory, shape.memory_mib)), *asked[2:])
         duration = slot.duration(job)
-        if refusal := self._beyond(job, need, shape, duration):
+        if refusal := self._exceeds_flavor(job, need, shape, duration):
             return _Attempt(Fit(Verdict.NO, *refusal, need=need, duration=duration), slot)
         reserve = adjust and shape == sizes.round_up(asked, self._flavor.max)
         failures = slot.failures(job)
@@ -151,44 +161,50 @@ class _Fitter:
             if not failure.unknown
         ):
             return _Attempt(
-                Fit(Verdict.NO, "no_match", faults[0].detail, need, shape, duration), slot, faults
+                Fit(Verdict.NO, Reason.NO_MATCH, faults[0].detail, need, shape, duration), slot, faults
             )
         unknown = _unknown(failures[0].detail, failures[0].unknown, need, shape)
         return _Attempt(replace(unknown, duration=duration), slot)
 
-    def _beyond(self, job: JobAd, need: Shape, shape: Shape, duration: int) -> tuple[str, str] | None:
+    def _exceeds_flavor(self, job: JobAd, need: Shape, shape: Shape, duration: int) -> Why | None:
         if need.gpus and not self._flavor.gpus:
-            return "other_kind", f"the job needs {need.gpus} GPU, and pilots have none"
+            return Why(Reason.OTHER_KIND, f"the job needs {need.gpus} GPU, and pilots have none")
         if self._flavor.gpus and not need.gpus:
-            return "other_kind", "the job needs no GPU, and GPU pilots start only GPU jobs"
+            return Why(Reason.OTHER_KIND, "the job needs no GPU, and GPU pilots start only GPU jobs")
         units = ("", " MiB", " MiB", "")
         for name, unit, asked, has, most in zip(REQUESTS, units, need, shape, self._flavor.max, strict=True):
             if asked > has:
                 limit = f"at most {most}{unit}" if asked > most else f"{has}{unit}"
-                return "too_large", f"{name} is {asked}{unit}, and a pilot has {limit}"
+                return Why(Reason.TOO_LARGE, f"{name} is {asked}{unit}, and a pilot has {limit}")
         if duration > self._life[1]:
             wait = " with its wait for DeferralTime" if "DeferralTime" in job else ""
             left = f"a new pilot has {self._life[1]:.0f} s left"
-            return "too_long", f"the job declares {duration} s{wait}, and {left}"
+            return Why(Reason.TOO_LONG, f"the job declares {duration} s{wait}, and {left}")
         return None
 
 
 def _unknown(detail: str, attributes: Sequence[str], need: Shape, shape: Shape) -> Fit:
-    detail = f"{detail} on paper, but no pilot has shown {', '.join(attributes[:5])}"
-    return Fit(Verdict.UNKNOWN, "trial", detail, need, shape)
+    detail = f"{detail} in the predicted slot ad; no pilot has advertised {', '.join(attributes[:5])} yet"
+    return Fit(Verdict.UNKNOWN, Reason.TRIAL, detail, need, shape)
 
 
-def _combined(paper: _Attempt, real: list[_Attempt]) -> _Attempt:
+def _combined(predicted: _Attempt, real: list[_Attempt]) -> _Attempt:
     """Nodes differ, so one real yes is enough, and a real no stands only while all agree."""
     # No node changes what a new pilot is told, though a pilot of an earlier release may accept the job.
-    if paper.fit.reason == "too_long" or any(each.of_pilot and not each.reads for each in paper.faults):
-        return paper
+    if predicted.fit.reason == Reason.TOO_LONG or any(
+        each.of_pilot and not each.reads for each in predicted.faults
+    ):
+        return predicted
     if accepted := next((each for each in real if each.fit.verdict is Verdict.YES), None):
-        return accepted.but(replace(accepted.fit, duration=max(accepted.fit.duration, paper.fit.duration)))
-    if paper.fit.verdict is Verdict.NO or not real or real[0].fit.verdict is Verdict.UNKNOWN:
-        return paper
+        return accepted.with_fit(
+            replace(accepted.fit, duration=max(accepted.fit.duration, predicted.fit.duration))
+        )
+    if predicted.fit.verdict is Verdict.NO or not real or real[0].fit.verdict is Verdict.UNKNOWN:
+        return predicted
     reason, detail = real[0].fit.reason, _LEARNED + real[0].fit.detail
-    return real[0].but(replace(paper.fit, verdict=Verdict.NO, reason=reason, detail=detail, learned=True))
+    return real[0].with_fit(
+        replace(predicted.fit, verdict=Verdict.NO, reason=reason, detail=detail, learned=True)
+    )
 
 
 def _best(attempts: Sequence[_Attempt], labels: Sequence[str]) -> _Attempt:
@@ -196,7 +212,7 @@ def _best(attempts: Sequence[_Attempt], labels: Sequence[str]) -> _Attempt:
     them is at fault. If there is no such clause, each has its own."""
 
     def order(each: _Attempt) -> tuple[int, bool, bool]:
-        return _BEST_FIRST.index(each.fit.verdict), not each.fit.learned, each.fit.reason == "too_large"
+        return _BEST_FIRST.index(each.fit.verdict), not each.fit.learned, each.fit.reason == Reason.TOO_LARGE
 
     best = min(attempts, key=order)
     alike = [pair for pair in zip(labels, attempts, strict=True) if order(pair[1]) == order(best)]
@@ -205,4 +221,4 @@ def _best(attempts: Sequence[_Attempt], labels: Sequence[str]) -> _Attempt:
     everywhere = set.intersection(*({fault.clause for fault in each.faults} for _, each in alike))
     detail = next((fault.detail for fault in best.faults if fault.clause in everywhere), None)
     detail = detail or ", and ".join(f"for {label}, {each.faults[0].detail}" for label, each in alike[:3])
-    return best.but(replace(best.fit, detail=_LEARNED * best.fit.learned + detail))
+    return best.with_fit(replace(best.fit, detail=_LEARNED * best.fit.learned + detail))

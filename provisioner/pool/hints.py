@@ -21,7 +21,7 @@ def _hint(failure: Failure, job: JobAd, slot: ResizableSlot, template: Mapping[s
     if lacking and off:
         return f"container jobs need {_SETTING}"
     if any(template.get(name) != "false" for name in lacking):
-        return "the pilot found no working Apptainer; its log says why"
+        return "Apptainer does not work on these nodes; the pilot's log says why"
     if "hasdocker" in failure.reads and slot.source("HasDocker") != "true":
         return "pilots have no Docker; use the container universe" + f", which needs {_SETTING}" * off
     about_files = "filesystemdomain" in failure.reads or (

@@ -1,27 +1,30 @@
 """Keeps the latest readings of the collectors, the schedds and the negotiator."""
 
 import asyncio
-import contextlib
 import re
 import time
-from collections import Counter, defaultdict
 from dataclasses import replace
 from functools import partial
 
+from provisioner.backoff import NEGOTIATOR
 from provisioner.config.settings import PoolSettings
 from provisioner.model import COLLECTOR_REFILL, PoolView, Queue
-from provisioner.pool import collector, schedd, slots
-from provisioner.pool.access import Access
+from provisioner.pool import collector, job_lookup, slots
+from provisioner.pool.access import Access, PoolError
 from provisioner.pool.collector import Listing, Schedd
 from provisioner.pool.known_demand import DEMAND_EXPIRES, KnownDemand, LastReading, known_demand
 from provisioner.pool.policy_reader import PolicyReader
-from provisioner.pool.read_schedule import ReadSchedule
-from provisioner.pool.schedd import MOST_CLASSES, Job, JobQuery, NotMaterialized, QueueReading
+from provisioner.pool.query_limit import QueryLimit
+from provisioner.pool.schedd import Job, JobQuery, NotMaterialized
+from provisioner.pool.schedd_reader import ScheddReader
+from provisioner.pool.slot_attributes import MOST_ASKED, read_by_jobs
 from provisioner.pool.workers import Workers
 from provisioner.sources import Source, SourceState, cancel, wait_for
 
 NEGOTIATOR_INTERVAL = 60
-MOST_ASKED = 300  # slot attributes
+LOOKUP_WORKERS = 2  # for `explain`, in addition to those that read queues
+
+Answer = Job | NotMaterialized | BaseException | None  # None: the schedd has no such job
 
 
 def access_of(pool: PoolSettings) -> Access:
@@ -36,43 +39,44 @@ class PoolReader:
         self.workers = Workers(access_of(settings))
         self._collectors = [Source[Listing]("collector", name) for name in dict.fromkeys(settings.collectors)]
         self._failed_at: dict[str, float] = {}
-        self._adless_since: dict[str, float] = {}
-        self._paces: dict[str, ReadSchedule] = defaultdict(ReadSchedule)
-        self.policies: dict[str, PolicyReader] = defaultdict(PolicyReader)
+        self._no_ad_since: dict[str, float] = {}
         self._negotiator = Source[tuple[float | None]]("negotiator", "")
-        self._negotiator_due = 0.0
-        self.schedds: dict[str, Schedd] = {}
-        self._queues: dict[str, Source[Queue]] = {}
-        self.slot_attributes: frozenset[str] = frozenset()
+        self._negotiator_due, self._negotiator_misses = 0.0, 0
+        self._readers: dict[str, ScheddReader] = {}  # also of schedds that were listed until recently
+        self._queries = QueryLimit(self.workers, settings.workers, settings.timeout)
+        self._lookups = QueryLimit(self.workers, LOOKUP_WORKERS, settings.timeout)
         self._slots = PoolView(ok=False)
-        self.job_query = JobQuery()
+        self.schedds: dict[str, Schedd] = {}
         self.excluded: list[str] = []  # schedds that are listed, but not chosen
-        self._lanes = asyncio.Semaphore(settings.workers)
-        self._failing_lanes = asyncio.Semaphore(settings.workers // 2)  # the rest are kept for sound schedds
+        self.job_query = JobQuery()
+        self.slot_attributes: frozenset[str] = frozenset()
+
+    @property
+    def policies(self) -> dict[str, PolicyReader]:
+        return {name: reader.policy for name, reader in self._readers.items()}
+
+    @property
+    def _queues(self) -> list[Source[Queue]]:
+        return [reader.source for reader in self._readers.values()]
 
     async def read(
         self, job_query: JobQuery, asked: frozenset[str], legacy: bool, wait_timeout: float | None
     ) -> None:
-        """Slots before jobs: a job that starts in between is then missed, rather than counted twice."""
+        """Slots before jobs: a job that starts in between is then missed, rather than counted twice.
+
+        `asked` are the slot attributes that our pilots read. `legacy` adds the legacy provisioner's pilots.
+        """
         self.job_query = job_query
         self.slot_attributes |= asked
         await self._read_collectors(legacy, wait_timeout)
         self._choose_schedds()
-        for name, source in self._queues.items():
-            if name not in self.schedds:
-                continue
-            if not (source.ok and self._paces[name].is_resting()):
-                source.refresh(partial(self._read_queue, self.schedds[name], source.error is not None))
-            elif arrivals := self._paces[name].arrivals():
-                source.refresh(partial(self._read_arrivals, self.schedds[name], *arrivals))
-        await wait_for([*self._queues.values(), self._negotiator], wait_timeout)
-        popular = Counter(name for q in self.queues() for each in q.classes for name in each.slot_attributes)
-        wanted = asked | {name for name, _ in popular.most_common(MOST_ASKED)}
-        if not wanted <= self.slot_attributes:
+        for name, schedd in self.schedds.items():
+            self._readers[name].refresh(schedd, job_query)
+        await wait_for([*self._queues, self._negotiator], wait_timeout)
+        wanted, old = asked | read_by_jobs(self.queues()), self.slot_attributes
+        if not wanted <= old:
             # Keeping those of past jobs keeps the ads, and so the fits, the same from cycle to cycle.
-            self.slot_attributes = wanted | (
-                self.slot_attributes if len(self.slot_attributes) < MOST_ASKED else frozenset()
-            )
+            self.slot_attributes = wanted | old if len(old) < MOST_ASKED else wanted
             if self.view().slots:
                 await self._read_collectors(legacy, wait_timeout)
 
@@ -94,33 +98,18 @@ class PoolReader:
         listing = await self.workers.call(self.settings.timeout, collector.read_pool, *arguments)
         started = listing.started
         if not started:  # it has only just started, unless it never has an ad
-            started = self._adless_since.setdefault(source.name, time.time())
+            started = self._no_ad_since.setdefault(source.name, time.time())
         else:
-            self._adless_since.pop(source.name, None)
+            self._no_ad_since.pop(source.name, None)
         return replace(listing, started=started, changes=listing.changes.after(before))
 
     async def _read_negotiator(self, name: str) -> tuple[float | None]:
         self._negotiator_due = time.monotonic() + NEGOTIATOR_INTERVAL
         period = await self.workers.call(self.settings.timeout, collector.negotiation_period, name)
-        if period is None:  # it may be just starting
-            self._negotiator_due -= NEGOTIATOR_INTERVAL * 0.9
+        if period is None:
+            self._negotiator_due = time.monotonic() + NEGOTIATOR.pause(self._negotiator_misses)
+        self._negotiator_misses = self._negotiator_misses + 1 if period is None else 0
         return (period,)
-
-    async def _read_queue(self, location: Schedd, failing: bool) -> Queue:
-        async with self._failing_lanes if failing else contextlib.nullcontext(), self._lanes:
-            await self.policies[location.name].refresh(self.workers, self.settings.timeout, location)
-            found = await self._read_jobs(location, 0, MOST_CLASSES, self._paces[location.name].in_sections)
-        return self._paces[location.name].take_whole(found)
-
-    async def _read_arrivals(self, location: Schedd, after: int, most: int) -> Queue:
-        async with self._lanes:
-            found = await self._read_jobs(location, after, most, False)
-        return self._paces[location.name].take_arrivals(found)
-
-    async def _read_jobs(self, location: Schedd, after: int, most: int, in_sections: bool) -> QueueReading:
-        arguments = (location, self.job_query, self.policies[location.name].latest, after, most, in_sections)
-        found = await self.workers.call(self.settings.timeout, schedd.read_queue, *arguments)
-        return found or await self._read_jobs(location, after, most, True)
 
     def _listings(self) -> list[Listing]:
         return [source.value for source in self._collectors if source.ok and source.value]
@@ -138,14 +127,13 @@ class PoolReader:
             chosen = {name: each for name, each in self.schedds.items() if name not in listed} | chosen
         self.schedds = chosen
         for name in chosen:
-            self._queues.setdefault(name, Source("schedd", name))
-        for name, source in list(self._queues.items()):
-            if name not in chosen and not source.busy:
+            if name not in self._readers:
+                self._readers[name] = ScheddReader(name, self._queries)
+        for source in self._queues:
+            if source.name not in chosen and not source.busy:
                 source.error = "the collector no longer lists it"
                 if source.age > DEMAND_EXPIRES or not (source.value and source.value.classes):
-                    del self._queues[name]
-                    self._paces.pop(name, None)
-                    self.policies.pop(name, None)
+                    del self._readers[source.name]
 
     def _is_chosen(self, each: Schedd) -> bool:
         pool = self.settings
@@ -167,7 +155,7 @@ class PoolReader:
         return replace(self._slots, ok=False)
 
     def demand(self) -> KnownDemand:
-        schedds = [LastReading(source.value, source.age, source.ok) for source in self._queues.values()]
+        schedds = [LastReading(source.value, source.age, source.ok) for source in self._queues]
         return known_demand(schedds, self._collector_uptime())
 
     def queues(self) -> tuple[Queue, ...]:
@@ -177,26 +165,37 @@ class PoolReader:
         return self.demand().complete
 
     def states(self) -> list[SourceState]:
-        return [source.state() for source in self._collectors] + [s.state() for s in self._queues.values()]
+        return [source.state() for source in self._collectors] + [s.state() for s in self._queues]
 
-    async def find_job(
-        self, name: str | None, cluster: int, proc: int
-    ) -> dict[str, Job | NotMaterialized | BaseException | None]:
-        """What each schedd, or each whose name begins so, has under a job id."""
+    async def find_job(self, name: str | None, cluster: int, proc: int) -> dict[str, Answer]:
+        """What the named schedd has under a job id; or else each readable one whose name begins so.
 
-        async def ask(location: Schedd) -> Job | NotMaterialized | None:
-            async with self._failing_lanes, self._lanes:
-                arguments = (location, self.job_query, self.policies[location.name].latest, cluster, proc)
-                return await self.workers.call(self.settings.timeout, schedd.find_job, *arguments)
+        Schedds that have stalled are asked only if no other has the job.
+        """
+        deadline = asyncio.get_running_loop().time() + 2 * self.settings.timeout  # with the wait for workers
 
-        if name in self.schedds:
-            names = [name]
-        else:
-            names = [each for each in self.schedds if each.startswith(name or "") and self._queues[each].ok]
-        answers = await asyncio.gather(*(ask(self.schedds[each]) for each in names), return_exceptions=True)
-        return dict(zip(names, answers, strict=True))
+        async def ask(schedd: Schedd, policy: PolicyReader) -> Answer:
+            arguments = (schedd, self.job_query, policy.latest, cluster, proc)
+            try:
+                async with asyncio.timeout_at(deadline):
+                    return await self._lookups.call(schedd.name, 0, job_lookup.find_job, *arguments)
+            except (PoolError, OSError) as error:
+                return PoolError("no answer in time") if isinstance(error, TimeoutError) else error
+
+        names = [n for n in self.schedds if n.startswith(name or "") and self._readers[n].source.ok]
+        chosen = {
+            n: (self.schedds[n], self._readers[n].policy) for n in ([name] if name in self.schedds else names)
+        }
+        stalled = chosen.keys() & self._queries.stalled
+        answers: dict[str, Answer] = {}
+        for some in (sorted(chosen.keys() - stalled), sorted(stalled)):
+            if not any(isinstance(each, Job) for each in answers.values()):
+                answers |= zip(
+                    some, await asyncio.gather(*(ask(*chosen[each]) for each in some)), strict=True
+                )
+        return answers
 
     async def close(self) -> None:
         await cancel([source.task for source in self._collectors] + [self._negotiator.task])
-        await cancel(source.task for source in self._queues.values())
+        await cancel(source.task for source in self._queues)
         await self.workers.close()

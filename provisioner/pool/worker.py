@@ -25,14 +25,14 @@ def _reply(output: BinaryIO, kind: str, value: Any) -> None:
 
 def _serve(output: BinaryIO, module: str, name: str, arguments: tuple[Any, ...], timeout: float) -> None:
     # The service kills a late worker. This ends one whose service has itself been killed.
-    patience = math.ceil(timeout) + 10
-    signal.alarm(patience)
+    alarm_after = math.ceil(timeout) + 10
+    signal.alarm(alarm_after)
     try:
         result = getattr(importlib.import_module(module), name)(*arguments)
         if inspect.isgenerator(result):
             for item in result:
                 _reply(output, "item", item)
-                signal.alarm(patience)
+                signal.alarm(alarm_after)
             result = None
         _reply(output, "done", result)
     except Exception as error:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import pickle
+import signal
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -10,15 +11,25 @@ from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 from provisioner.pool.access import Access, PoolError, read_tokens
+from provisioner.sources import cancel
 
 START_TIMEOUT = 60
-MOST_CALLS = 500  # a worker's memory creeps up with each query, so it is then replaced
+MOST_CALLS = 500  # a worker's memory grows a little with each query, so it is then replaced
+TICK = 0.25
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
 class Overdue(PoolError):
-    """The worker missed its deadline, or died, and has been killed."""
+    """The worker missed its deadline and was killed, or it died."""
+
+
+class WorkerTooSlow(PoolError):
+    """The call used up a limit of CPU time that it had set itself, which ended the worker."""
+
+
+def _ignore(value: object) -> None:
+    pass
 
 
 class _Worker:
@@ -26,24 +37,47 @@ class _Worker:
         self.process = process
         self.generation = generation
         self.calls = 0
+        self._silent = 0.0  # seconds since the request or the last reply
 
-    async def exchange(self, request: object, timeout: float, on_item: Callable[[Any], None]) -> Any:
-        stdin, stdout = self.process.stdin, self.process.stdout
-        assert stdin and stdout
-        stdin.write(pickle.dumps(request, pickle.HIGHEST_PROTOCOL))
+    async def exchange(
+        self,
+        request: object,
+        timeout: float,
+        on_item: Callable[[Any], None] = _ignore,
+        on_silence: Callable[[float], None] = _ignore,
+    ) -> Any:
+        """Time is counted in ticks, so a blocked event loop or a stalled machine uses up only one tick."""
+        assert self.process.stdin
+        self.process.stdin.write(pickle.dumps(request, pickle.HIGHEST_PROTOCOL))
+        replies, tick = asyncio.create_task(self._receive(on_item)), min(TICK, timeout / 4)
+        self._silent = 0
+        try:
+            while self._silent < timeout:
+                await asyncio.wait([replies], timeout=tick)
+                if replies.done():
+                    return replies.result()
+                self._silent += tick
+                on_silence(self._silent)
+            raise Overdue(f"no answer in {timeout:g} s")
+        finally:
+            await cancel([replies] if not replies.done() else [])
+
+    async def _receive(self, on_item: Callable[[Any], None]) -> Any:
+        stdout = self.process.stdout
+        assert stdout
         while True:
             try:
-                async with asyncio.timeout(timeout):
-                    size = int.from_bytes(await stdout.readexactly(8))
-                    kind, value = pickle.loads(await stdout.readexactly(size))
-            except TimeoutError:
-                raise Overdue(f"no answer in {timeout:g} s") from None
+                size = int.from_bytes(await stdout.readexactly(8))
+                kind, value = pickle.loads(await stdout.readexactly(size))
             except asyncio.IncompleteReadError:
+                if await self.process.wait() == -signal.SIGPROF:
+                    raise WorkerTooSlow("it took too much CPU time") from None
                 raise Overdue("the worker process died") from None
             if kind == "error":
                 raise PoolError(value)
             if kind == "done":
                 return value
+            self._silent = 0
             on_item(value)
 
     async def kill(self) -> None:
@@ -70,10 +104,14 @@ class Workers:
             (Path(self._directory.name) / "token").touch(0o600)
             (Path(self._directory.name) / "token").write_text("\n".join(tokens) + "\n")
             self.tokens = tokens
-            self._generation += 1
+            self.replace_all()
+
+    def replace_all(self) -> None:
+        """Later calls get new processes. Calls that are under way go on."""
+        self._generation += 1
 
     async def call(self, timeout: float, function: Callable[P, T], *args: P.args, **_: P.kwargs) -> T:
-        result: T = await self._run(function, args, timeout, lambda item: None)
+        result: T = await self.run(function, args, timeout)
         return result
 
     async def stream(
@@ -85,18 +123,23 @@ class Workers:
         **_: P.kwargs,
     ) -> None:
         """Run a generator. The deadline is for each item."""
-        await self._run(function, args, timeout, on_item)
+        await self.run(function, args, timeout, on_item)
 
-    async def _run(
-        self, function: Callable[..., Any], args: object, timeout: float, on_item: Callable[[Any], None]
+    async def run(
+        self,
+        function: Callable[..., Any],
+        args: object,
+        timeout: float,
+        on_item: Callable[[Any], None] = _ignore,
+        on_silence: Callable[[float], None] = _ignore,
     ) -> Any:
+        """`on_silence` gets the seconds without a reply at every tick. If it raises, the call ends."""
         worker = await self._take()
         try:
-            result = await worker.exchange(
-                (function.__module__, function.__name__, args, timeout), timeout, on_item
-            )
+            request = (function.__module__, function.__name__, args, timeout)
+            result = await worker.exchange(request, timeout, on_item, on_silence)
         except BaseException as error:
-            if type(error) is PoolError:  # it answered, so it is sound
+            if type(error) is PoolError:  # it answered, so it can be used again
                 self._free.append(worker)
             else:
                 await worker.kill()
@@ -122,7 +165,7 @@ class Workers:
         worker = _Worker(process, self._generation)
         try:
             config = self._access.htcondor_config(Path(self._directory.name))
-            await worker.exchange(config, START_TIMEOUT, lambda item: None)
+            await worker.exchange(config, START_TIMEOUT)
         except BaseException as error:
             await worker.kill()
             if isinstance(error, Overdue):  # not the fault of the call that it was for

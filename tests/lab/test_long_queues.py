@@ -1,4 +1,4 @@
-"""What is read of a schedd that is resting, and of attributes that its grouping hides."""
+"""What is read of a long queue, and of attributes that a schedd's grouping hides."""
 
 import asyncio
 from collections import Counter
@@ -8,39 +8,78 @@ from queues import backend, jobs, reasons
 
 from lab.host import wait_for
 from provisioner.config.loading import load
-from provisioner.pool import read_schedule
-from provisioner.service.cycle import Provisioner
+from provisioner.pool import read_schedule, schedd_reader
+from provisioner.pool.reader import PoolReader
+from provisioner.pool.schedd import JobQuery
 
 
 @pytest.fixture
-def read(service, monkeypatch):
-    """Runs a cycle, and gives the idle jobs by the first job of their class. Every schedd counts as slow."""
+def read_classes(service, monkeypatch):
+    """Reads the pool, and gives the job classes. Every schedd counts as slow."""
     for name, value in {"QUICK_QUERY": 0, "SCHEDD_SHARE": 1e-9, "NEW_JOBS_SHARE": 1e9}.items():
         monkeypatch.setattr(read_schedule, name, value)
-    service.configure({"pool": {"job_filter": 'Site =!= "other"'}, "pilot": {"start": 'Project =!= "no"'}})
+    job_query = JobQuery('Site =!= "other"', frozenset({"Project"}), waits=(0.1,))
     with asyncio.Runner() as runner:
-        provisioner = Provisioner(load(service.settings_file), lambda: None)
+        reader = PoolReader(load(service.configure({}).settings_file).pool, "default")
 
-        def cycle(whole=False):
-            monkeypatch.setattr(read_schedule, "LONGEST_INTERVAL", 0 if whole else 3600)
-            [queue] = runner.run(provisioner.cycle(None)).snapshot.queues
-            assert queue.ok
-            found = Counter()
-            for each in queue.classes:
-                found[each.first_job] += each.count + each.unmaterialized
-            return found
+        def read(full=False):
+            monkeypatch.setattr(read_schedule, "LONGEST_INTERVAL", 0 if full else 3600)
+            runner.run(reader.read(job_query, frozenset(), False, None))
+            assert [source.error for source in reader.states()] == [None, None]
+            return reader.queues()[0].classes
 
-        yield cycle
-        runner.run(provisioner.close())
+        yield read
+        runner.run(reader.close())
 
 
-def test_new_jobs_are_seen_while_the_schedd_rests_and_none_is_counted_twice(pool, read):
+def test_one_submitters_classes_leave_room_for_the_others(pool, read_classes, monkeypatch):
+    monkeypatch.setattr(schedd_reader, "MOST_CLASSES", 20)
+    monkeypatch.setattr(read_schedule, "MOST_CLASSES", 20)
+    monkeypatch.setattr(read_schedule, "LEAST_NEW_CLASSES", 6)
+
+    def read(full=False):
+        """By submitter: the jobs that are read, and those that are only counted."""
+        found = {}
+        for each in read_classes(full):
+            found.setdefault(each.submitter, [0, 0])[bool(each.blocked)] += each.count
+        return found
+
+    different = "request_disk = 1000 + $(Process)"
+    pool.submit(jobs(60, different))
+    pool.submit(jobs(9, different, "hold = true"))
+    pool.submit(jobs(9, different, '+Site = "other"'))
+    assert read(full=True) == {"alice": [20, 40]}
+
+    pool.submit(jobs(3, different), user="bob")
+    pool.submit(jobs(100), user="bob")
+    assert read(full=True) == {"alice": [16, 44], "bob": [103, 0]}
+
+    # Between full readings too, and nothing is counted twice.
+    pool.submit(jobs(30, different, "request_cpus = 2"))
+    pool.submit(jobs(2, different, "request_cpus = 2"), user="bob")
+    assert read() == read() == {"alice": [20, 70], "bob": [105, 0]}
+
+    # The accounting groups of one owner share that owner's part.
+    pool.submit(jobs(1, '+AccountingGroup = "group_a.carol"'))
+    assert read(full=True) == {"alice": [13, 77], "group_a.carol": [1, 0], "bob": [105, 0]}
+    pool.submit(jobs(40, '+AccountingGroup = "group_a.u$(Process)"'))
+    assert read(full=True)["bob"] == [105, 0]
+
+
+def test_new_jobs_are_seen_between_full_readings_and_none_is_counted_twice(pool, read_classes):
+    def read(full=False):
+        """The idle jobs, by the first job of their class."""
+        found = Counter()
+        for each in read_classes(full):
+            found[each.first_job] += each.count + each.unmaterialized
+        return found
+
     for text in (jobs(3), jobs(2, "request_cpus = 2"), jobs(4), jobs(1, "hold = true")):
         pool.submit(text)
     assert read() == read() == read() == {"1.0": 7, "2.0": 2}
 
     pool.submit(jobs(5))
-    pool.submit(jobs(2, '+Project = "no"'))  # only our START names it
+    pool.submit(jobs(2, '+Project = "no"'))  # only our own query names it
     pool.submit(jobs(9, '+Site = "other"'))  # only our filter does
     pool.submit(jobs(50, "max_idle = 2", "request_cpus = 3"))
     pool.submit(jobs(6, "hold = true"))
@@ -56,12 +95,12 @@ def test_new_jobs_are_seen_while_the_schedd_rests_and_none_is_counted_twice(pool
     expected = {"1.0": 12, "2.0": 2, "6.0": 1, "6.1": 1}
     assert read() == expected
 
-    # What becomes of the older ones shows when the rest ends.
+    # What becomes of the older ones shows at the next full reading.
     pool.condor("condor_hold", "1", "2")
     pool.condor("condor_release", "1")
     pool.condor("condor_qedit", "3.3", "RequestCpus", "4")
     assert read() == expected
-    assert read(whole=True) == read() == {"1.0": 11, "3.3": 1, "6.0": 1, "6.1": 1}
+    assert read(full=True) == read() == {"1.0": 11, "3.3": 1, "6.0": 1, "6.1": 1}
 
 
 @pytest.mark.parametrize("name", ["Id", "JobCount", "JobIds"])

@@ -11,8 +11,9 @@ from provisioner.config.loading import load
 from provisioner.planning.timing import date
 from provisioner.pool.collector import read_pool
 from provisioner.pool.policy import Policy
+from provisioner.pool.queue_reading import read_queue
 from provisioner.pool.reader import PoolReader
-from provisioner.pool.schedd import JobQuery, read_queue
+from provisioner.pool.schedd import JobQuery, NotMaterialized
 from provisioner.pool.slots import Request
 
 
@@ -76,7 +77,7 @@ def test_each_job_with_a_time_gets_its_own_true_reason(pool, service):
     assert explained(f"{cooling}.1") == ("pilot_on_its_way", "")
 
 
-def test_more_times_than_one_reply_holds_crowd_out_no_other_job(pool, service):
+def test_more_times_than_one_reply_holds_leave_room_for_other_jobs(pool, service):
     now = int(time.time())
     pool.submit(jobs(30, f"deferral_time = {now + 7200} + $(Process)"))
     pool.submit(jobs(25, f"deferral_time = {now - 7200} + $(Process)"))
@@ -102,6 +103,43 @@ def test_more_times_than_one_reply_holds_crowd_out_no_other_job(pool, service):
     in_sections = [(2, ""), (3, ""), (5, "deferral_missed"), (10, "deferred"), (40, "")]
     assert asyncio.run(read(20)) is None
     assert asyncio.run(read(20, True)) == (in_sections, True)
+
+
+def find_job(service, cluster, proc):
+    async def find():
+        reader = PoolReader(load(service.settings_file).pool, "default")
+        try:
+            await reader.read(JobQuery(), frozenset(), False, None)
+            [answer] = (await reader.find_job(None, cluster, proc)).values()
+        finally:
+            await reader.close()
+        return answer
+
+    return asyncio.run(find())
+
+
+def test_a_job_that_its_factory_has_yet_to_make_is_told_from_one_that_is_gone(pool, service):
+    service.configure({})
+    factory, plain = pool.submit(jobs(50, "max_idle = 2")), pool.submit(jobs(1))
+    wait_for(lambda: len(pool.jobs()) == 3, "the factory's first jobs")
+    assert find_job(service, factory, 49) == NotMaterialized(made=2, total=50, max_idle=2)
+    assert find_job(service, factory, 1).job_class.count == 1
+    assert find_job(service, factory, 50) is find_job(service, plain, 1) is None
+    pool.condor("condor_hold", str(factory))
+    assert find_job(service, factory, 49).paused
+
+
+def test_a_jobs_failed_starts_are_counted(pool, namespace, service):
+    cluster = pool.submit(jobs(1, seconds=600))
+    service.configure({}).start()
+    wait_for(lambda: pool.jobs("JobStatus == 2 && NumJobStarts > 0"), "the job to run")
+    service.stop()
+    assert find_job(service, cluster, 0).failed_starts == 0
+    namespace.delete("Pod")
+    [ad] = wait_for(lambda: pool.jobs("JobStatus == 1"), "the job to be idle again")
+    found = find_job(service, cluster, 0)
+    print(found.last_failure, {k: v for k, v in ad.items() if k.startswith(("Num", "Last", "Vacate"))})
+    assert (found.failed_starts, found.last_failure) == (1, ad.get("VacateReason", ""))
 
 
 def test_start_vanilla_universe_is_a_requirement_of_every_job(pool, service):

@@ -514,7 +514,7 @@ def test_a_job_filter_leaves_out_jobs_that_may_expect_shared_files():
     ("needs", "containers", "real", "hint"),
     [
         ("TARGET.HasSandboxImage", "off", [], 'container jobs need the setting containers = "auto"'),
-        ("TARGET.HasContainer", "auto", [real_ad(hascontainer="false")], "the pilot found no working"),
+        ("TARGET.HasContainer", "auto", [real_ad(hascontainer="false")], "Apptainer does not work on these"),
         ("TARGET.HasSingularity =!= true", "required", [], None),
         ("TARGET.HasDocker", "required", [], "pilots have no Docker; use the container universe)"),
         ("TARGET.HasDocker", "off", [], "pilots have no Docker; use the container universe, which needs"),
@@ -525,3 +525,12 @@ def test_a_hint_is_true_for_the_settings(needs, containers, real, hint):
     found = fit('ShouldTransferFiles = "YES"', needs, real, pilot={"containers": containers})
     assert found.verdict == "no"
     assert f"is false ({hint}" in found.detail if hint else found.detail.endswith("is false")
+
+
+@pytest.mark.parametrize("profile", [{}, OSG])
+@pytest.mark.parametrize(("job", "needs"), [("", "TARGET.HasContainer"), ('SingularityImage = "x"', "true")])
+def test_pilots_that_lack_the_container_attributes_show_that_apptainer_does_not_work(job, needs, profile):
+    real = [real_ad("hascontainer", "has_singularity")]
+    found = fit(f'ProjectName = "p"; {job}', needs, real, pilot={"containers": "auto", **profile})
+    assert "Apptainer does not work on these nodes" in found.detail
+    assert "containers =" not in found.detail

@@ -12,7 +12,7 @@ from provisioner.model import RunningLimit, Timing
 from provisioner.pilot import slot_template
 from provisioner.pool import ads, policy, policy_reader, vanilla_start
 from provisioner.pool.access import PoolError
-from provisioner.pool.classes import Maker, merged
+from provisioner.pool.classes import ClassMaker, merged
 from provisioner.pool.collector import Schedd
 from provisioner.pool.fitting import FlavorDescription, fit_all
 from provisioner.pool.policy import Config, Policy, Records
@@ -29,7 +29,7 @@ DEFERRED = (
 
 
 def classes(*texts, rules=None, needed=(), ordered=False, now=1000):
-    maker = Maker(SCHEDD, rules or Policy(), needed, now)
+    maker = ClassMaker(SCHEDD, rules or Policy(), needed, now)
     found = [
         classad2.ClassAd(f'[JobCount = 2; JobIds = "{number}.0 {number}.1"; {text}]')
         for number, text in enumerate(texts, 9)
@@ -139,7 +139,7 @@ def test_rules_that_cannot_be_read_are_asked_for_seldom_and_then_forgotten(monke
     monkeypatch.setattr(policy_reader, "time", clock)
     known, calls = Policy(Config(20), Records({"user a": RunningLimit(1, 1)})), []
 
-    async def call(timeout, function, *arguments):
+    async def call(function, *arguments):
         calls.append(function)
         if clock.now > 20:
             raise PoolError("no answer")
@@ -150,7 +150,7 @@ def test_rules_that_cannot_be_read_are_asked_for_seldom_and_then_forgotten(monke
     def at(now):
         clock.now = now
         calls.clear()
-        asyncio.run(reader.refresh(SimpleNamespace(call=call), 20, SCHEDD))
+        asyncio.run(reader.refresh(call, SCHEDD))
         return len(calls), reader.latest
 
     assert [at(now) for now in (0, 15, 30, 45)] == [(2, known), (1, known), (1, known), (0, known)]

@@ -9,33 +9,10 @@ import pytest
 
 from cycles import FLAVOR, Script, jobs
 from provisioner.backend import Backend, BackendError, NoCapacity, Rejected
-from provisioner.model import Group, JobClass, Launch, Observation, Pilot, Queue, Shape
-from provisioner.pool import match_cache
+from provisioner.model import Group, Launch, Observation, Pilot, Queue, Shape
 from provisioner.pool.access import Access
-from provisioner.pool.workers import Overdue
 from provisioner.service.actor import Actor
 from provisioner.service.cycle import Provisioner
-
-
-@pytest.mark.parametrize(("failures", "tried_at"), [(1, [0, 15]), (99, [0, 15, 90, 3705])])
-def test_a_class_that_overran_is_tried_again_soon_and_then_rarely(monkeypatch, failures, tried_at):
-    now, tries = [0], []
-    monkeypatch.setattr(match_cache, "time", SimpleNamespace(monotonic=lambda: now[0]))
-
-    async def stream(timeout, store, function, batch, offers):
-        tries.append(now[0])
-        if len(tries) <= failures:
-            raise Overdue("the worker process died")
-        store({})
-
-    async def blocked_at_last():
-        cache = match_cache.MatchCache(SimpleNamespace(stream=stream))
-        for now[0] in range(0, 4000, 15):
-            [queue] = await cache.attach([Queue("ap", 0, (JobClass("key", 1, ad="[]"),))], [], None)
-        return queue.classes[0].blocked
-
-    blocked = asyncio.run(blocked_at_last())
-    assert (tries, blocked and blocked[0]) == (tried_at, "set_aside" if failures > 1 else None)
 
 
 @pytest.mark.parametrize("timeout", [3, 20, 21, 120])
