@@ -103,7 +103,7 @@ class Authenticator:
 
     @contextmanager
     def serving(self, user: Mapping[str, Any]) -> Iterator["Authenticator"]:
-        """To Kubernetes, whoever has a good token is `user`, as by an access entry."""
+        """Kubernetes sees every valid token as `user`, like an EKS access entry does."""
 
         @Request.application
         def review(request: Request) -> Response:

@@ -84,7 +84,7 @@ class Lancium:
         self.token_lifetime = 3600
         self.submit_status = 202  # or 402, or 503
         self.intercept: Callable[[Request, Callable[[], Reply]], Reply | None] = lambda _, answer: answer()
-        """Stands between a request and its answer. None closes the connection."""
+        """Called for each request, to change or replace its answer. None closes the connection."""
         self._ids = iter(range(1, 10**9))
         self._lock = threading.RLock()
         self._sizes: dict[int, int] = {}

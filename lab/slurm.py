@@ -62,7 +62,7 @@ class Slurm:
         return self
 
     def prefix(self, user: str = USER) -> list[str]:
-        """Leads to Slurm's commands, as ssh to a login node would."""
+        """A command prefix that reaches Slurm's commands, like ssh to a login node."""
         variables = [f"PATH={node.PATH}", f"SLURM_CONF={self.folder}/slurm.conf"]
         return [*node.enter(user), "env", "-i", f"--chdir={self.home}", *variables]
 

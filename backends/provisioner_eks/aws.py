@@ -65,19 +65,19 @@ class Aws:
         self._clients: dict[str, Any] = {}
 
     def call(self, service: str, operation: str, **parameters: object) -> Json:
-        with self._explained(service, operation):
+        with self._translate_errors(service, operation):
             reply: Json = getattr(self._client(service), operation)(**parameters)
             return reply
 
     def call_paged(self, service: str, operation: str, **parameters: object) -> Json:
-        with self._explained(service, operation):
+        with self._translate_errors(service, operation):
             pages = self._client(service).get_paginator(operation).paginate(**parameters)
             reply: Json = pages.build_full_result()
             return reply
 
     def cognito_sign_in(self, region: str, **parameters: object) -> Json:
-        """Needs no IAM credentials, so none are looked for."""
-        with self._explained("cognito-idp", "initiate_auth"):
+        """Needs no IAM credentials, so it does not search for any."""
+        with self._translate_errors("cognito-idp", "initiate_auth"):
             config = self._config.merge(Config(signature_version=UNSIGNED))
             return dict(
                 boto3.Session().client("cognito-idp", region, config=config).initiate_auth(**parameters)
@@ -85,7 +85,7 @@ class Aws:
 
     def cluster_token(self) -> str:
         """A signed request for our own identity, which the cluster passes on to STS."""
-        with self._explained("sts", "get_caller_identity"):
+        with self._translate_errors("sts", "get_caller_identity"):
             url = self._client("sts").generate_presigned_url(
                 "get_caller_identity", ExpiresIn=60, HttpMethod="GET"
             )
@@ -100,7 +100,7 @@ class Aws:
 
     def _client(self, service: str) -> Any:
         if not self._lock.acquire(timeout=self._settings.timeout):
-            raise AwsError("the AWS credentials are still being looked for; does their helper hang?")
+            raise AwsError("the search for AWS credentials has not finished; does their helper hang?")
         try:
             if not (session := self._session):
                 session = self._session = self._new_session()
@@ -125,7 +125,7 @@ class Aws:
         )
 
     @contextmanager
-    def _explained(self, service: str, operation: str) -> Iterator[None]:
+    def _translate_errors(self, service: str, operation: str) -> Iterator[None]:
         action = f"{service}:{operation.title().replace('_', '')}"
         try:
             yield

@@ -16,9 +16,9 @@ from provisioner_eks.fleet import FleetReader
 from provisioner_eks.settings import EksSettings
 from provisioner_kubernetes import manifests
 from provisioner_kubernetes.api import Json
-from provisioner_kubernetes.backend import ClusterBackend, Survey
+from provisioner_kubernetes.backend import Capacity, ClusterBackend
 from provisioner_kubernetes.credentials import Credentials
-from provisioner_kubernetes.offers import requirements
+from provisioner_kubernetes.pod_flavors import requirements
 
 FLEET_FRESH_FOR, FLEET_USABLE_FOR = 60, 900
 # A pilot ends itself when it is idle, so its node is never held for long without work.
@@ -45,45 +45,47 @@ class EksBackend(ClusterBackend[EksSettings]):
         return EksCredentials(self._aws, self.settings)
 
     def flavors(self) -> tuple[Flavor, ...]:
-        """None, if they rest on what AWS says."""
+        """Empty if the flavors depend on data from AWS."""
         by_type = any(table.instance_types for table in self.settings.flavors.values())
         return () if by_type or self.settings.uses_node_groups else super().flavors()
 
-    def survey(self, pilots: Sequence[Pilot]) -> Survey:
+    def capacity(self, pilots: Sequence[Pilot]) -> Capacity:
         fleet = self._fleet.get()
         found, left_out = placements(self.name, self.settings, fleet)
-        offers = [each.offer for each in found]
+        pod_flavors = [each.pod_flavor for each in found]
         warnings = [*fleet.warnings, *(f"flavor {name} is left out: {why}" for name, why in left_out.items())]
         named = {*self.settings.flavors, *(flavor.name for flavor in self.flavors())}
-        plain = named - {*left_out, *(o.flavor.name for o in offers)}
-        for offer in self.configured_offers:
-            if offer.flavor.name in plain:
-                flavor = replace(offer.flavor, rank=len(found), note="from the settings alone")
-                offers.append(replace(offer, flavor=flavor))
-                if self.settings.uses_node_groups and not requirements(offer.pod):
+        plain = named - {*left_out, *(o.flavor.name for o in pod_flavors)}
+        for pod_flavor in self.configured_flavors:
+            if pod_flavor.flavor.name in plain:
+                flavor = replace(pod_flavor.flavor, rank=len(found), note="from the settings alone")
+                pod_flavors.append(replace(pod_flavor, flavor=flavor))
+                if self.settings.uses_node_groups and not requirements(pod_flavor.pod):
                     warnings.append(
-                        f"flavor {flavor.name} has no node group, so its pods may land on any node;"
+                        f"flavor {flavor.name} has no node group, so its pods may run on any node;"
                         " set `node_group`, `instance_types` or `node_selector`"
                     )
         used = (each.group for each in found if each.group)
         warnings += (f"node group {group.name} reports {issue}" for group in used for issue in group.health)
-        if not (offers or left_out):
+        if not (pod_flavors or left_out):
             warnings.append(
                 "no managed node group has GPUs; set `node_groups`, or a flavor's `instance_types`"
             )
         if self._fleet.error:
-            warnings.append(f"the node groups are as they were last read, since {self._fleet.error}")
-        return Survey(
-            offers, ceilings(found, fleet.free_addresses, self.settings), list(dict.fromkeys(warnings))
+            warnings.append(f"the node groups are as they were last read, because {self._fleet.error}")
+        return Capacity(
+            pod_flavors, ceilings(found, fleet.free_addresses, self.settings), list(dict.fromkeys(warnings))
         )
 
-    def _offered(self, launch: Launch) -> bool:
-        if not self._offers:  # not observed yet, and the settings alone do not say where a pod belongs
-            self._offers = {offer.flavor.name: offer for offer in self.survey(()).offers}
-        return launch.pilot.group.flavor in self._offers
+    def _has_flavor(self, launch: Launch) -> bool:
+        if not self._pod_flavors:  # not observed yet, and the settings alone do not say where a pod belongs
+            self._pod_flavors = {
+                pod_flavor.flavor.name: pod_flavor for pod_flavor in self.capacity(()).pod_flavors
+            }
+        return launch.pilot.group.flavor in self._pod_flavors
 
     def template(self, launch: Launch) -> Json:
-        if not self._offered(launch):
+        if not self._has_flavor(launch):
             raise Rejected(f"backend {self.name} has no flavor {launch.pilot.group.flavor} now; run `check`")
         made = super().template(launch)
         made["metadata"]["annotations"] = NO_SCALE_DOWN | made["metadata"]["annotations"]
@@ -106,8 +108,8 @@ class EksBackend(ClusterBackend[EksSettings]):
             found, left_out = placements(self.name, self.settings, self._fleet.get())
         except BackendError as error:
             return [Finding("AWS", str(error), checks.AWS_REMEDY)]
-        launches = list(filter(self._offered, launches))
-        findings = [checks.reworded(each, self.settings) for each in super().check(launches)]
+        launches = list(filter(self._has_flavor, launches))
+        findings = [checks.with_eks_remedy(each, self.settings) for each in super().check(launches)]
         for name, why in left_out.items():
             if name in self.settings.flavors or name in (self.settings.node_groups or ()):
                 findings.append(Finding(f"flavor {name}", why, "correct the settings or the node group"))

@@ -1,4 +1,4 @@
-"""What AWS said, read again in the background so that no caller waits past its deadline."""
+"""A cache of AWS replies. It refreshes in the background, so no caller waits past its deadline."""
 
 import math
 import threading
@@ -21,12 +21,12 @@ MAX_THREADS = 4  # of one cache; an abandoned thread cannot be stopped
 @dataclass(frozen=True, repr=False)
 class Entry(Generic[T]):
     value: T
-    fresh_for: float  # after this it is read again, and used meanwhile
+    fresh_for: float  # after this it is refreshed, but can still be used
     usable_for: float
 
 
 class Cached(Generic[T]):
-    """The SDK's timeouts bound single reads, and not its search for credentials. So loads get a thread."""
+    """Each load runs in a thread, because the SDK has no timeout for a whole call or for credentials."""
 
     def __init__(self, what: str, load: Callable[[], Entry[T]], timeout: float) -> None:
         self._what, self._load, self._timeout = what, load, timeout

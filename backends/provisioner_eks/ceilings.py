@@ -1,4 +1,4 @@
-"""How far the node groups can grow. Other people's pods are not seen, so these err high."""
+"""How far the node groups can grow. Other people's pods are not seen, so these limits may be too high."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,7 +14,7 @@ GROUP_MAX, NO_ADDRESSES = "node_group_max", "subnet_addresses"
 
 @dataclass(frozen=True)
 class _Nodes:
-    """A node group, and the most that pilots can have of one of its nodes."""
+    """A node group, and the most that pilots can use of one node."""
 
     group: NodeGroup
     flavors: frozenset[str]
@@ -25,7 +25,7 @@ class _Nodes:
 def ceilings(
     placements: Sequence[Placement], free: Mapping[str, int], settings: EksSettings
 ) -> list[Ceiling]:
-    """Of two that are both reached, the later is the reason that is given."""
+    """If two ceilings are both reached, the later one gives the reason."""
     groups = list(_nodes(placements, settings))
     found = []
     for nodes in groups:
@@ -35,7 +35,7 @@ def ceilings(
             Ceiling(GROUP_MAX, detail, nodes.flavors, **{k: most * n for k, n in nodes.each.items()})
         )
     watched = [nodes for nodes in groups if nodes.group.subnets and nodes.group.subnets <= free.keys()]
-    # Each group alone, then those that draw on the same subnets together.
+    # Each group alone, then those that use the same subnets together.
     sharing = [[nodes] for nodes in watched]
     for subnets in dict.fromkeys(nodes.group.subnets for nodes in watched):
         sharing.append([nodes for nodes in watched if nodes.group.subnets <= subnets])
@@ -46,26 +46,26 @@ def _nodes(placements: Sequence[Placement], settings: EksSettings) -> Iterator[_
     users = defaultdict(list)
     for placement in placements:
         if placement.group:
-            users[placement.group.name].append((placement.group, placement.offer))
+            users[placement.group.name].append((placement.group, placement.pod_flavor))
     for pairs in users.values():
-        group, offers = pairs[0][0], [offer for _, offer in pairs]
+        group, pod_flavors = pairs[0][0], [pod_flavor for _, pod_flavor in pairs]
         rooms = [each.room(group.disk_gib, settings.node_reserve, settings.cni) for each in group.types]
-        fraction = min(offer.pod.cpu_request_fraction for offer in offers)
+        fraction = min(pod_flavor.pod.cpu_request_fraction for pod_flavor in pod_flavors)
         each = {
             "cpus": int(max(room.millicores for room in rooms) / 1000 / fraction),
             "memory_mib": max(room.memory_mib for room in rooms),
         }
         # A GPU that is shared or split counts as many, and only its node knows how many.
-        if all(offer.gpu_resource == group.types[0].gpu_resource for offer in offers):
+        if all(pod_flavor.gpu_resource == group.types[0].gpu_resource for pod_flavor in pod_flavors):
             each["gpus"] = max(room.gpus for room in rooms)
         addresses = max(kind.addresses(settings.cni) for kind in group.types)
-        yield _Nodes(group, frozenset(offer.flavor.name for offer in offers), each, addresses)
+        yield _Nodes(group, frozenset(pod_flavor.flavor.name for pod_flavor in pod_flavors), each, addresses)
 
 
 def _of_subnets(sharing: Sequence[_Nodes], free: Mapping[str, int]) -> Ceiling | None:
     subnets = sorted({subnet for nodes in sharing for subnet in nodes.group.subnets})
-    cheapest = min(nodes.addresses for nodes in sharing)
-    more = sum(free[subnet] // cheapest for subnet in subnets)  # a node is in one subnet
+    smallest = min(nodes.addresses for nodes in sharing)
+    more = sum(free[subnet] // smallest for subnet in subnets)  # a node is in one subnet
     if more >= sum(max(0, nodes.group.max_size - nodes.group.size) for nodes in sharing):
         return None
     limits = {
@@ -76,6 +76,6 @@ def _of_subnets(sharing: Sequence[_Nodes], free: Mapping[str, int]) -> Ceiling |
     }
     detail = (
         f"{sum(free[subnet] for subnet in subnets)} addresses are free in {', '.join(subnets)},"
-        f" and a node takes {cheapest}; add a subnet, or lower the CNI's warm targets and set `cni`"
+        f" and a node takes {smallest}; add a subnet, or lower the CNI's warm targets and set `cni`"
     )
     return Ceiling(NO_ADDRESSES, detail, frozenset().union(*(nodes.flavors for nodes in sharing)), **limits)

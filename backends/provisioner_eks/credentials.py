@@ -33,7 +33,7 @@ def describe_cluster(aws: Aws, settings: EksSettings) -> Json:
 
 
 @lru_cache(maxsize=16)  # connections are kept for as long as the context is the same object
-def _trusting(certificates: str) -> ssl.SSLContext:
+def _tls_context(certificates: str) -> ssl.SSLContext:
     tls = ssl.create_default_context(cadata=certificates)
     tls.verify_flags &= ~ssl.VERIFY_X509_STRICT  # the CAs of older clusters fail it
     return tls
@@ -77,7 +77,7 @@ class EksCredentials:
             raise AwsError(f"cluster {settings.cluster} is {cluster.get('status')}; wait until it is ACTIVE")
         try:
             pem = read_secret(settings.ca_file) if settings.ca_file else base64.b64decode(encoded).decode()
-            tls = _trusting(pem)
+            tls = _tls_context(pem)
         except (ssl.SSLError, ValueError, TypeError):
             source = settings.ca_file or "the cluster's certificate authority"
             raise AwsError(f"{source} is not a PEM certificate; set `ca_file` to one") from None
@@ -89,18 +89,21 @@ class EksCredentials:
         return Entry(self._aws.cluster_token(), IAM_RENEW_AFTER, IAM_USABLE_FOR)
 
     def _id_token(self, cognito: Cognito) -> Entry[str]:
-        flow, proof = "USER_PASSWORD_AUTH", {}
+        flow, parameters = "USER_PASSWORD_AUTH", {}
         if cognito.password_file:
-            proof = {"USERNAME": cognito.username, "PASSWORD": read_secret(cognito.password_file)}
+            parameters = {"USERNAME": cognito.username, "PASSWORD": read_secret(cognito.password_file)}
         if cognito.refresh_token_file:
-            flow, proof = "REFRESH_TOKEN_AUTH", {"REFRESH_TOKEN": read_secret(cognito.refresh_token_file)}
+            flow, parameters = (
+                "REFRESH_TOKEN_AUTH",
+                {"REFRESH_TOKEN": read_secret(cognito.refresh_token_file)},
+            )
         if cognito.client_secret_file:
             key, message = read_secret(cognito.client_secret_file), cognito.username + cognito.client_id
             digest = hmac.digest(key.encode(), message.encode(), "sha256")
-            proof["SECRET_HASH"] = base64.b64encode(digest).decode()
+            parameters["SECRET_HASH"] = base64.b64encode(digest).decode()
         region = cognito.region or self._settings.region
         reply = self._aws.cognito_sign_in(
-            region, AuthFlow=flow, ClientId=cognito.client_id, AuthParameters=proof
+            region, AuthFlow=flow, ClientId=cognito.client_id, AuthParameters=parameters
         )
         if not (result := reply.get("AuthenticationResult")):
             raise AwsError(

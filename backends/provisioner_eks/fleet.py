@@ -37,12 +37,14 @@ class Fleet:
     groups: dict[str, NodeGroup] = field(default_factory=dict)
     unusable: dict[str, str] = field(default_factory=dict)  # group -> why
     types: dict[str, InstanceType] = field(default_factory=dict)
-    free_addresses: dict[str, int] = field(default_factory=dict)  # by subnet; empty if they are no limit
+    free_addresses: dict[str, int] = field(
+        default_factory=dict
+    )  # by subnet; empty if addresses are not limited
     warnings: list[str] = field(default_factory=list)
 
 
 class _Unusable(Exception):
-    """One node group, which should cost only itself."""
+    """One node group cannot be used. The others are still read."""
 
 
 class FleetReader:
@@ -74,19 +76,23 @@ class FleetReader:
             self._ipv6 = network.get("ipFamily") == "ipv6"
         subnets = sorted({subnet for group in fleet.groups.values() for subnet in group.subnets})
         if subnets and not self._ipv6:
-            loss = "free addresses are not watched"
+            consequence = "free addresses are not watched"
             only = [{"Name": "subnet-id", "Values": subnets}]
-            found = self._optional(fleet, loss, "ec2", "describe_subnets", Filters=only).get("Subnets", ())
+            found = self._optional(fleet, consequence, "ec2", "describe_subnets", Filters=only).get(
+                "Subnets", ()
+            )
             fleet.free_addresses = {each["SubnetId"]: each["AvailableIpAddressCount"] for each in found}
         return fleet
 
-    def _optional(self, fleet: Fleet, loss: str, service: str, operation: str, **parameters: object) -> Json:
+    def _optional(
+        self, fleet: Fleet, consequence: str, service: str, operation: str, **parameters: object
+    ) -> Json:
         try:
             return self._aws.call_paged(service, operation, **parameters)
         except AwsError as error:
             if not error.denied:
                 raise
-            fleet.warnings.append(f"{loss}, since {error}; see deploy/eks-iam-policy.json")
+            fleet.warnings.append(f"{consequence}, since {error}; see deploy/eks-iam-policy.json")
             return {}
 
     def _learn_types(self, names: Iterable[str]) -> None:
@@ -128,7 +134,7 @@ class FleetReader:
         scaling, capacity = group["scalingConfig"], group.get("capacityType", "ON_DEMAND")
         auto = self._scaling_group(group, fleet)
         mixed = auto.get("MixedInstancesPolicy", {}).get("LaunchTemplate", {})
-        # EKS gives the Auto Scaling group a template of its own making, with the defaults filled in.
+        # EKS gives the Auto Scaling group a template of its own, with the defaults filled in.
         final = auto.get("LaunchTemplate") or mixed.get("LaunchTemplateSpecification")
         return NodeGroup(
             name,
@@ -149,18 +155,23 @@ class FleetReader:
 
     def _scaling_group(self, group: Json, fleet: Fleet) -> Json:
         names = [each["name"] for each in group.get("resources", {}).get("autoScalingGroups", ())]
-        if not names:  # which would ask for all the account's
+        if not names:  # an empty list would ask for all the account's groups
             return {}
-        loss, operation = "warm pools and Auto Scaling tags are not seen", "describe_auto_scaling_groups"
-        reply = self._optional(fleet, loss, "autoscaling", operation, AutoScalingGroupNames=names)
+        consequence, operation = (
+            "warm pools and Auto Scaling tags are not seen",
+            "describe_auto_scaling_groups",
+        )
+        reply = self._optional(fleet, consequence, "autoscaling", operation, AutoScalingGroupNames=names)
         return dict((reply.get("AutoScalingGroups") or [{}])[0])
 
     def _warm_instances(self, auto: Json, fleet: Fleet) -> int | None:
         pool = auto.get("WarmPoolConfiguration")
         if not pool or pool.get("Status") == "PendingDelete":
             return None
-        loss, name = "warm pools are not seen", auto["AutoScalingGroupName"]
-        reply = self._optional(fleet, loss, "autoscaling", "describe_warm_pool", AutoScalingGroupName=name)
+        consequence, name = "warm pools are not seen", auto["AutoScalingGroupName"]
+        reply = self._optional(
+            fleet, consequence, "autoscaling", "describe_warm_pool", AutoScalingGroupName=name
+        )
         return sum(each["LifecycleState"] in _WARM for each in reply.get("Instances", ())) if reply else None
 
 

@@ -10,14 +10,14 @@ from provisioner_kubernetes.api import Json
 DEFAULT_DISK_GIB = 20
 _VISIBLE_MEMORY = 0.925  # of the nominal size: Karpenter's estimate
 _RESOURCES = {"NVIDIA": "nvidia.com/gpu", "AMD": "amd.com/gpu"}
-# EC2 does not tell these.
+# EC2 does not report these.
 _CAPABILITIES = {"K80": 3.7, "M60": 5.2, "V100": 7.0, "T4": 7.5, "T4G": 7.5, "A100": 8.0, "A10G": 8.6}
 _CAPABILITIES |= {"L4": 8.9, "L40S": 8.9, "H100": 9.0, "H200": 9.0, "B200": 10.0}
 _USABLE_MIB = {"T4": 15360, "T4G": 15360}  # EC2's figure includes what error correction takes
 
 
 @dataclass(frozen=True)
-class Room:
+class Allocatable:
     """What pilots' pods may request of one node."""
 
     millicores: int
@@ -60,13 +60,13 @@ class InstanceType:
         model = GpuModel(capability=_CAPABILITIES.get(name.upper()), memory_mib=memory)
         return cls(*basics, gpu.get("Count") or gpu.get("LogicalGpuCount", 1), resource, name, model)
 
-    def room(self, disk_gib: int, reserve: NodeReserve, cni: Cni) -> Room:
-        """Less what the EKS images keep for the kubelet, and their eviction margins."""
+    def room(self, disk_gib: int, reserve: NodeReserve, cni: Cni) -> Allocatable:
+        """The node's size, minus what the EKS images reserve for the kubelet and for eviction."""
         cores, most_pods = self.vcpus, 110 if self.vcpus < 30 else 250
         kept_millicores = 60 + 10 * (cores > 1) + 5 * min(2, max(0, cores - 2)) + int(2.5 * max(0, cores - 4))
         if not cni.enable_prefix_delegation:
             most_pods = min(most_pods, self.interfaces * (self.addresses_per_interface - 1) + 2)
-        return Room(
+        return Allocatable(
             cores * 1000 - kept_millicores - round(reserve.cpus * 1000),
             int(self.memory_mib * _VISIBLE_MEMORY) - (255 + 11 * most_pods) - 100 - reserve.memory,
             int(disk_gib * 1024 * 0.9) - 1024 - reserve.disk,
@@ -74,7 +74,7 @@ class InstanceType:
         )
 
     def addresses(self, cni: Cni) -> int:
-        """Taken from the subnet by a node that is full of the smallest pilots."""
+        """How many subnet addresses a node takes when it is full of the smallest pilots."""
         pods = (self.gpus or self.vcpus) + 1  # and the device plug-in
         slots = max(1, self.addresses_per_interface - 1)
         by_target = cni.warm_ip_target or cni.minimum_ip_target

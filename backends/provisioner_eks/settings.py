@@ -34,7 +34,7 @@ class Cognito(Table):
     """The user pool's. Default: the cluster's."""
 
     @model_validator(mode="after")
-    def _one_way(self) -> Self:
+    def _password_or_refresh_token(self) -> Self:
         if bool(self.password_file) == bool(self.refresh_token_file):
             raise ValueError("give exactly one of `password_file` and `refresh_token_file`")
         return self

@@ -1,4 +1,4 @@
-"""A small client of the Kubernetes API: plain JSON, overall deadlines and retries."""
+"""A small client of the Kubernetes API: plain JSON, with retries."""
 
 import json
 import threading
@@ -11,7 +11,7 @@ from urllib.parse import quote, urlencode
 import tenacity
 
 from provisioner.backend import BackendError, Deadline, HttpClient, HttpError, HttpStream, time_left
-from provisioner_kubernetes.clock import Skew
+from provisioner_kubernetes.clock import ClockSkew
 from provisioner_kubernetes.credentials import Access, Credentials
 
 Json = dict[str, Any]
@@ -30,10 +30,10 @@ class ApiError(BackendError):
     def __init__(self, status: int, text: str, reason: str = "", retry_after: float | None = None) -> None:
         super().__init__(text)
         self.status, self.reason, self.retry_after = status, reason, retry_after
-        self.in_doubt = False  # this attempt, or an earlier one, may have taken effect
+        self.may_have_worked = False  # this attempt, or an earlier one, may have taken effect
 
     @property
-    def passing(self) -> bool:
+    def retryable(self) -> bool:
         if self.status == 409:  # two creates raced to update the quota's count
             return self.reason == "Conflict" and "resourcequotas" in str(self)
         return self.reason != "TLS" and (self.status in (0, 429) or self.status >= 500)
@@ -42,7 +42,7 @@ class ApiError(BackendError):
 class Api:
     def __init__(self, credentials: Credentials, namespace: str | None, timeout: float) -> None:
         self.credentials, self._namespace, self.timeout = credentials, namespace, timeout
-        self.skew = Skew()
+        self.skew = ClockSkew()
         self._lock = threading.Lock()
         self._client: tuple[tuple[object, ...], HttpClient] | None = None  # with what it was made from
 
@@ -51,7 +51,7 @@ class Api:
         return self._namespace or self.credentials.access().namespace or "default"
 
     def path(self, resource: str, *names: str) -> str:
-        """Of a resource in our namespace, or of one object of it."""
+        """The URL path of a resource in our namespace, or of one of its objects."""
         return "/".join((_GROUPS.get(resource, "/api/v1"), "namespaces", self.namespace, resource, *names))
 
     def call(self, method: str, path: str, body: Json | None = None, **query: object) -> Json:
@@ -66,27 +66,29 @@ class Api:
             return None
 
     def fetch(self, method: str, path: str, body: Json | None = None, **query: object) -> bytes:
-        in_doubt = False
+        may_have_worked = False
 
         def attempt() -> bytes:
-            nonlocal in_doubt
+            nonlocal may_have_worked
             try:
                 with self._open(method, path, body, query) as reply:
                     return b"".join(reply.chunks)
             except ApiError as error:
-                error.in_doubt = in_doubt = in_doubt or error.status == 0 or error.status >= 500
+                error.may_have_worked = may_have_worked = (
+                    may_have_worked or error.status == 0 or error.status >= 500
+                )
                 raise
 
         with Deadline(self.timeout):
             return _RETRYING(attempt)
 
-    def list_all(self, path: str, slim: Callable[[Json], T], **query: object) -> tuple[list[T], str]:
-        """All the objects, each reduced as its page arrives, and the version of the list."""
+    def list_all(self, path: str, convert: Callable[[Json], T], **query: object) -> tuple[list[T], str]:
+        """All the objects, each converted when its page arrives, and the version of the list."""
 
         def attempt() -> tuple[list[T], str]:
             items: list[T] = []
             for page in self.pages(path, **query):
-                items += map(slim, page["items"] or ())
+                items += map(convert, page["items"] or ())
             return items, page["metadata"].get("resourceVersion", "")
 
         too_old = tenacity.retry_if_exception(
@@ -99,7 +101,7 @@ class Api:
             page = self.call("GET", path, None, limit=PAGE, **query)
             if "items" not in page or "metadata" not in page:
                 raise ApiError(
-                    0, f"the reply to {path} is no Kubernetes list; is the server's address right?"
+                    0, f"the reply to {path} is not a Kubernetes list; is the server's address right?"
                 )
             yield page
             if not page["metadata"].get("continue"):
@@ -107,7 +109,7 @@ class Api:
             query["continue"] = page["metadata"]["continue"]
 
     def watch(self, path: str, handle: Callable[[str, Json], None], seconds: int, **query: object) -> None:
-        """Returns when the server ends the watch in good order, after `seconds` at most."""
+        """Returns when the server ends the watch normally, after `seconds` at most."""
         query |= {"watch": "true", "allowWatchBookmarks": "true", "timeoutSeconds": seconds}
         with Deadline(seconds + self.timeout), self._open("GET", path, None, query) as reply:
             rest = b""
@@ -170,7 +172,7 @@ def _headers(access: Access, body: bytes | None) -> dict[str, str]:
     return headers
 
 
-def _pause(state: tenacity.RetryCallState) -> float:
+def _retry_delay(state: tenacity.RetryCallState) -> float:
     error = state.outcome.exception() if state.outcome else None
     return getattr(error, "retry_after", None) or _BACK_OFF(state)
 
@@ -179,10 +181,10 @@ def _give_up(state: tenacity.RetryCallState) -> bool:
     return state.attempt_number >= ATTEMPTS or state.upcoming_sleep >= time_left()
 
 
-# One serves all threads, since tenacity keeps the state of a call for each thread.
+# All threads can share this, because tenacity keeps the state of a call for each thread.
 _RETRYING = tenacity.Retrying(
-    retry=tenacity.retry_if_exception(lambda error: isinstance(error, ApiError) and error.passing),
-    wait=_pause,
+    retry=tenacity.retry_if_exception(lambda error: isinstance(error, ApiError) and error.retryable),
+    wait=_retry_delay,
     stop=_give_up,
     reraise=True,
 )

@@ -32,7 +32,7 @@ from provisioner_kubernetes.api import Api, ApiError, Json
 from provisioner_kubernetes.credentials import Credentials, FileCredentials
 from provisioner_kubernetes.inventory import Inventory
 from provisioner_kubernetes.lease import KubernetesLease
-from provisioner_kubernetes.offers import Offer, make_offer
+from provisioner_kubernetes.pod_flavors import PodFlavor, make_pod_flavor
 from provisioner_kubernetes.refusals import refusal
 from provisioner_kubernetes.settings import ClusterSettings, KubernetesFlavor, KubernetesSettings
 from provisioner_kubernetes.states import Handle, Ref, without_tokens
@@ -42,16 +42,16 @@ S = TypeVar("S", bound=ClusterSettings[Any])
 
 
 @dataclass(frozen=True)
-class Survey:
+class Capacity:
     """What a cluster can start now."""
 
-    offers: Sequence[Offer]
+    pod_flavors: Sequence[PodFlavor]
     ceilings: Sequence[Ceiling] = ()
     warnings: Sequence[str] = ()
 
 
 class ClusterBackend(Backend[S]):
-    """A backend for a kind of cluster supplies `credentials`, and may extend `survey` and `template`."""
+    """A subclass must define `credentials`, and may extend `capacity` and `template`."""
 
     def __init__(self, name: str, settings: S, service: str) -> None:
         super().__init__(name, settings, service)
@@ -60,10 +60,10 @@ class ClusterBackend(Backend[S]):
         self._resource = "jobs" if jobs else "pods"
         self._inventory = Inventory(self.api, identity.selector(service), needs_jobs=jobs, virtual=virtual)
         self._legacy = settings.inherit and inherited.legacy_cache(self.api, settings.inherit.app_name)
-        self._hindrances = events.Hindrances(self.api, settings.start_timeout)
-        self._evictions = events.Evictions(self.api)
-        self._offers: dict[str, Offer] = {}
-        self._discovered: tuple[float, Survey] | None = None
+        self._startup_events = events.StartupEvents(self.api, settings.start_timeout)
+        self._eviction_events = events.EvictionEvents(self.api)
+        self._pod_flavors: dict[str, PodFlavor] = {}
+        self._discovered: tuple[float, Capacity] | None = None
         self._reads = CancelToken()  # of the reads that began since the last `close`
 
     def credentials(self) -> Credentials:
@@ -71,38 +71,38 @@ class ClusterBackend(Backend[S]):
         raise NotImplementedError
 
     @cached_property
-    def configured_offers(self) -> list[Offer]:
-        offers = []
+    def configured_flavors(self) -> list[PodFlavor]:
+        pod_flavors = []
         for flavor in super().flavors():
             table = self.settings.flavors.get(flavor.name) or KubernetesFlavor()
             resource = table.gpu[0].resource if table.gpu else ""
-            offers.append(make_offer(flavor, self.settings.pod_settings(table), resource))
-        return offers
+            pod_flavors.append(make_pod_flavor(flavor, self.settings.pod_settings(table), resource))
+        return pod_flavors
 
     def flavors(self) -> tuple[Flavor, ...]:
-        return tuple(offer.flavor for offer in self.configured_offers)
+        return tuple(pod_flavor.flavor for pod_flavor in self.configured_flavors)
 
-    def survey(self, pilots: Sequence[Pilot]) -> Survey:
+    def capacity(self, pilots: Sequence[Pilot]) -> Capacity:
         """Called by each `observe`, under its deadline."""
         if not self.settings.discover:
-            return Survey(self.configured_offers)
+            return Capacity(self.configured_flavors)
         if not self._discovered or time.monotonic() - self._discovered[0] > DISCOVER_EVERY:
             self._discovered = time.monotonic(), self._discover()
         return self._discovered[1]
 
-    def _discover(self) -> Survey:
+    def _discover(self) -> Capacity:
         try:
             nodes, _ = self.api.list_all("/api/v1/nodes", discovery.Node.read)
         except ApiError as error:
             if error.status != 403:
                 raise
             warning = "this account may not list nodes, so only the settings' flavors are used"
-            return Survey(self.configured_offers, warnings=[f"{warning}; see deploy/rbac-cluster.yaml"])
+            return Capacity(self.configured_flavors, warnings=[f"{warning}; see deploy/rbac-cluster.yaml"])
         pod = self.settings.pod_settings(KubernetesFlavor())
-        offers, warnings = discovery.discover(
-            self.name, pod, self.configured_offers, self.settings.flavors, nodes
+        pod_flavors, warnings = discovery.discover(
+            self.name, pod, self.configured_flavors, self.settings.flavors, nodes
         )
-        return Survey(offers, warnings=warnings)
+        return Capacity(pod_flavors, warnings=warnings)
 
     @contextmanager
     def _until_closed(self) -> Iterator[None]:
@@ -118,35 +118,37 @@ class ClusterBackend(Backend[S]):
 
     def observe(self) -> Observation:
         with self._until_closed():
-            # Asked each time, this also shows that the server behind the watches still answers.
+            # This request also checks that the server still answers, which a quiet watch does not show.
             try:
                 limits, _ = self.api.list_all(self.api.path("resourcequotas"), dict)
             except ApiError as error:
                 if error.status != 403:
                     raise
                 limits = []
-            pilots = self._hindrances.explain(self.api.skew.corrected(self._inventory.read()))
-            found = self._evictions.explain(pilots)
+            pilots = self._startup_events.explain(self.api.skew.corrected(self._inventory.read()))
+            found = self._eviction_events.explain(pilots)
             pilots = [pilot for pilot in found if pilot.group.backend == self.name]
             others = [pilot for pilot in found if pilot.group.backend != self.name]
-            survey = self.survey(pilots)
-            self._offers = {offer.flavor.name: offer for offer in survey.offers}
-            flavors = tuple(offer.flavor for offer in survey.offers)
+            capacity = self.capacity(pilots)
+            self._pod_flavors = {pod_flavor.flavor.name: pod_flavor for pod_flavor in capacity.pod_flavors}
+            flavors = tuple(pod_flavor.flavor for pod_flavor in capacity.pod_flavors)
             if self._legacy:
-                pilots += inherited.adopted(self.api.skew.corrected(self._legacy.read()), self.name, flavors)
+                pilots += inherited.in_our_flavors(
+                    self.api.skew.corrected(self._legacy.read()), self.name, flavors
+                )
         # The service counts a renamed backend's pilots as ours, so the ceilings must allow for them.
         counted = pilots + [pilot for pilot in others if pilot.group.backend not in self.other_backends]
-        ceilings = (*survey.ceilings, *quotas.ceilings(limits, self._offers, counted))
-        warnings = (*survey.warnings, *self.api.skew.warnings())
+        ceilings = (*capacity.ceilings, *quotas.ceilings(limits, self._pod_flavors, counted))
+        warnings = (*capacity.warnings, *self.api.skew.warnings())
         return Observation(flavors, tuple(pilots), ceilings, warnings, tuple(others))
 
     def template(self, launch: Launch) -> Json:
         """The metadata and the spec of the launch's pod."""
         name = launch.pilot.group.flavor
-        configured = (offer for offer in self.configured_offers if offer.flavor.name == name)
-        if not (offer := self._offers.get(name) or next(configured, None)):
+        configured = (pod_flavor for pod_flavor in self.configured_flavors if pod_flavor.flavor.name == name)
+        if not (pod_flavor := self._pod_flavors.get(name) or next(configured, None)):
             raise Rejected(f"backend {self.name} has no flavor {name} now")
-        return manifests.template(launch, offer, self.settings, self.service)
+        return manifests.template(launch, pod_flavor, self.settings, self.service)
 
     def _manifest(self, name: str, template: Json) -> Json:
         return (manifests.job_manifest if self._resource == "jobs" else manifests.pod_manifest)(
@@ -157,7 +159,7 @@ class ClusterBackend(Backend[S]):
         manifest = self._manifest(launch.pilot.name, self.template(launch))
         if self.settings.namespace:
             manifest["metadata"]["namespace"] = self.settings.namespace
-        # By way of JSON, so that parts that are shared do not come out as YAML anchors.
+        # Copied through JSON, so that shared parts do not become YAML anchors.
         return yaml.safe_dump(json.loads(json.dumps(manifest)), sort_keys=False, allow_unicode=True)
 
     def launch(self, launch: Launch) -> None:
@@ -168,20 +170,22 @@ class ClusterBackend(Backend[S]):
                     self._create("pods", manifests.pod_manifest(name, template), dryRun="All")
                 made = self._create(self._resource, self._manifest(name, template))
             except ApiError as error:
-                made = self._made_earlier(launch, error)
+                made = self._find_earlier_launch(launch, error)
         self._inventory.caches[self._resource].note(made)
 
     def _create(self, resource: str, manifest: Json, **query: str) -> Json:
         return self.api.call("POST", self.api.path(resource), manifest, fieldValidation="Strict", **query)
 
-    def _made_earlier(self, launch: Launch, error: ApiError) -> Json:
-        """A full quota refuses even the repeat of a create that worked, so any refusal needs a look."""
-        if error.passing or error.status == 0:
-            raise error if error.in_doubt or error.status == 0 else refusal(error)
+    def _find_earlier_launch(self, launch: Launch, error: ApiError) -> Json:
+        """A full quota also refuses the retry of a create that worked. So check whether the pod exists."""
+        if error.retryable or error.status == 0:
+            raise error if error.may_have_worked or error.status == 0 else refusal(error)
         try:
             found = self.api.find(self.api.path(self._resource, launch.pilot.name))
         except ApiError as second:
-            certain = second.status in (401, 403) and not error.in_doubt and error.reason != "AlreadyExists"
+            certain = (
+                second.status in (401, 403) and not error.may_have_worked and error.reason != "AlreadyExists"
+            )
             raise refusal(error) if certain else error from None
         ours = identity.metadata(launch, self.service)["labels"]
         if found and ours.items() <= found["metadata"].get("labels", {}).items():
@@ -199,7 +203,7 @@ class ClusterBackend(Backend[S]):
                 if current:
                     self.remove(current)
                 return
-            # An ending is final, so only an unstarted pilot must be just as it was seen.
+            # An ended pilot cannot start again. An unstarted one must be unchanged since it was seen.
             exact = not pilot.ending
             if handle.pod:
                 self._delete("pods", handle.pod, exact=exact)
@@ -211,7 +215,7 @@ class ClusterBackend(Backend[S]):
         options: Json = {
             "preconditions": {"uid": ref.uid} | ({"resourceVersion": ref.version} if exact else {})
         }
-        if resource == "jobs":  # a pod that it has just made lives on, and is still counted
+        if resource == "jobs":  # if the Job has just made a pod, that pod stays and is counted
             options["propagationPolicy"] = "Orphan"
         try:
             reply = self.api.call("DELETE", self.api.path(resource, ref.name), options)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from provisioner.backend import BackendError, CancelToken, Deadline, Pilot, time_left
 from provisioner_kubernetes.api import Api, Json
 
-WATCH_SECONDS = 20  # short, since only a watch that ends on time shows that it was alive
+WATCH_SECONDS = 20  # short, because a dead connection shows only when the watch does not end on time
 
 
 class _Entry(NamedTuple):
@@ -19,18 +19,18 @@ class _Entry(NamedTuple):
 
 
 class Cache:
-    """A thread lists and then watches. On any fault it ends, and the next read lists afresh."""
+    """A thread lists and then watches. After any error it ends, and the next read lists again."""
 
     def __init__(
         self,
         api: Api,
         resource: str,
         selector: str,
-        slim: Callable[[Json], Pilot],
+        convert: Callable[[Json], Pilot],
         on_delete: Callable[[Json, Pilot | None], None] = lambda *_: None,
     ) -> None:
         self._api, self._resource, self._selector = api, resource, selector
-        self._slim, self._on_delete = slim, on_delete
+        self._convert, self._on_delete = convert, on_delete
         self._changed = threading.Condition()
         self._entries: dict[str, _Entry] = {}  # by UID
         self._version = 0  # every change up to this one is in the entries
@@ -51,13 +51,13 @@ class Cache:
                 self._thread.start()
             if not self._changed.wait_for(lambda: self._listed or self._error, time_left()):
                 raise BackendError(f"the API server did not list the {self._resource} in time")
-            # A watch that fails just after its list has not yet made that list any less true.
+            # A list that was just made is still valid, even if the watch after it has failed.
             if self._error and not (restarted and self._listed):
                 raise self._error
             return [entry.pilot for entry in self._entries.values()]
 
     def note(self, item: Json) -> None:
-        """Take in the reply to a write of our own, which the watch may not have shown yet."""
+        """Store the reply to our own write, which the watch may not have shown yet."""
         with self._changed:
             if self._thread and _version(item) > self._version:
                 self._store(item)
@@ -69,7 +69,7 @@ class Cache:
             self._entries, self._version, self._listed = {}, 0, False
             self._fail(BackendError("the backend was closed"))
         if thread:
-            thread.join(1)  # longer only if it is connecting, and then it ends by itself
+            thread.join(1)  # it takes longer only while it connects, and then ends by itself
 
     def _run(self, stop: CancelToken) -> None:
         try:
@@ -89,12 +89,12 @@ class Cache:
     def _list(self, stop: CancelToken) -> None:
         items, version = self._api.list_all(
             self._api.path(self._resource),
-            lambda item: (item["metadata"]["uid"], _Entry(_version(item), self._slim(item))),
+            lambda item: (item["metadata"]["uid"], _Entry(_version(item), self._convert(item))),
             labelSelector=self._selector,
         )
         with self._changed:
             if not stop.cancelled:
-                # What we wrote during the list is newer than it.
+                # Keep what we wrote while the list was being read.
                 newer = {uid: entry for uid, entry in self._entries.items() if entry.version > int(version)}
                 self._entries, self._version, self._listed = dict(items) | newer, int(version), True
                 self._changed.notify_all()
@@ -121,8 +121,8 @@ class Cache:
         uid, version = item["metadata"]["uid"], _version(item)
         old = self._entries.get(uid)
         if not old or old.version < version:  # the watch repeats the reply to each write of ours
-            pilot = self._slim(item)
-            if old and old.pilot.ending and pilot.terminating:  # the deletion is not why it ended
+            pilot = self._convert(item)
+            if old and old.pilot.ending and pilot.terminating:  # it had ended before it was deleted
                 pilot = replace(pilot, ending=old.pilot.ending)
             self._entries[uid] = _Entry(version, pilot)
 

@@ -9,14 +9,14 @@ from provisioner_kubernetes import refusals
 from provisioner_kubernetes.api import Api, ApiError, Json
 from provisioner_kubernetes.manifests import Settings
 
-_OWN = ("create", "get", "list", "watch", "delete")
+_ALL_VERBS = ("create", "get", "list", "watch", "delete")
 
 
-class _Need(NamedTuple):
+class _Permission(NamedTuple):
     resource: str
     verbs: tuple[str, ...]
     group: str = ""
-    loss: str = ""  # without it; empty if the service cannot work at all
+    consequence: str = ""  # of not having it; empty if the service cannot work at all
 
 
 def findings(api: Api, settings: Settings, pods: Mapping[str, Json]) -> Iterator[Finding]:
@@ -27,13 +27,13 @@ def findings(api: Api, settings: Settings, pods: Mapping[str, Json]) -> Iterator
         yield Finding("credentials", str(error), "correct `kubeconfig` and `context`, or the file itself")
         return
     try:
-        missing = {need: _missing(api, need) for need in _needs(settings)}
+        missing = {permission: _missing(api, permission) for permission in _permissions(settings)}
         yield Finding(f"API server {server}")
         if not (yield from _namespace(api, missing)):
             return
-        yield from (_right(need, verbs) for need, verbs in missing.items())
+        yield from (_right(permission, verbs) for permission, verbs in missing.items())
         yield _token(api, settings)
-        if "create" not in missing[_Need("pods", _OWN)]:
+        if "create" not in missing[_Permission("pods", _ALL_VERBS)]:
             for flavor, pod in pods.items():
                 yield from _admission(api, flavor, pod)
     except BackendError as error:
@@ -44,21 +44,29 @@ def findings(api: Api, settings: Settings, pods: Mapping[str, Json]) -> Iterator
             yield Finding(f"API server {server}", str(error), remedy)
 
 
-def _needs(settings: Settings) -> Iterator[_Need]:
-    yield _Need("pods", _OWN)
+def _permissions(settings: Settings) -> Iterator[_Permission]:
+    yield _Permission("pods", _ALL_VERBS)
     if settings.workload == "job":
-        yield _Need("jobs", _OWN, "batch")
-    yield _Need("events", ("list",), loss="a pilot that is stuck on a volume, or evicted, is not explained")
-    yield _Need("pods/log", ("get",), loss="`explain --pilot` shows no log")
-    yield _Need("resourcequotas", ("list",), loss="a ResourceQuota is noticed only when it refuses a pod")
-    yield _Need("leases", ("create", "get", "update"), "coordination.k8s.io", "there is no leader election")
+        yield _Permission("jobs", _ALL_VERBS, "batch")
+    yield _Permission(
+        "events", ("list",), consequence="a pilot that is stuck on a volume, or evicted, is not explained"
+    )
+    yield _Permission("pods/log", ("get",), consequence="`explain --pilot` shows no log")
+    yield _Permission(
+        "resourcequotas", ("list",), consequence="a ResourceQuota is noticed only when it refuses a pod"
+    )
+    yield _Permission(
+        "leases", ("create", "get", "update"), "coordination.k8s.io", "there is no leader election"
+    )
     if settings.discover:
-        yield _Need("nodes", ("list",), loss="nothing is discovered, and the settings' flavors are used")
+        yield _Permission(
+            "nodes", ("list",), consequence="nothing is discovered, and the settings' flavors are used"
+        )
 
 
-def _missing(api: Api, need: _Need) -> list[str]:
-    resource, _, part = need.resource.partition("/")
-    what = {"group": need.group, "resource": resource, "subresource": part}
+def _missing(api: Api, permission: _Permission) -> list[str]:
+    resource, _, part = permission.resource.partition("/")
+    what = {"group": permission.group, "resource": resource, "subresource": part}
     what["namespace"] = "" if resource == "nodes" else api.namespace
 
     def allowed(verb: str) -> bool:
@@ -66,10 +74,10 @@ def _missing(api: Api, need: _Need) -> list[str]:
         reply = api.call("POST", "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", review)
         return bool(reply.get("status", {}).get("allowed"))
 
-    return [verb for verb in need.verbs if not allowed(verb)]
+    return [verb for verb in permission.verbs if not allowed(verb)]
 
 
-def _namespace(api: Api, missing: Mapping[_Need, list[str]]) -> Generator[Finding, None, bool]:
+def _namespace(api: Api, missing: Mapping[_Permission, list[str]]) -> Generator[Finding, None, bool]:
     subject = f"namespace {api.namespace}"
     try:
         if not api.find(f"/api/v1/namespaces/{api.namespace}"):
@@ -78,7 +86,11 @@ def _namespace(api: Api, missing: Mapping[_Need, list[str]]) -> Generator[Findin
     except ApiError as error:
         if error.status != 403:
             raise
-    if all(len(verbs) == len(need.verbs) for need, verbs in missing.items() if need.resource != "nodes"):
+    if all(
+        len(verbs) == len(permission.verbs)
+        for permission, verbs in missing.items()
+        if permission.resource != "nodes"
+    ):
         problem = "it does not exist, or this account has no rights in it"
         yield Finding(subject, problem, f"correct `namespace`, or {refusals.GRANT_RIGHTS}")
         return False
@@ -86,13 +98,20 @@ def _namespace(api: Api, missing: Mapping[_Need, list[str]]) -> Generator[Findin
     return True
 
 
-def _right(need: _Need, missing: list[str]) -> Finding:
-    subject = f"rights on {need.resource}"
+def _right(permission: _Permission, missing: list[str]) -> Finding:
+    subject = f"rights on {permission.resource}"
     if not missing:
         return Finding(subject)
-    problem = f"this account may not {', '.join(missing)} {need.resource}"
-    remedy = "apply and bind deploy/rbac-cluster.yaml" if need.resource == "nodes" else refusals.GRANT_RIGHTS
-    return Finding(subject, f"{problem}, so {need.loss}" if need.loss else problem, remedy, bool(need.loss))
+    problem = f"this account may not {', '.join(missing)} {permission.resource}"
+    remedy = (
+        "apply and bind deploy/rbac-cluster.yaml" if permission.resource == "nodes" else refusals.GRANT_RIGHTS
+    )
+    return Finding(
+        subject,
+        f"{problem}, so {permission.consequence}" if permission.consequence else problem,
+        remedy,
+        bool(permission.consequence),
+    )
 
 
 def secret_text(secret: Json, key: str) -> str:
@@ -125,7 +144,7 @@ def _admission(api: Api, flavor: str, pod: Json) -> Iterator[Finding]:
     try:
         spec = api.call("POST", api.path("pods"), pod, dryRun="All", fieldValidation="Strict")["spec"]
     except ApiError as error:
-        if error.passing or error.status == 0:
+        if error.retryable or error.status == 0:
             raise
         full = refusals.is_full(error)
         remedy = (
@@ -134,7 +153,7 @@ def _admission(api: Api, flavor: str, pod: Json) -> Iterator[Finding]:
         yield Finding(subject, str(error), remedy, warning=full)
         return
     yield Finding(subject)
-    # Admission has copied these from the class, which we may not read. Pods with no class have priority 0.
+    # Admission copied these from the class, which we cannot read. Pods with no class have priority 0.
     # Even a negative class can preempt a lower one.
     if spec.get("priorityClassName") and spec.get("preemptionPolicy") != "Never":
         yield Finding(

@@ -1,4 +1,4 @@
-"""How far our clock is from the API server's. Unheeded, an hour would make every new pod look stuck."""
+"""Corrects for the difference between our clock and the API server's. Otherwise new pods can look stuck."""
 
 import time
 from contextlib import suppress
@@ -9,7 +9,7 @@ from functools import lru_cache
 from provisioner.backend import Pilot
 
 TOLERANCE = 30
-PROMPT = 5  # a reply that took longer says too little about when it was dated
+MAX_REPLY_TIME = 5  # the Date header of a slower reply is too inexact
 
 
 @lru_cache(maxsize=1)  # hundreds of replies may come in one second
@@ -17,19 +17,19 @@ def _epoch(date: str) -> float:
     return parsedate_to_datetime(date).timestamp()
 
 
-class Skew:
+class ClockSkew:
     def __init__(self) -> None:
-        self.seconds = 0  # by which ours is ahead; it moves only in large steps, so that times stay put
+        self.seconds = 0  # how far our clock is ahead; it changes only in large steps, to keep times stable
 
     def note(self, date: str, took: float) -> None:
         """`date` is a reply's Date header."""
         with suppress(ValueError, OverflowError):
             ahead = round(time.time() - _epoch(date))
-            if took < PROMPT and abs(ahead - self.seconds) > TOLERANCE:
+            if took < MAX_REPLY_TIME and abs(ahead - self.seconds) > TOLERANCE:
                 self.seconds = ahead if abs(ahead) > TOLERANCE else 0
 
     def corrected(self, pilots: list[Pilot]) -> list[Pilot]:
-        """With their times on our clock."""
+        """The pilots, with their times converted to our clock."""
         if not (by := self.seconds):
             return pilots
         return [

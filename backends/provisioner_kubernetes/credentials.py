@@ -18,8 +18,8 @@ from provisioner.files import Unreadable, read_text
 
 IN_CLUSTER = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 RENEW_EARLY = 60
-RENEW_REFUSED_AFTER = 10  # so that wrong credentials do not cost a renewal for each request
-LOOK_EVERY = 0.05  # at the files, which a burst of requests need not do for each
+RENEW_REFUSED_AFTER = 10  # so that wrong credentials are not renewed for every request
+CHECK_EVERY = 0.05  # seconds between checks for changed files
 
 
 class CredentialsError(BackendError):
@@ -48,8 +48,8 @@ class FileCredentials:
         self._kubeconfig, self._context, self._timeout = kubeconfig, context, timeout
         self._lock = threading.Lock()
         self._access: Access | None = None
-        self._stamps: dict[str, object] = {}
-        self._read_at = self._looked_at = self._expires = 0.0
+        self._file_versions: dict[str, object] = {}
+        self._read_at = self._checked_at = self._expires = 0.0
 
     def access(self, refused: Access | None = None) -> Access:
         with Deadline(self._timeout):
@@ -63,10 +63,10 @@ class FileCredentials:
                 self._lock.release()
 
     def _outdated(self, refused: Access | None) -> bool:
-        if refused or time.monotonic() - self._looked_at >= LOOK_EVERY:
-            if any(_stamp(path) != stamp for path, stamp in self._stamps.items()):
+        if refused or time.monotonic() - self._checked_at >= CHECK_EVERY:
+            if any(_file_version(path) != version for path, version in self._file_versions.items()):
                 return True
-            self._looked_at = time.monotonic()
+            self._checked_at = time.monotonic()
         age = time.monotonic() - self._read_at
         if refused is self._access or time.time() > self._expires - RENEW_EARLY:
             return age > RENEW_REFUSED_AFTER or time.time() > self._expires
@@ -78,26 +78,26 @@ class FileCredentials:
         try:
             if in_cluster and (IN_CLUSTER / "token").exists():
                 paths = str(IN_CLUSTER)
-                return self._adopt(_service_account())
-            # The library writes embedded keys to files, because `ssl` reads them from nowhere else.
+                return self._make_access(_service_account())
+            # The library writes embedded keys to files, because `ssl` reads keys only from files.
             with tempfile.TemporaryDirectory() as directory:
-                return self._adopt(_run_reader(paths, self._context or "", directory))
+                return self._make_access(_run_reader(paths, self._context or "", directory))
         except (OSError, ValueError, Unreadable) as error:
             raise CredentialsError(f"kubeconfig {paths} cannot be used: {error}") from None
 
-    def _adopt(self, found: dict[str, Any]) -> Access:
+    def _make_access(self, found: dict[str, Any]) -> Access:
         if not str(found["host"]).startswith(("https://", "http://")):
             raise ValueError("its cluster has no `server` that begins with https://")
         authorization = (found.get("token") or "").strip()
         if not (authorization.isascii() and authorization.isprintable()):
-            raise ValueError("its token has a line break or another stray character in it")
+            raise ValueError("its token has a line break or another invalid character in it")
         tls = ssl.create_default_context(cafile=found.get("ssl_ca_cert"))
         tls.verify_flags &= ~ssl.VERIFY_X509_STRICT  # the CAs of many older clusters fail it
         if found.get("verify_ssl") is False:
             tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
         if found.get("cert_file"):
             tls.load_cert_chain(found["cert_file"], found["key_file"], password="")
-        self._stamps = {path: _stamp(path) for path in found["files"]}
+        self._file_versions = {path: _file_version(path) for path in found["files"]}
         self._read_at, self._expires = time.monotonic(), found.get("expires") or float("inf")
         namespace = found["namespace"] or ""
         return Access(
@@ -105,7 +105,7 @@ class FileCredentials:
         )
 
 
-def _stamp(path: str) -> object:
+def _file_version(path: str) -> object:
     try:
         status = Path(path).stat()
     except OSError:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from provisioner.backend import Flavor, FlavorSettings, GpuModel, Shape
 from provisioner_kubernetes.api import Json
-from provisioner_kubernetes.offers import ARCH_LABEL, Offer, model_label, requirements, with_arch
+from provisioner_kubernetes.pod_flavors import ARCH_LABEL, PodFlavor, model_label, requirements, with_arch
 from provisioner_kubernetes.pod_settings import PodSettings, Requirement
 from provisioner_kubernetes.quantities import MIB, amount
 
@@ -51,7 +51,7 @@ class Node:
             text = self.labels.get(key, "").removesuffix("G")
             return int(text) if text.isdecimal() else None
 
-        # The device's name stays unknown: a label cannot tell a space from a dash.
+        # The device's name stays unknown: in the label, spaces have become dashes.
         model = GpuModel(self.labels.get(label, ""))
         if resource.startswith("amd.com/"):
             whole = number("amd.com/gpu.vram") if resource == "amd.com/gpu" else None
@@ -86,75 +86,77 @@ def _tolerated(taint: Json, tolerations: Sequence[Json]) -> bool:
     )
 
 
-def _serves(offer: Offer, node: Node) -> bool:
-    if not node.admits(offer.pod, offer.gpu_resource):
+def _serves(pod_flavor: PodFlavor, node: Node) -> bool:
+    if not node.admits(pod_flavor.pod, pod_flavor.gpu_resource):
         return False
-    value = node.labels.get(offer.gpu_label)
-    listed = any(value in values for values in offer.gpu_values.values())
-    return listed or not offer.gpu_values or (value is None and offer.unlabelled)
+    value = node.labels.get(pod_flavor.gpu_label)
+    listed = any(value in values for values in pod_flavor.gpu_values.values())
+    return listed or not pod_flavor.gpu_values or (value is None and pod_flavor.unlabelled)
 
 
 def discover(
     backend: str,
     pod: PodSettings,
-    configured: Sequence[Offer],
+    configured: Sequence[PodFlavor],
     tables: Mapping[str, FlavorSettings],
     nodes: Sequence[Node],
-) -> tuple[list[Offer], list[str]]:
-    """The configured offers fitted to their nodes, then one for each GPU model that they leave out."""
-    offers, warnings = [], []
-    for offer in configured:
-        if own := [node for node in nodes if _serves(offer, node)]:
-            offer = _fitted(offer, own, tables.get(offer.flavor.name) or FlavorSettings())
+) -> tuple[list[PodFlavor], list[str]]:
+    """The configured flavors, sized to their nodes. Then one flavor for each GPU model that they lack."""
+    pod_flavors, warnings = [], []
+    for pod_flavor in configured:
+        if own := [node for node in nodes if _serves(pod_flavor, node)]:
+            pod_flavor = _fitted(pod_flavor, own, tables.get(pod_flavor.flavor.name) or FlavorSettings())
         else:
             warnings.append(
-                f"no node suits flavor {offer.flavor.name} now; its settings are used as they are"
+                f"no node suits flavor {pod_flavor.flavor.name} now; its settings are used as they are"
             )
-        offers.append(offer)
+        pod_flavors.append(pod_flavor)
     found = sorted(_unlisted(backend, pod, configured, nodes), key=_size)
-    for rank, offer in enumerate(found, 1):
-        name = offer.flavor.name
-        if any(name == other.flavor.name for other in offers):
+    for rank, pod_flavor in enumerate(found, 1):
+        name = pod_flavor.flavor.name
+        if any(name == other.flavor.name for other in pod_flavors):
             name = f"{name[:59]}-{rank}"
-        offers.append(replace(offer, flavor=replace(offer.flavor, name=name, rank=rank)))
-    return offers, warnings
+        pod_flavors.append(replace(pod_flavor, flavor=replace(pod_flavor.flavor, name=name, rank=rank)))
+    return pod_flavors, warnings
 
 
-def _size(offer: Offer) -> tuple[float, str]:
-    return offer.flavor.gpus[0].memory_mib or float("inf"), offer.flavor.name
+def _size(pod_flavor: PodFlavor) -> tuple[float, str]:
+    return pod_flavor.flavor.gpus[0].memory_mib or float("inf"), pod_flavor.flavor.name
 
 
-def _fitted(offer: Offer, nodes: Sequence[Node], table: FlavorSettings) -> Offer:
-    flavor, resource = offer.flavor, offer.gpu_resource
-    shapes = [node.largest(offer.pod, resource) for node in nodes]
+def _fitted(pod_flavor: PodFlavor, nodes: Sequence[Node], table: FlavorSettings) -> PodFlavor:
+    flavor, resource = pod_flavor.flavor, pod_flavor.gpu_resource
+    shapes = [node.largest(pod_flavor.pod, resource) for node in nodes]
     if not flavor.shapes:
-        # The most of each part on any node. One node's shape would shut out jobs that another can run.
+        # The maximum of each resource over all nodes. One node's shape would exclude jobs that fit another.
         most = map(max, zip(*shapes, strict=True))
         stated = [key in table.max.model_fields_set for key in ("cpus", "memory", "disk", "gpus")]
         parts = zip(most, flavor.max, stated, strict=True)
         flavor = replace(flavor, max=Shape(*(min(a, b) if cap else a or b for a, b, cap in parts)))
     flavor = with_arch(flavor, {node.labels.get(ARCH_LABEL, "") for node in nodes})
     if flavor.gpus != (GpuModel(),):
-        return replace(offer, flavor=flavor)
-    label = model_label(resource, offer.pod)
+        return replace(pod_flavor, flavor=flavor)
+    label = model_label(resource, pod_flavor.pod)
     models: dict[str, GpuModel] = {}
     for model in (node.gpu_model(resource, label) for node in nodes):
-        # Drivers differ from node to node, and one node that will do is enough.
+        # Drivers differ from node to node, and one suitable node is enough.
         models[model.id] = max(models.get(model.id, model), model, key=lambda each: each.runtime or 0)
     if "" in models:  # an unlabelled node may have any GPU
-        return replace(offer, flavor=flavor)
+        return replace(pod_flavor, flavor=flavor)
     flavor = replace(flavor, gpus=tuple(models[key] for key in sorted(models)))
-    return replace(offer, flavor=flavor, gpu_label=label, gpu_values={key: (key,) for key in models})
+    return replace(pod_flavor, flavor=flavor, gpu_label=label, gpu_values={key: (key,) for key in models})
 
 
 def _unlisted(
-    backend: str, pod: PodSettings, configured: Sequence[Offer], nodes: Sequence[Node]
-) -> Iterator[Offer]:
+    backend: str, pod: PodSettings, configured: Sequence[PodFlavor], nodes: Sequence[Node]
+) -> Iterator[PodFlavor]:
     kinds: dict[tuple[str, str], list[Node]] = {}
     for node in nodes:
         for resource in filter(_GPU_RESOURCE.fullmatch, node.allocatable):
             product = node.labels.get(model_label(resource, pod), "")
-            listed = any(offer.gpu_resource == resource and _serves(offer, node) for offer in configured)
+            listed = any(
+                pod_flavor.gpu_resource == resource and _serves(pod_flavor, node) for pod_flavor in configured
+            )
             if node.admits(pod, resource) and not listed and not product.endswith("-INVALID"):
                 kinds.setdefault((resource, product), []).append(node)
     for (resource, product), own in kinds.items():
@@ -163,4 +165,4 @@ def _unlisted(
         flavor = Flavor(
             backend, name, FlavorSettings().max.shape(gpu=True), gpus=(GpuModel(),), note="discovered"
         )
-        yield _fitted(Offer(flavor, pod, resource), own, FlavorSettings())
+        yield _fitted(PodFlavor(flavor, pod, resource), own, FlavorSettings())

@@ -1,4 +1,4 @@
-"""Why a pilot does not start, or was stopped, where only an Event says so."""
+"""Reads Events, to find why a pilot does not start or was stopped."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -8,29 +8,29 @@ from itertools import islice
 
 from provisioner.backend import Cause, Deadline, Pilot, State, time_left
 from provisioner_kubernetes.api import Api, ApiError, Json
-from provisioner_kubernetes.states import Handle, brief, out_of_disk
+from provisioner_kubernetes.states import Handle, one_line, out_of_disk
 
-LOOK_EVERY = 5
+CHECK_EVERY = 5
 PAGES = 4
 _BLOCKING = ("FailedMount", "FailedAttachVolume", "FailedMapVolume", "FailedCreatePodSandBox", "FailedCreate")
 
 
-class Hindrances:
-    """A few requests every few seconds at most, however many pilots wait."""
+class StartupEvents:
+    """Finds why pods do not start. The number of requests does not grow with the number of pods."""
 
     def __init__(self, api: Api, start_timeout: float) -> None:
         self._api, self._start_timeout = api, start_timeout
         self._known: dict[str, str] = {}  # by UID
-        self._looked = float("-inf")
+        self._checked_at = float("-inf")
 
     def explain(self, pilots: Sequence[Pilot]) -> list[Pilot]:
         waiting = {uid: index for index, pilot in enumerate(pilots) if (uid := _unexplained(pilot))}
         now = time.time()
-        # Most pilots start within moments, and never cost a look.
-        slow = any(now - pilots[index].created > LOOK_EVERY for index in waiting.values())
-        if slow and time.monotonic() - self._looked > LOOK_EVERY:
-            self._looked = time.monotonic()
-            self._look(set(waiting))
+        # Most pilots start quickly, and then no Events are read.
+        slow = any(now - pilots[index].created > CHECK_EVERY for index in waiting.values())
+        if slow and time.monotonic() - self._checked_at > CHECK_EVERY:
+            self._checked_at = time.monotonic()
+            self._read_events(set(waiting))
         explained = list(pilots)
         for uid, index in waiting.items():
             pilot, detail = pilots[index], self._known.get(uid)
@@ -40,22 +40,22 @@ class Hindrances:
                 explained[index] = replace(pilot, detail=detail, stuck=pilot.state is State.STARTING)
         return explained
 
-    def _look(self, uids: set[str]) -> None:
+    def _read_events(self, uids: set[str]) -> None:
         known = {uid: text for uid, text in self._known.items() if uid in uids}
         try:
             with Deadline(time_left() / 2):
                 for uid, event in _events(self._api, "type=Warning,reason!=FailedScheduling", uids):
                     if event.get("reason") in _BLOCKING:
-                        known[uid] = brief(event["reason"], event.get("message"))
-                # A pod that has gone on to pull its image has its volumes and its network.
+                        known[uid] = one_line(event["reason"], event.get("message"))
+                # A pod that is pulling its image already has its volumes and its network.
                 for uid, _ in _events(self._api, "reason=Pulling", set(known)) if known else ():
                     known.pop(uid, None)
         except ApiError:
-            return  # the pilots are still rightly counted, and `check` names a missing right
+            return  # the pilots are still counted correctly, and `check` names a missing right
         self._known = known
 
 
-class Evictions:
+class EvictionEvents:
     """An evicted pod that exits with 0 in time is Succeeded, and its status does not name the eviction."""
 
     def __init__(self, api: Api) -> None:
@@ -63,7 +63,9 @@ class Evictions:
         self._messages: dict[str, str] = {}  # by UID; empty if it was not evicted
 
     def explain(self, pilots: Sequence[Pilot]) -> list[Pilot]:
-        stopped = {uid: index for index, pilot in enumerate(pilots) if (uid := _stopped_in_place(pilot))}
+        stopped = {
+            uid: index for index, pilot in enumerate(pilots) if (uid := _stopped_without_deletion(pilot))
+        }
         messages = {uid: self._messages.get(uid, "") for uid in stopped}
         if new := stopped.keys() - self._messages.keys():
             # Without the right to list events, the cause stays `sigterm`, and `check` names the right.
@@ -78,7 +80,7 @@ class Evictions:
         return explained
 
 
-def _stopped_in_place(pilot: Pilot) -> str | None:
+def _stopped_without_deletion(pilot: Pilot) -> str | None:
     """The UID of a pod that got SIGTERM although nobody deleted it."""
     handle = pilot.handle
     if pilot.terminating or not (pilot.ending and pilot.ending.cause is Cause.SIGTERM):
@@ -112,4 +114,4 @@ def history(api: Api, names: Sequence[str]) -> tuple[str, ...]:
 
 def _line(event: Json) -> str:
     at = event.get("lastTimestamp") or event["metadata"]["creationTimestamp"]
-    return f"{at} {brief(event.get('reason'), event.get('message'))}"
+    return f"{at} {one_line(event.get('reason'), event.get('message'))}"

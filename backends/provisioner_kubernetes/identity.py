@@ -1,4 +1,4 @@
-"""The labels and annotations by which a pod or a Job is known to be one of our pilots."""
+"""The labels and annotations that mark a pod or a Job as one of our pilots."""
 
 from provisioner.backend import Launch, Pilot, read_identity, write_identity
 from provisioner_kubernetes.api import Json
@@ -33,6 +33,6 @@ def metadata(launch: Launch, service: str) -> Json:
 
 def read(item: Json) -> Pilot:
     meta = item["metadata"]
-    marks = {**(meta.get("annotations") or {}), **(meta.get("labels") or {})}
-    stored = {key.removeprefix(PREFIX): text for key, text in marks.items() if key.startswith(PREFIX)}
+    entries = {**(meta.get("annotations") or {}), **(meta.get("labels") or {})}
+    stored = {key.removeprefix(PREFIX): text for key, text in entries.items() if key.startswith(PREFIX)}
     return read_identity(stored.get("name") or meta["name"], stored)

@@ -11,7 +11,7 @@ from provisioner_kubernetes.states import from_pod
 
 
 def legacy_cache(api: Api, app_name: str) -> Cache:
-    # Our own pods may bear its labels, if the operator has kept them.
+    # Our own pods may have the same labels, if the operator has kept them.
     selector = f"prp-htcondor-portal=wn,k8s-app={app_name},{identity.MANAGED_BY}!={identity.MANAGER}"
     return Cache(api, "pods", selector, from_legacy_pod)
 
@@ -24,13 +24,13 @@ def from_legacy_pod(pod: Json) -> Pilot:
     return replace(from_pod(pod), group=Group("", "", shape), inherited=True)
 
 
-def adopted(pilots: Sequence[Pilot], backend: str, flavors: Sequence[Flavor]) -> Iterator[Pilot]:
-    """The live ones, each in the first flavor of its kind, CPU or GPU, that holds it if any does."""
+def in_our_flavors(pilots: Sequence[Pilot], backend: str, flavors: Sequence[Flavor]) -> Iterator[Pilot]:
+    """The live pilots. Each gets the first CPU or GPU flavor that it fits, or else the first one."""
     for pilot in pilots:
         if not pilot.ending:
             shape = pilot.group.shape
-            kin = [flavor for flavor in flavors if bool(flavor.gpus) == bool(shape.gpus)]
-            names = [flavor.name for flavor in kin if flavor.max.holds(shape)] + [
-                flavor.name for flavor in kin
+            same_kind = [flavor for flavor in flavors if bool(flavor.gpus) == bool(shape.gpus)]
+            names = [flavor.name for flavor in same_kind if flavor.max.holds(shape)] + [
+                flavor.name for flavor in same_kind
             ]
             yield replace(pilot, group=Group(backend, names[0] if names else "inherited", shape))

@@ -9,20 +9,20 @@ from provisioner_kubernetes.api import Api, ApiError, Json
 from provisioner_kubernetes.cache import Cache
 from provisioner_kubernetes.states import Handle, from_job, from_pod
 
-MOST_DEPARTED = 20_000
+MAX_DELETED = 20_000
 
 
 class Inventory:
     def __init__(self, api: Api, selector: str, *, needs_jobs: bool, virtual: bool) -> None:
         self._from_pod = partial(from_pod, virtual=virtual)
         self.caches = {
-            "pods": Cache(api, "pods", selector, self._from_pod, self._depart),
+            "pods": Cache(api, "pods", selector, self._from_pod, self._on_pod_deleted),
             "jobs": Cache(api, "jobs", selector, from_job),
         }
         self._needs_jobs, self._may_read_jobs = needs_jobs, True
         self._lock = threading.Lock()
-        self._departed: dict[str, Pilot] = {}  # deleted pods, whose ending nothing else remembers
-        self._accounted: set[str] = set()  # pilots that need no such report
+        self._deleted: dict[str, Pilot] = {}  # the endings of deleted pods
+        self._reported: set[str] = set()  # pilots whose deletion need not be reported
 
     def read(self) -> list[Pilot]:
         jobs = {job.name: job for job in self._jobs() if not job.terminating}  # a deleted Job makes no pod
@@ -33,17 +33,17 @@ class Inventory:
                 pod = replace(pod, name=f"{pod.name}-{pod.handle.pod.uid[:8]}")
             pilots[pod.name] = pod
         with self._lock:
-            departed = {name: pod for name, pod in self._departed.items() if name not in pilots}
-            # An ending is told for as long as its Job stays, or else once.
-            self._departed = {
-                name: pod for name, pod in self._departed.items() if name in jobs or name in pilots
+            deleted = {name: pod for name, pod in self._deleted.items() if name not in pilots}
+            # A deleted pod's ending is reported while its Job exists. Without a Job, it is reported once.
+            self._deleted = {
+                name: pod for name, pod in self._deleted.items() if name in jobs or name in pilots
             }
-            news = {
-                name: pod for name, pod in departed.items() if name in jobs or name not in self._accounted
+            unreported = {
+                name: pod for name, pod in deleted.items() if name in jobs or name not in self._reported
             }
-            self._accounted = {name for name in self._accounted if name in pilots or name in jobs}
-            self._accounted.update(news, (name for name, pod in pilots.items() if pod.ending))
-        return list((jobs | news | pilots).values())
+            self._reported = {name for name in self._reported if name in pilots or name in jobs}
+            self._reported.update(unreported, (name for name, pod in pilots.items() if pod.ending))
+        return list((jobs | unreported | pilots).values())
 
     def find(self, name: str) -> Pilot | None:
         return next(
@@ -51,9 +51,9 @@ class Inventory:
         )
 
     def forget(self, name: str) -> None:
-        """We removed it ourselves, so its going is no news."""
+        """We removed this pilot ourselves, so do not report its deletion."""
         with self._lock:
-            self._accounted.add(name)
+            self._reported.add(name)
 
     def close(self) -> None:
         for cache in self.caches.values():
@@ -61,7 +61,7 @@ class Inventory:
         self._may_read_jobs = True
 
     def _jobs(self) -> list[Pilot]:
-        """Read whatever the workload, as some may be left from before it was changed."""
+        """Jobs are read with `workload = "pod"` too: some may be left from an earlier setting."""
         try:
             return self.caches["jobs"].read() if self._may_read_jobs else []
         except ApiError as error:
@@ -70,10 +70,10 @@ class Inventory:
             self._may_read_jobs = False
             return []
 
-    def _depart(self, pod: Json, known: Pilot | None) -> None:
+    def _on_pod_deleted(self, pod: Json, known: Pilot | None) -> None:
         last = known if known and known.ending else self._from_pod(pod, gone=True)
-        # A pod that only lost its labels is reported as deleted too, so clearing this must never touch it.
+        # A pod that only lost its labels also shows as deleted. So `remove` must not delete the pod.
         handle = last.handle._replace(pod=None) if isinstance(last.handle, Handle) else None
         with self._lock:
-            if len(self._departed) < MOST_DEPARTED:
-                self._departed[last.name] = replace(last, terminating=False, handle=handle)
+            if len(self._deleted) < MAX_DELETED:
+                self._deleted[last.name] = replace(last, terminating=False, handle=handle)

@@ -12,7 +12,7 @@ from provisioner_kubernetes.api import Api, ApiError, Json
 
 
 class KubernetesLease:
-    """Another's lease has expired when we have seen it unchanged for its duration. No clocks are compared."""
+    """Another holder's lease expires when we have seen no change for its duration. Clocks do not matter."""
 
     def __init__(self, api: Api, service: str, holder: str, duration: float) -> None:
         self._api, self._service, self._holder, self._duration = api, service, holder, duration
@@ -20,14 +20,14 @@ class KubernetesLease:
         suffix = "" if plain == service else "-" + hashlib.sha256(service.encode()).hexdigest()[:8]
         self.name = f"{identity.MANAGER}-{plain}{suffix}"
         self._seen: Json = {}
-        self._taken_until = 0.0  # by another
+        self._taken_until = 0.0  # by another holder
 
     def hold(self) -> bool:
         with Deadline(self._duration / 2):
             lease = self._api.find(self._api.path("leases", self.name))
             spec = (lease or {}).get("spec") or {}
             holder = spec.get("holderIdentity")
-            # A lease that was deleted may still be believed in by its holder.
+            # If the lease was deleted, its holder may not know yet, so keep waiting.
             if lease and spec != self._seen:
                 other = holder and holder != self._holder
                 duration = spec.get("leaseDurationSeconds") or self._duration

@@ -7,12 +7,12 @@ from pathlib import PurePosixPath
 from provisioner.backend import Launch, Program
 from provisioner_kubernetes import identity
 from provisioner_kubernetes.api import Json
-from provisioner_kubernetes.offers import Offer
+from provisioner_kubernetes.pod_flavors import PodFlavor
 from provisioner_kubernetes.pod_settings import PodSettings, Volume, patched
 from provisioner_kubernetes.settings import ClusterSettings, KubernetesFlavor
 
 Settings = ClusterSettings[KubernetesFlavor]
-JOB_KEPT = 7 * 86400  # for when the service is gone for good
+JOB_KEPT = 7 * 86400  # clears ended Jobs if the service no longer runs
 _SHARED_MEMORY = "/dev/shm"
 _TEMPORARY = ("/tmp", "/var/tmp", _SHARED_MEMORY)
 # What a root startd needs to start jobs under their own accounts, and end them. `baseline` allows these.
@@ -20,8 +20,8 @@ _ROOT_CAPABILITIES = ["CHOWN", "DAC_OVERRIDE", "KILL", "SETGID", "SETUID"]
 _PLACE = {"PHYSICAL_HOSTNAME": "spec.nodeName", "K8S_NAMESPACE": "metadata.namespace"}
 
 
-def template(launch: Launch, offer: Offer, settings: Settings, service: str) -> Json:
-    pod, program = offer.pod, launch.program
+def template(launch: Launch, pod_flavor: PodFlavor, settings: Settings, service: str) -> Json:
+    pod, program = pod_flavor.pod, launch.program
     meta: Json = {"labels": dict(pod.labels), "annotations": dict(pod.annotations)}
     virtual = settings.virtual_kubelet
     env = {**pod.env, **program.env}
@@ -31,7 +31,7 @@ def template(launch: Launch, offer: Offer, settings: Settings, service: str) -> 
         "name": identity.CONTAINER,
         "image": program.image,
         "imagePullPolicy": pod.image_pull_policy,
-        "resources": _resources(launch, offer),
+        "resources": _resources(launch, pod_flavor),
         "securityContext": _security(program),
         "terminationMessagePolicy": "FallbackToLogsOnError" if program.leaves_record else None,
     }
@@ -54,7 +54,7 @@ def template(launch: Launch, offer: Offer, settings: Settings, service: str) -> 
         "runtimeClassName": pod.runtime_class,
         "imagePullSecrets": [{"name": name} for name in dict.fromkeys(pod.image_pull_secrets)],
         "nodeSelector": dict(pod.node_selector),
-        "affinity": _affinity(launch, offer),
+        "affinity": _affinity(launch, pod_flavor),
         "tolerations": [toleration.manifest() for toleration in pod.tolerations],
         "containers": [_present(container | {"env": variables})],
         "volumes": volumes,
@@ -111,8 +111,8 @@ def _field(path: str) -> Json:
     return {"fieldRef": {"fieldPath": path}}
 
 
-def _resources(launch: Launch, offer: Offer) -> Json:
-    shape, pod = launch.pilot.group.shape, offer.pod
+def _resources(launch: Launch, pod_flavor: PodFlavor) -> Json:
+    shape, pod = launch.pilot.group.shape, pod_flavor.pod
     limits = {
         **pod.resources,
         "cpu": str(shape.cpus),
@@ -120,7 +120,7 @@ def _resources(launch: Launch, offer: Offer) -> Json:
         "ephemeral-storage": f"{shape.disk_mib + pod.disk_headroom}Mi",
     }
     if shape.gpus:
-        limits[offer.gpu_resource] = str(shape.gpus)
+        limits[pod_flavor.gpu_resource] = str(shape.gpus)
     millis = max(1, round(shape.cpus * pod.cpu_request_fraction * 1000))
     return {
         "requests": limits | {"cpu": f"{millis}m" if millis % 1000 else str(millis // 1000)},
@@ -159,15 +159,15 @@ def _volumes(
     secret = {"secretName": settings.token_secret, "items": items, "defaultMode": mode}
     volumes: list[Json] = [{"name": "token", "secret": secret}, {"name": "scratch", "emptyDir": {}}]
     token: Json = {"name": "token", "mountPath": program.token_path, "subPath": path.name, "readOnly": True}
-    # An image that lets its token be moved keeps nothing else beside it. Mounted whole, a Secret is kept
-    # up to date, and virtual kubelets support it.
+    # If the token's path can be changed, its directory holds nothing else, so mount the whole Secret.
+    # Kubernetes then keeps it up to date, and virtual kubelets support it.
     if program.token_path_env and path.parent.name:
         token = {"name": "token", "mountPath": str(path.parent), "readOnly": True}
     mounts = [token, {"name": "scratch", "mountPath": program.scratch_path}]
     if any(volume.mount_path == program.scratch_path for volume in pod.volumes):
         del volumes[1], mounts[1]
 
-    # Files travel as annotations, so they need no ConfigMap, and go when the pod goes.
+    # Files are stored as annotations, so they need no ConfigMap and are deleted with the pod.
     files = []
     for number, (target, text) in enumerate(program.files.items()):
         annotations[key := f"{identity.PREFIX}file-{number}"] = text
@@ -223,24 +223,24 @@ def _source(volume: Volume) -> Json:
     return {"nfs": volume.nfs.model_dump()} if volume.nfs else {"hostPath": {"path": volume.host_path}}
 
 
-def _affinity(launch: Launch, offer: Offer) -> Json:
+def _affinity(launch: Launch, pod_flavor: PodFlavor) -> Json:
     def labelled(*ids: str) -> Json:
-        values = [value for model in ids for value in offer.gpu_values[model]]
-        return {"key": offer.gpu_label, "operator": "In", "values": values}
+        values = [value for model in ids for value in pod_flavor.gpu_values[model]]
+        return {"key": pod_flavor.gpu_label, "operator": "In", "values": values}
 
     def not_on(nodes: tuple[str, ...]) -> list[Json]:
         return [{"key": "metadata.name", "operator": "NotIn", "values": [node]} for node in nodes]
 
-    rules = [_present(rule.model_dump()) for rule in offer.pod.node_affinity]
+    rules = [_present(rule.model_dump()) for rule in pod_flavor.pod.node_affinity]
     by_size = sorted(
-        offer.flavor.gpus, key=lambda model: (model.memory_mib or math.inf, model.capability or 0)
+        pod_flavor.flavor.gpus, key=lambda model: (model.memory_mib or math.inf, model.capability or 0)
     )
-    models = [model.id for model in by_size if model.id in offer.gpu_values]
+    models = [model.id for model in by_size if model.id in pod_flavor.gpu_values]
     models = [model for model in models if model in launch.pilot.gpu_models] or models
     choices = [[*rules, labelled(*models)] if models else rules]
-    if offer.unlabelled:
+    if pod_flavor.unlabelled:
         choices.append(
-            [*(dict(rule) for rule in rules), {"key": offer.gpu_label, "operator": "DoesNotExist"}]
+            [*(dict(rule) for rule in rules), {"key": pod_flavor.gpu_label, "operator": "DoesNotExist"}]
         )
     # An empty term would match no node.
     terms = [

@@ -15,10 +15,10 @@ _DOMAIN = r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?"
 _MERGE_KEYS = {"volumeMounts": "mountPath"}
 
 
-def matching(pattern: str, complaint: str) -> AfterValidator:
+def matching(pattern: str, problem: str) -> AfterValidator:
     def check(text: str) -> str:
         if not re.fullmatch(pattern, text, re.ASCII):
-            raise ValueError(f"{text!r} {complaint}")
+            raise ValueError(f"{text!r} {problem}")
         return text
 
     return AfterValidator(check)
@@ -60,7 +60,7 @@ def _patch(patch: Json) -> Json:
     try:
         json.dumps(patch, allow_nan=False)
     except (TypeError, ValueError):
-        raise ValueError("it holds a date, a time or an endless number; put that in quotes") from None
+        raise ValueError("it holds a date, a time or an infinite number; put it in quotes") from None
     return patch
 
 
@@ -209,7 +209,7 @@ class PodSettings(Table):
         return [mount["mountPath"] for mounts in lists if _named(mounts, "mountPath") for mount in mounts]
 
     def pod_settings(self, flavor: "PodSettings") -> "PodSettings":
-        """With a flavor's on top: tables are merged, lists add up, and other values are replaced."""
+        """Adds a flavor's settings: tables are merged, lists are joined, and other values are replaced."""
         values = {key: getattr(self, key) for key in PodSettings.model_fields}
         for key in flavor.model_fields_set & values.keys():
             value = getattr(flavor, key)
@@ -224,7 +224,7 @@ def _named(items: Any, key: str) -> bool:
 
 
 def patched(base: Any, patch: Any, field: str = "") -> Any:
-    """Much as kubectl patches: tables by key, lists of named things by name, and the rest replaced."""
+    """Like kubectl patch: merges tables by key and lists by item name, and replaces other values."""
     if isinstance(base, dict) and isinstance(patch, dict):
         return base | {key: patched(base.get(key), value, key) for key, value in patch.items()}
     key = _MERGE_KEYS.get(field, "name")

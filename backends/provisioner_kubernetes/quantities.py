@@ -11,6 +11,6 @@ _FACTORS = {
 
 
 def amount(text: str) -> Fraction:
-    """Exact, so that a quota with room for just one more pilot shows it. What is no amount is 0."""
+    """Exact, so that a quota with room for just one more pilot shows it. Invalid text gives 0."""
     match = re.fullmatch(r"([+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d{1,2})?)([a-zA-Z]*)", text)
     return Fraction(match[1]) * _FACTORS.get(match[2], 0) if match else Fraction(0)

@@ -1,7 +1,7 @@
-"""A script: `read_kubeconfig.py PATHS CONTEXT TEMPORARY_DIRECTORY` prints what a kubeconfig comes to.
+"""A script: `read_kubeconfig.py PATHS CONTEXT TEMPORARY_DIRECTORY` prints a kubeconfig's settings as JSON.
 
-It is a process of its own so that the service need not hold the `kubernetes` library in memory, and can
-end a credential plug-in that hangs.
+It is a separate process, so the service does not load the large `kubernetes` library, and can kill a
+credential plug-in that hangs.
 """
 
 import json
@@ -15,13 +15,13 @@ from typing import Any
 import yaml
 from kubernetes.config.kube_config import KubeConfigLoader, KubeConfigMerger
 
-from provisioner.files import Unreadable, read_text
+from provisioner.files import Unreadable, decode, read_text
 
 _SETTINGS = ("host", "ssl_ca_cert", "cert_file", "key_file", "verify_ssl", "tls_server_name", "proxy")
 
 
 class _Fail(logging.Handler):
-    """The library only logs a plug-in's failure, and would go on anonymously."""
+    """The library only logs a plug-in's failure, and would continue without credentials."""
 
     def emit(self, record: logging.LogRecord) -> None:
         sys.exit(record.getMessage())
@@ -34,7 +34,7 @@ def read(paths: str, context: str, directory: str) -> dict[str, Any]:
         sys.exit(f"it has no context {context!r}; set `context` to one of: {', '.join(names)}")
     entry = merged.config["contexts"].get_with_name(context)["context"]
     user = merged.config["users"].get_with_name(entry.safe_get("user"), safe=True)
-    token_file = _load_token_file(user["user"]) if user else None
+    token_file = _decode_token(user["user"]) if user else None
     # With OIDC a refresh token works only once, so the new one must be saved.
     loader = KubeConfigLoader(
         merged.config, context, None, None, config_persister=merged.save_changes, temp_file_path=directory
@@ -51,24 +51,25 @@ def read(paths: str, context: str, directory: str) -> dict[str, Any]:
     }
 
 
-def _load_token_file(user: Any) -> str | None:
-    """Returns the file's path. The library itself would take a byte order mark as part of the token."""
-    if not user.safe_get("tokenFile"):
-        return None
-    path = Path(user.path).parent / user["tokenFile"]
-    if "token" not in user and "auth-provider" not in user:  # these come before the file
+def _decode_token(user: Any) -> str | None:
+    """Decodes the token as we do all text, which the library does not. Returns the path of its file."""
+    path = Path(user.path).parent / user["tokenFile"] if user.safe_get("tokenFile") else None
+    if "auth-provider" not in user:  # a provider has its own token, and may save the kubeconfig
         try:
-            user.value["token"] = read_text(path)
+            if token := user.safe_get("token"):
+                user.value["token"] = decode(str(token).encode())
+            elif path and "token" not in user:
+                user.value["token"] = read_text(path)
         except Unreadable as error:
             sys.exit(f"{path} {error}")
-    return str(path)
+    return str(path) if path else None
 
 
 if __name__ == "__main__":
     logging.getLogger().addHandler(_Fail(logging.ERROR))
     try:
         print(json.dumps(read(*sys.argv[1:])), flush=True)
-        os._exit(0)  # an orderly exit would delete the key files before the caller has read them
+        os._exit(0)  # a normal exit would delete the key files before the caller has read them
     except yaml.YAMLError as error:
         # Its own message quotes the line, which may hold a token.
         mark = getattr(error, "problem_mark", None)
@@ -76,6 +77,6 @@ if __name__ == "__main__":
     except OSError as error:
         sys.exit(f"{error.filename}: {error.strerror}")
     except Exception as error:
-        # The library names a missing key by quoting the whole entry, credentials and all.
+        # For a missing key, the library quotes the whole entry, including credentials.
         text = str(error).partition("{")[0] if type(error).__name__ == "ConfigException" else ""
         sys.exit(text or "it does not have the form of a kubeconfig")

@@ -6,7 +6,7 @@ from provisioner_kubernetes.quotas import REASON
 
 GRANT_RIGHTS = "apply deploy/rbac.yaml in the namespace, and sign in as its service account"
 _REMEDIES = {
-    "violates PodSecurity": "relax the namespace's pod-security.kubernetes.io/enforce label, or do without"
+    "violates PodSecurity": "relax the namespace's pod-security.kubernetes.io/enforce label, or remove"
     " what it forbids: `containers`, `separate_users`, a `host_path` or `nfs` volume,"
     " or an image that runs as root",
     "no PriorityClass": "set `priority_class` to one that `kubectl get priorityclasses` lists, or create it",
@@ -32,10 +32,10 @@ def remedy(error: ApiError) -> str:
 
 
 def refusal(error: ApiError) -> Refusal:
-    # The pod's name would make each refusal of the same kind read as news.
+    # Leave out the pod's name, so that refusals of the same kind have the same text.
     text = str(error).partition(" is forbidden: ")[2] or str(error)
     if is_full(error):
         return NoCapacity(text, reason=REASON)
-    if error.passing:
+    if error.retryable:
         return NoCapacity(f"the API server is busy: {text}", retry_after=error.retry_after)
     return Rejected(f"{text}; {remedy(error)}")

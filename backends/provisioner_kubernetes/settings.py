@@ -41,7 +41,7 @@ F = TypeVar("F", bound=KubernetesFlavor, covariant=True)
 
 
 class ClusterSettings(BackendSettings[F], PodSettings, Generic[F]):
-    """All but the way to sign in. Backends built on this one extend it."""
+    """All settings except those for signing in. Backends built on this one extend it."""
 
     namespace: Namespace | None = None
     """Where pilots run. Default: the namespace of the credentials."""
@@ -50,7 +50,7 @@ class ClusterSettings(BackendSettings[F], PodSettings, Generic[F]):
     token_secret_key: Annotated[Text, Field(pattern=r"^[\w.-]+$")] = "token"
     """The token's key in that Secret."""
     workload: Annotated[Literal["pod", "job"], AnyCase] = "pod"
-    """With "job", each pilot is a Job, for clusters that reap bare pods."""
+    """With "job", each pilot is a Job, for clusters that delete pods without an owner."""
     discover: bool = False
     """Take GPU flavors and largest shapes from the nodes."""
     inherit: Inherit | None = None

@@ -9,8 +9,8 @@ from provisioner.backend import Cause, Ending, Pilot, State, read_exit_record
 from provisioner_kubernetes import identity
 from provisioner_kubernetes.api import Json
 
-_PATIENT = (None, "", "ContainerCreating", "PodInitializing")  # any other reason to wait is a fault
-_TAKEN_AWAY = re.compile(r"Evicted|Preempting|OutOf.*|Node(Affinity|Lost|Shutdown|Ports)|Shutdown|Terminated")
+_NORMAL_WAITING = (None, "", "ContainerCreating", "PodInitializing")  # any other reason is an error
+_PREEMPTION = re.compile(r"Evicted|Preempting|OutOf.*|Node(Affinity|Lost|Shutdown|Ports)|Shutdown|Terminated")
 # The kubelet's three messages for a pod that is over a limit of its own. A full node has another.
 _OVER_OWN_DISK = re.compile(r"storage usage exceeds|exceeded its local ephemeral storage|Usage of EmptyDir")
 _OUT_OF_TIME = ("DeadlineExceeded", "SlurmJobTimeout")
@@ -32,7 +32,7 @@ def without_tokens(text: str) -> str:
     return _TOKEN.sub("[token]", text)
 
 
-def brief(*parts: str | None) -> str:
+def one_line(*parts: str | None) -> str:
     return " ".join(without_tokens(": ".join(filter(None, parts))).split())[:500]
 
 
@@ -64,26 +64,26 @@ def from_pod(pod: Json, *, gone: bool = False, virtual: bool = False) -> Pilot:
         created=created,
         placed=placed,
         started=started,
-        node="" if virtual else node,  # avoiding a virtual node would shut out the whole site
+        node="" if virtual else node,  # avoiding a virtual node would exclude the whole site
         terminating="deletionTimestamp" in meta,
         handle=Handle(_ref(meta), next(map(_ref, owners), None)),
     )
-    # The phase comes with the reason, so wait for it, unless a sidecar could keep it from ever coming.
-    outlived = "terminated" in state and len(statuses) > 1
-    if gone or outlived or status.get("phase") in ("Succeeded", "Failed"):
+    # Wait for the final phase, which brings the reason. With a sidecar, that phase may never come.
+    only_sidecars_left = "terminated" in state and len(statuses) > 1
+    if gone or only_sidecars_left or status.get("phase") in ("Succeeded", "Failed"):
         return replace(pilot, state=State.ENDED, ending=_ending(pod, state.get("terminated") or {}, pilot))
     if started:
         return pilot
     if not node:
-        return replace(pilot, detail=brief(scheduled.get("message")))
+        return replace(pilot, detail=one_line(scheduled.get("message")))
     if virtual:
         return replace(pilot, detail=f"waiting in the batch system behind {node}")
-    fault = _fault([*(status.get("initContainerStatuses") or ()), *statuses])
-    return replace(pilot, stuck=True, detail=fault) if fault else pilot
+    error = _start_error([*(status.get("initContainerStatuses") or ()), *statuses])
+    return replace(pilot, stuck=True, detail=error) if error else pilot
 
 
 def from_job(job: Json) -> Pilot:
-    """It stands for the pilot only while there is no pod."""
+    """The Job represents the pilot only while it has no pod."""
     meta, conditions = job["metadata"], _conditions(job)
     pilot = replace(
         identity.read(job),
@@ -96,7 +96,7 @@ def from_job(job: Json) -> Pilot:
         if (end := conditions.get(kind, {})).get("status") == "True":
             cause = Cause.PREEMPTED if end.get("reason") == "PodFailurePolicy" else Cause.VANISHED
             at = epoch(end.get("lastTransitionTime")) or pilot.created
-            ending = Ending(cause, at, brief("its pod is gone", end.get("message")))
+            ending = Ending(cause, at, one_line("its pod is gone", end.get("message")))
             return replace(pilot, state=State.ENDED, detail="", ending=ending)
     return pilot
 
@@ -109,11 +109,11 @@ def _conditions(item: Json) -> dict[str, Json]:
     return {condition["type"]: condition for condition in (item.get("status") or {}).get("conditions") or ()}
 
 
-def _fault(statuses: list[Json]) -> str:
+def _start_error(statuses: list[Json]) -> str:
     for item in statuses:
         waiting = (item.get("state") or {}).get("waiting") or {}
-        if waiting.get("reason") not in _PATIENT:
-            return brief(waiting["reason"], waiting.get("message"))
+        if waiting.get("reason") not in _NORMAL_WAITING:
+            return one_line(waiting["reason"], waiting.get("message"))
     return ""
 
 
@@ -130,23 +130,23 @@ def _ending(pod: Json, terminated: Json, pilot: Pilot) -> Ending:
         detail = "out of memory: the pod was OOMKilled. Raise the job's request_memory, or `memory_headroom`"
         return replace(ending, detail=detail, overrun="memory")
     if record and record.cause != Cause.SIGTERM:
-        return replace(record, detail=brief(record.detail))
+        return replace(record, detail=one_line(record.detail))
 
     # Kubernetes knows who sent the signal.
     reason = status.get("reason") or terminated.get("reason") or ""
     disruption = conditions.get("DisruptionTarget", {})
     if reason in _OUT_OF_TIME:
-        cause, detail = Cause.DEADLINE, brief(reason, status.get("message"))
+        cause, detail = Cause.DEADLINE, one_line(reason, status.get("message"))
     elif disruption.get("status") == "True":
-        cause, detail = Cause.PREEMPTED, brief(disruption.get("reason"), disruption.get("message"))
-    elif _TAKEN_AWAY.fullmatch(reason):
-        cause, detail = Cause.PREEMPTED, brief(reason, status.get("message"))
+        cause, detail = Cause.PREEMPTED, one_line(disruption.get("reason"), disruption.get("message"))
+    elif _PREEMPTION.fullmatch(reason):
+        cause, detail = Cause.PREEMPTED, one_line(reason, status.get("message"))
     elif record:
         return record
     elif pilot.terminating or not (terminated or status.get("phase") in ("Succeeded", "Failed")):
         cause, detail = Cause.SIGTERM if pilot.started else Cause.WITHDRAWN, "its pod was deleted"
     else:
-        cause, detail = _unrecorded(pod, terminated)
+        cause, detail = _cause_without_record(pod, terminated)
     return replace(record or Ending(cause, at), cause=cause, detail=detail)
 
 
@@ -154,17 +154,19 @@ def out_of_disk(ending: Ending, eviction: str) -> Ending | None:
     """The ending, if the kubelet's message says that it evicted the pod for the pod's own disk use."""
     if not _OVER_OWN_DISK.search(eviction):
         return None
-    detail = f"out of disk: {brief(eviction)} Raise the job's request_disk, or `disk_headroom`"
+    detail = f"out of disk: {one_line(eviction)} Raise the job's request_disk, or `disk_headroom`"
     return replace(ending, cause=Cause.FAILED, detail=detail, overrun="disk")
 
 
-def _unrecorded(pod: Json, terminated: Json) -> tuple[Cause, str]:
+def _cause_without_record(pod: Json, terminated: Json) -> tuple[Cause, str]:
     status, code = pod["status"], terminated.get("exitCode")
     if code == 0 and identity.NO_RECORD in (pod["metadata"].get("annotations") or {}):
         return Cause.IDLE, ""
     if status.get("reason") or code is None:
-        return Cause.FAILED, brief(status.get("reason"), status.get("message")) or "it failed before it ran"
+        return Cause.FAILED, one_line(
+            status.get("reason"), status.get("message")
+        ) or "it failed before it ran"
     if terminated.get("reason") == "ContainerStatusUnknown":
         return Cause.VANISHED, "its node lost track of the container"
-    last_words = without_tokens(terminated.get("message") or "")[-300:]
-    return Cause.FAILED, brief(f"exit code {code} and no exit record", last_words)
+    log_tail = without_tokens(terminated.get("message") or "")[-300:]
+    return Cause.FAILED, one_line(f"exit code {code} and no exit record", log_tail)

@@ -1,4 +1,4 @@
-"""The HTTP side: signing in, deadlines and retries."""
+"""A client of the Lancium API. It signs in, and retries reads."""
 
 import json
 import threading

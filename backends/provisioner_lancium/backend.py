@@ -1,4 +1,4 @@
-"""A launch is four calls: create, declare the token file, upload it, submit. Any may be the last."""
+"""A launch is four calls: create, declare the token file, upload it, submit. It can stop after any."""
 
 import hashlib
 import json
@@ -27,12 +27,12 @@ from provisioner.backend import (
 )
 from provisioner_lancium.api import Api, ApiError
 from provisioner_lancium.checks import problems_of
-from provisioner_lancium.jobs import TOKEN_FILE, Job, ending_of, in_blocks, job_for, moment, pilot_named
+from provisioner_lancium.jobs import TOKEN_FILE, Job, ending_of, in_blocks, job_for, pilot_named, timestamp
 from provisioner_lancium.settings import LanciumSettings
 
 WAITING = ("created", "submitted", "queued", "ready")
 ENDED = ("finished", "error")
-OUTPUT_PATIENCE = 600  # seconds that an ended job's output may take to arrive, once it is asked for
+OUTPUT_TIMEOUT = 600  # seconds that an ended job's output may take to arrive, from the first request
 
 
 class Entry(NamedTuple):
@@ -50,9 +50,11 @@ class LanciumBackend(Backend[LanciumSettings]):
     def __init__(self, name: str, settings: LanciumSettings, service: str) -> None:
         super().__init__(name, settings, service)
         self._api = Api(settings.url, settings.api_key_file)
-        self._started: dict[int, float] = {}  # the API has no start time, so it is when we first saw it run
+        self._started: dict[int, float] = {}  # the API has no start time, so this is when we first saw it run
         self._ended: dict[int, Pilot] = {}
-        self._asked: dict[int, float] = {}  # when an ended job's output was first found not to be ready
+        self._output_asked_at: dict[
+            int, float
+        ] = {}  # when an ended job's output was first found not to be ready
 
     def flavors(self) -> tuple[Flavor, ...]:
         return tuple(map(in_blocks, super().flavors()))
@@ -65,8 +67,10 @@ class LanciumBackend(Backend[LanciumSettings]):
         ids = {entry.id for entry in entries}
         self._started = {key: value for key, value in self._started.copy().items() if key in ids}
         self._ended = {key: value for key, value in self._ended.copy().items() if key in ids}
-        self._asked = {key: value for key, value in self._asked.copy().items() if key in ids}
-        originals = _originals(entries)
+        self._output_asked_at = {
+            key: value for key, value in self._output_asked_at.copy().items() if key in ids
+        }
+        originals = _without_duplicates(entries)
         # We never finish another backend's half-made launch, so it must not count as a pilot on its way.
         others = [entry for entry in originals if not self._is_ours(entry) and entry.status != "created"]
         with endings_deadline:
@@ -76,7 +80,7 @@ class LanciumBackend(Backend[LanciumSettings]):
     def launch(self, launch: Launch) -> None:
         job, token = job_for(launch, self.settings, self.service), self.pilot_token()
         with self._deadline():
-            for entry in _originals(self._list()):
+            for entry in _without_duplicates(self._list()):
                 if entry.pilot.name == launch.pilot.name:
                     self._resume(entry, token)
                     return
@@ -89,7 +93,7 @@ class LanciumBackend(Backend[LanciumSettings]):
     def maintain(self) -> None:
         with self._deadline():
             entries = list(filter(self._is_ours, self._list()))
-            originals = {entry.id for entry in _originals(entries)}
+            originals = {entry.id for entry in _without_duplicates(entries)}
             for entry in (entry for entry in entries if entry.status == "created"):
                 if entry.id in originals:
                     token = self.pilot_token()
@@ -171,9 +175,9 @@ class LanciumBackend(Backend[LanciumSettings]):
         job = self._api.fetch("GET", f"/jobs/{job_id}", "job")
         output = self._output(job_id, "stdout.txt")
         now = time.monotonic()
-        if output is None and now - self._asked.setdefault(job_id, now) < OUTPUT_PATIENCE:
+        if output is None and now - self._output_asked_at.setdefault(job_id, now) < OUTPUT_TIMEOUT:
             return None
-        started = self._started.get(job_id) or (moment(job, "submitted_at") if output else None)
+        started = self._started.get(job_id) or (timestamp(job, "submitted_at") if output else None)
         ending = ending_of(job, output or "")
         return replace(pilot, state=State.ENDED, placed=started, started=started, ending=ending)
 
@@ -203,7 +207,7 @@ class LanciumBackend(Backend[LanciumSettings]):
                 return
             if not (refusal := _refusal(error)):
                 raise
-            with suppress(Changed):  # a proxy refused in its name, and it was submitted after all
+            with suppress(Changed):  # the refusal came from a proxy, and the job was submitted
                 self._delete(job["id"], ("created",))
                 raise refusal from None
 
@@ -234,8 +238,8 @@ class LanciumBackend(Backend[LanciumSettings]):
                 raise
 
 
-def _originals(entries: list[Entry]) -> list[Entry]:
-    """One job for each pilot. A create that arrives after its retry leaves a copy that is never submitted."""
+def _without_duplicates(entries: list[Entry]) -> list[Entry]:
+    """One job for each pilot. A create that arrives after its retry makes a copy, which we never submit."""
     first: dict[str, Entry] = {}
     for entry in sorted(entries, key=lambda entry: (entry.status == "created", entry.id)):
         first.setdefault(entry.pilot.name, entry)

@@ -1,4 +1,4 @@
-"""Holds a job against what the API says that it offers, and makes nothing."""
+"""Compares a job with the resources that the API offers. It creates nothing."""
 
 from collections.abc import Iterator
 
@@ -27,7 +27,7 @@ def problems_of(job: Job, api: Api) -> Iterator[tuple[str, str]]:
             for machine in machines
         ]
     except (AttributeError, KeyError, TypeError, ValueError):
-        raise BackendError("/resources does not read as API version 1.5 describes it") from None
+        raise BackendError("/resources does not have the format of API version 1.5") from None
     if exceeded and all(exceeded):
         nearest = min(exceeded, key=len)
         yield f"no machine is large enough: {', '.join(nearest)}", "lower `max` or `shapes`"

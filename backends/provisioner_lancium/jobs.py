@@ -24,7 +24,7 @@ from provisioner_lancium.settings import LONGEST_RUN, LanciumFlavor, LanciumSett
 
 Job = dict[str, Any]
 
-MARK = "pilot-provisioner"
+NAME_PREFIX = "pilot-provisioner"
 TOKEN_FILE = "pool.token"
 SHORTEST_RUN = 600
 BLOCK_CPUS, BLOCK_GB = 2, 4
@@ -47,13 +47,13 @@ def in_blocks(flavor: Flavor) -> Flavor:
         most = max(1, min(top.cpus // BLOCK_CPUS, top.memory_mib // 1024 // BLOCK_GB))
         shapes = [
             whole(count, math.ceil(top.disk_mib * count / most), gpus)
-            for gpus in _doubling(top.gpus)
-            for count in _doubling(most)
+            for gpus in _powers_of_two(top.gpus)
+            for count in _powers_of_two(most)
         ]
     return replace(flavor, shapes=tuple(dict.fromkeys(shapes)), max=Shape(*map(max, Shape(), *shapes)))
 
 
-def _doubling(most: int) -> list[int]:
+def _powers_of_two(most: int) -> list[int]:
     return sorted({most, *(2**power for power in range(most.bit_length()))})
 
 
@@ -61,14 +61,16 @@ def job_name(service: str, pilot: Pilot) -> str:
     """A job has no labels, and the list of jobs shows only names."""
     created = str(int(pilot.created or time.time()))
     fields = {"service": service, "name": pilot.name, "created": created, **write_identity(pilot)}
-    return " ".join([MARK, *(f"{key}:{quote(value, safe='')}" for key, value in fields.items() if value)])
+    return " ".join(
+        [NAME_PREFIX, *(f"{key}:{quote(value, safe='')}" for key, value in fields.items() if value)]
+    )
 
 
 def pilot_named(name: object, service: str) -> Pilot | None:
     """The pilot in a job's name, if the job is this service's."""
-    mark, *words = str(name).split(" ")
+    prefix, *words = str(name).split(" ")
     fields = {key: unquote(value) for key, _, value in (word.partition(":") for word in words)}
-    if (mark, fields.get("service")) != (MARK, service):
+    if (prefix, fields.get("service")) != (NAME_PREFIX, service):
         return None
     created = re.fullmatch(r"[0-9]{1,12}", fields.get("created", ""))
     return replace(read_identity(fields.get("name", ""), fields), created=int(created[0]) if created else 0)
@@ -101,7 +103,7 @@ def job_for(launch: Launch, settings: LanciumSettings, service: str) -> Job:
     }
 
 
-def moment(job: Job, field: str) -> float | None:
+def timestamp(job: Job, field: str) -> float | None:
     try:
         return datetime.fromisoformat(job[field]).timestamp()
     except (KeyError, TypeError, ValueError):
@@ -109,11 +111,11 @@ def moment(job: Job, field: str) -> float | None:
 
 
 def ending_of(job: Job, output: str) -> Ending:
-    at = moment(job, "completed_at") or time.time()
+    at = timestamp(job, "completed_at") or time.time()
     if record := read_exit_record(output, at):
         return record
     limit = job.get("max_run_time")
-    if isinstance(limit, int | float) and 0 < limit <= at - (moment(job, "submitted_at") or at):
+    if isinstance(limit, int | float) and 0 < limit <= at - (timestamp(job, "submitted_at") or at):
         return Ending(Cause.DEADLINE, at, "it reached its run-time limit")
     detail = job.get("error_string") or f"exit code {job.get('exit_code')}, and no exit record"
     return Ending(Cause.FAILED, at, str(detail)[:500])

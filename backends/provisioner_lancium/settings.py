@@ -16,7 +16,7 @@ def _url(text: str) -> str:
     if parts.scheme not in ("http", "https") or not parts.hostname or "@" in parts.netloc:
         raise ValueError('is not a base URL; write one such as "https://compute.example.org/api/v1"')
     if parts.scheme == "http" and parts.hostname not in ("localhost", "127.0.0.1", "::1"):
-        raise ValueError("would send the API key and the pool token in clear; use https")
+        raise ValueError("would send the API key and the pool token unencrypted; use https")
     return text.rstrip("/")
 
 
@@ -37,7 +37,7 @@ class LanciumSettings(BackendSettings[LanciumFlavor]):
     account: Text | None = None
     """A cost centre for the invoice."""
     withdraw: bool = False
-    """The API cannot delete a job only if it is still queued, so a pilot that has just started may be hit."""
+    """The API has no conditional delete, so this may kill a pilot that has just started."""
 
     planning_keys = BackendSettings.planning_keys | {"api_key_file"}
 

@@ -1,4 +1,4 @@
-"""Slurm forgets an ended job within minutes, so each pilot has a private folder that outlasts it.
+"""Slurm forgets an ended job within minutes, so each pilot has a private folder with these files:
 
 identity  what the pilot is, written before sbatch      token   until the pilot ends
 id        Slurm's job id, written after sbatch          output  what the pilot printed
@@ -35,14 +35,14 @@ from provisioner_slurm.reading import NAME, SQUEUE, Folder, Record, ended, parse
 from provisioner_slurm.settings import SlurmSettings
 
 ENDINGS_PER_CYCLE = 200
-# What sbatch says when the job may have been taken all the same, and when it may be taken later.
+# Errors of sbatch after which the job may exist anyway, and errors that mean "try again later".
 _UNANSWERED = re.compile(r"timed out|Unable to contact|Zero Bytes|[Cc]onnection|Communication|Unexpected m")
 _FULL = re.compile(r"(Max|Grp)Submit|temporarily un|partition not available|queue full")
 
 
 class SlurmBackend(Backend[SlurmSettings]):
     settings_model = SlurmSettings
-    concurrency = 4  # sshd turns away more than ten sessions on a connection
+    concurrency = 4  # sshd refuses more than ten sessions on a connection
 
     def __init__(self, name: str, settings: SlurmSettings, service: str) -> None:
         super().__init__(name, settings, service)
@@ -69,13 +69,15 @@ class SlurmBackend(Backend[SlurmSettings]):
 
     def _pilots(self, records: dict[Folder, Record]) -> dict[Folder, Pilot]:
         pilots = {folder: pilot_of(folder, record) for folder, record in records.items()}
-        over = [folder for folder, record in records.items() if not record.live_job]
+        finished = [folder for folder, record in records.items() if not record.live_job]
         known = self._ended
-        known = {folder: known[folder] for folder in over if folder in known}
-        for folder, (code, output) in self._read_exits([each for each in over if each not in known]).items():
+        known = {folder: known[folder] for folder in finished if folder in known}
+        for folder, (code, output) in self._read_exits(
+            [each for each in finished if each not in known]
+        ).items():
             known[folder] = ended(pilots[folder], records[folder], code, output)
         self._ended = known
-        for folder in over:  # until its exit has been read, it is not supply, and it is not removed
+        for folder in finished:  # until its exit has been read, it is not supply, and it is not removed
             pilots[folder] = known.get(folder) or replace(
                 pilots[folder], state=State.STARTING, terminating=True
             )
@@ -91,7 +93,7 @@ mkdir -p {self._root}; chmod 700 {self._root}
 if ! mkdir {folder} 2>/dev/null; then
   cd {folder}
   if [ -s id ] || [ -e claim ]; then exit 0; fi
-  jobs=$({self._jobs_of(name)})
+  jobs=$({self._squeue_command(name)})
   if [ -n "$jobs" ]; then exit 0; fi
 fi
 cd {folder}
@@ -124,7 +126,7 @@ printf %s {quote(batch_script(launch, self.settings, folder))} >job.sh
         if pilot.state is not State.ENDED:
             self._withdraw(self._folder_of(pilot))
         else:
-            self._run(self._erase(self._folder_of(pilot)))
+            self._run(self._delete_command(self._folder_of(pilot)))
 
     def render(self, launch: Launch) -> str:
         folder = self._path(Folder(self.name, launch.pilot.name))
@@ -132,21 +134,25 @@ printf %s {quote(batch_script(launch, self.settings, folder))} >job.sh
         return f"{command} <<'END_OF_JOB'\n{script}END_OF_JOB"
 
     def check(self, launches: Sequence[Launch]) -> Iterator[Finding]:
-        reached = self._try("Slurm", SQUEUE, "check `command_prefix`, and that squeue is on the PATH there")
+        reached = self._check_script(
+            "Slurm", SQUEUE, "check `command_prefix`, and that squeue is on the PATH there"
+        )
         yield reached
         if reached.problem:
             return
-        yield self._try(
+        yield self._check_script(
             f"state folder {self._root}",
             f'd={self._root}; until [ -e "$d" ]; do d=$(dirname "$d"); done\n'
             '[ -d "$d" ] && [ -w "$d" ] || { echo "$(id -un) cannot write in $d" >&2; exit 1; }',
-            "set `state_dir` to a folder of this account's that the compute nodes see too",
+            "set `state_dir` to a folder that this account owns and the compute nodes share",
         )
         for launch in launches:
             subject, image = f"flavor {launch.pilot.group.flavor}", launch.program.image
-            yield self._try_job(subject, launch)
+            yield self._check_job(subject, launch)
             if image.startswith("/"):
-                yield self._try(f"{subject}: image", f"ls -dL {quote(image)}", "put the image at that path")
+                yield self._check_script(
+                    f"{subject}: image", f"ls -dL {quote(image)}", "put the image at that path"
+                )
 
     def report(self, pilot: Pilot) -> PilotReport:
         folder = self._path(self._folder_of(pilot))
@@ -167,14 +173,14 @@ printf %s {quote(batch_script(launch, self.settings, folder))} >job.sh
         with self._deadline():
             return shell.run(self.settings.command_prefix, script, secret)
 
-    def _try(self, subject: str, script: str, remedy: str) -> Finding:
+    def _check_script(self, subject: str, script: str, remedy: str) -> Finding:
         try:
             self._run(script)
         except BackendError as error:
             return Finding(subject, str(error), remedy)
         return Finding(subject)
 
-    def _try_job(self, subject: str, launch: Launch) -> Finding:
+    def _check_job(self, subject: str, launch: Launch) -> Finding:
         command = sbatch_command(launch, self.settings, self._path(Folder(self.name, launch.pilot.name)))
         # By default, even --test-only accepts a time limit that is over the partition's.
         script = f"""\
@@ -206,11 +212,11 @@ partition=$(echo "$said" | sed -n 's/.* in partition //p')
             raise Rejected(f"{folder.pilot!r} cannot name a pilot")
         return f"{self._service_root}/{folder.backend}/{folder.pilot}"
 
-    def _jobs_of(self, name: str) -> str:
+    def _squeue_command(self, name: str) -> str:
         """A command that prints the state of each unfinished job of a pilot, and its folder."""
         return f"squeue --me --all --noheader --name={name} --format='%i %T %Z'"
 
-    def _erase(self, folder: Folder) -> str:
+    def _delete_command(self, folder: Folder) -> str:
         # The rename is atomic. With `rm` alone, a job could start just after the `claim` file is deleted.
         path, trash = self._path(folder), f"{self._root}/.trash-{folder.pilot}"
         move = f"mkdir -p {self._root}; rm -rf {trash}; mv {path} {trash}"
@@ -248,7 +254,7 @@ done"""
         """scancel alone could hit a job that has just started. The `claim` file prevents that."""
         name, path = folder.pilot, self._path(folder)
         script = f"""\
-jobs=$({self._jobs_of(name)})
+jobs=$({self._squeue_command(name)})
 jobs=$(echo "$jobs" | awk '$3 == "{path}" {{ print $1, $2 }}')
 if echo "$jobs" | grep -qvE '^$| PENDING$'; then echo changed; exit 0; fi
 if [ -d {path} ]; then
@@ -257,6 +263,6 @@ if [ -d {path} ]; then
   if grep -q started {path}/claim; then echo changed; exit 0; fi
 fi
 if [ -n "$jobs" ]; then scancel --state=PENDING $(echo "$jobs" | cut -d' ' -f1); fi
-{self._erase(folder)}"""
+{self._delete_command(folder)}"""
         if self._run(script).strip() == "changed":
             raise Changed(f"pilot {name} has started")

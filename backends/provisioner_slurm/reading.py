@@ -1,4 +1,4 @@
-"""Makes pilots of what squeue and the state folder say."""
+"""Reads pilots from the output of squeue and from the state folder."""
 
 import re
 import time
@@ -13,8 +13,8 @@ SQUEUE = "squeue --me --all --noheader --states=all --format='job|%i|%T|%V|%S|%N
 NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]*"
 
 _WAITING = ("PENDING", "REQUEUED", "REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT")
-# Unless a site enforces its limits at submission, Slurm takes such jobs and keeps them pending for ever.
-_NEVER = re.compile(
+# Unless a site enforces its limits at submission, Slurm accepts such jobs and keeps them pending for ever.
+_NEVER_STARTS = re.compile(
     r"Partition(Config|NodeLimit|TimeLimit)|BadConstraints|Invalid(Account|QOS)|(Account|QOS)NotAllowed"
     r"|(Assoc|QOS)Max\w+Per(Job|Node)(Limit)?|QOSMin\w+|MaxMemPerLimit"
 )
@@ -61,7 +61,7 @@ class Record:
 
     @property
     def half_made(self) -> bool:
-        """Nothing shows that sbatch took it."""
+        """There is no sign that sbatch accepted the job."""
         return not (self.jobs or self.files.get("id") or self.files.get("claim", "").startswith("started"))
 
     @property
@@ -103,7 +103,7 @@ def pilot_of(folder: Folder, record: Record) -> Pilot:
     if job is None:
         return pilot
     if job.state in _WAITING and not started:
-        stuck = bool(_NEVER.fullmatch(job.reason))
+        stuck = bool(_NEVER_STARTS.fullmatch(job.reason))
         return replace(pilot, stuck=stuck, detail=f"Slurm job {job.id}: {job.reason}")
     placed = _number(job.started) or started or time.time()
     return replace(

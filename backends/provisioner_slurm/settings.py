@@ -52,7 +52,7 @@ ClusterPath = Annotated[Text, AfterValidator(_cluster_path)]
 
 
 class JobOptions(Table):
-    """Keys that both the backend and a flavor have. The flavor's win."""
+    """Keys that both the backend and a flavor have. A flavor's value overrides the backend's."""
 
     partition: Text | None = None
     account: Text | None = None
@@ -62,7 +62,7 @@ class JobOptions(Table):
     exclusive: bool = False
     """Take a whole node, with all its memory. List the node's size in `shapes`."""
     memory_overhead: Size = 256
-    """Asked for beside the shape's memory, for the pilot's own daemons."""
+    """Added to the shape's memory, for the pilot's own daemons."""
     sbatch_options: list[Annotated[Text, AfterValidator(_option)]] = []
     """More options, such as "--constraint=avx512"."""
     apptainer_options: list[Text] = []
@@ -93,7 +93,7 @@ class SlurmSettings(BackendSettings[SlurmFlavor], JobOptions):
     token_file: FilePath
     """The pool token for pilots, on this host."""
     command_prefix: list[Text] = []
-    """Leads to where sbatch is, such as ["ssh", "login.example.org"]. It must pass standard input on."""
+    """Reaches the host with sbatch, such as ["ssh", "login.example.org"]. It must pass standard input on."""
     apptainer: Text = "apptainer"
     """The program, on the compute nodes."""
 

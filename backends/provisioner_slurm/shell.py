@@ -22,8 +22,8 @@ set -e
 def run(prefix: Sequence[str], script: str, secret: str = "") -> str:
     """The script's output. Call it inside a `Deadline`.
 
-    The script travels on standard input: so ssh and sudo need no quoting of their own, and a secret in it
-    is on no command line. The braces keep the shell from running one that arrives in part.
+    The script is sent on standard input. So ssh and sudo need no extra quoting, and no secret is on a
+    command line. The braces stop the shell from running a script that arrives incomplete.
     """
     where = " ".join(prefix) or "this host"
     try:
@@ -39,7 +39,7 @@ def run(prefix: Sequence[str], script: str, secret: str = "") -> str:
     try:
         streams = process.communicate(f"{{\n{_PREAMBLE}{script}\n}} </dev/null\n".encode(), time_left())
     except subprocess.TimeoutExpired:
-        with suppress(OSError, subprocess.TimeoutExpired):  # under sudo it may not be ours to kill
+        with suppress(OSError, subprocess.TimeoutExpired):  # under sudo, we may not have the right to kill it
             os.killpg(process.pid, signal.SIGKILL)
             process.communicate(timeout=1)
         raise BackendError(f"Slurm through {where}: no answer in time") from None

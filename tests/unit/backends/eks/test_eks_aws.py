@@ -66,8 +66,8 @@ def backend_of(eks, **settings):
     return make_backend(eks.settings() | settings)
 
 
-def flavors_of(survey):
-    return {offer.flavor.name: offer.flavor for offer in survey.offers}
+def flavors_of(capacity):
+    return {pod_flavor.flavor.name: pod_flavor.flavor for pod_flavor in capacity.pod_flavors}
 
 
 def settings_with(table):
@@ -76,7 +76,7 @@ def settings_with(table):
 
 
 def pod_of(backend, name, settings=None):
-    flavor = flavors_of(backend.survey(()))[name]
+    flavor = flavors_of(backend.capacity(()))[name]
     settings = settings or settings_with({"type": "kubernetes"})
     return yaml.safe_load(backend.render(example_launch(flavor, settings, flavor.max)))
 
@@ -118,9 +118,9 @@ def test_each_gpu_node_group_becomes_a_flavor_and_the_policy_is_just_enough(eks)
     eks.add_group("mixed", "g5.2xlarge", "g4dn.xlarge", capacityType="SPOT")
     eks.add_group("arm", "g5g.xlarge")
     backend = backend_of(eks)
-    survey = backend.survey(())
-    flavors = flavors_of(survey)
-    assert (flavors.keys(), survey.warnings) == ({"t4", "a100", "mixed", "arm"}, [])
+    capacity = backend.capacity(())
+    flavors = flavors_of(capacity)
+    assert (flavors.keys(), capacity.warnings) == ({"t4", "a100", "mixed", "arm"}, [])
     assert flavors["t4"].max == flavors["mixed"].max == Shape(3, 14481 - 256 - 512, 17408 - 4096 - 512, 1)
     assert flavors["t4"].gpus == flavors["mixed"].gpus == (GpuModel(capability=7.5, memory_mib=15360),)
     assert flavors["t4"].note == "node group t4: g4dn.xlarge (1 T4), on-demand, 0 of at most 4 nodes, 1 warm"
@@ -152,7 +152,7 @@ def test_the_preferred_capacity_comes_first_then_warm_then_small(eks):
     eks.add_group("spot", "g4dn.4xlarge", capacityType="SPOT")
     eks.add_group("warm", "g4dn.8xlarge", warm=["Warmed:Stopped"])
     for prefer, order in {"Spot": "spot warm small large", "on-demand": "warm small large spot"}.items():
-        flavors = flavors_of(backend_of(eks, prefer=prefer).survey(()))
+        flavors = flavors_of(backend_of(eks, prefer=prefer).capacity(()))
         assert sorted(flavors, key=lambda name: flavors[name].rank) == order.split()
 
 
@@ -172,8 +172,8 @@ def test_tables_narrow_a_group_and_a_group_that_cannot_be_used_costs_only_itself
         "typo": {},
     }
     backend = backend_of(eks, flavors=tables)
-    survey = backend.survey(())
-    flavors = flavors_of(survey)
+    capacity = backend.capacity(())
+    flavors = flavors_of(capacity)
     assert flavors.keys() == {"ours", "batch", "typo"}
     assert (flavors["ours"].max, flavors["batch"].max.gpus) == (Shape(4, 8192, 12800, 1), 0)
     assert pod_of(backend, "ours")["spec"]["tolerations"][0]["effect"] == "NoExecute"
@@ -184,7 +184,7 @@ def test_tables_narrow_a_group_and_a_group_that_cannot_be_used_costs_only_itself
         "reserved.*taint team",
     ]
     expected += ["going.*DELETING", "typo.*any node", "cpu reports InstanceLimitExceeded"]
-    assert [sum(bool(re.search(each, text)) for text in survey.warnings) for each in expected] == [1] * 7
+    assert [sum(bool(re.search(each, text)) for text in capacity.warnings) for each in expected] == [1] * 7
     lost = replace(flavors["batch"], name="lost")
     with pytest.raises(Rejected):
         backend.launch(example_launch(lost, settings_with({"type": "kubernetes"})))
@@ -197,7 +197,7 @@ def test_ceilings_are_the_groups_maximum_and_the_subnets_addresses(eks):
     eks.add_group("two", "g4dn.xlarge", most=2, subnets=small)
 
     def limits(**settings):
-        found = backend_of(eks, **settings).survey(()).ceilings
+        found = backend_of(eks, **settings).capacity(()).ceilings
         return {(each.reason, *sorted(each.flavors)): each.gpus for each in found}
 
     sizes = {("node_group_max", "wide"): 12, ("node_group_max", "one"): 10, ("node_group_max", "two"): 2}
@@ -210,10 +210,10 @@ def test_ceilings_are_the_groups_maximum_and_the_subnets_addresses(eks):
 def test_a_karpenter_flavor_needs_no_node_group(eks):
     tables = {"l4": {"instance_types": ["g6.xlarge", "G6.2xlarge"]}, "odd": {"instance_types": ["g6.tiny"]}}
     backend = backend_of(eks, node_groups=[], prefer="spot", flavors=tables)
-    survey = backend.survey(())
-    [flavor] = flavors_of(survey).values()
-    assert (flavor.max.cpus, flavor.gpus[0].capability, survey.ceilings) == (7, 8.9, [])
-    assert "no instance type g6.tiny" in survey.warnings[0]
+    capacity = backend.capacity(())
+    [flavor] = flavors_of(capacity).values()
+    assert (flavor.max.cpus, flavor.gpus[0].capability, capacity.ceilings) == (7, 8.9, [])
+    assert "no instance type g6.tiny" in capacity.warnings[0]
     required, preferred = (
         pod_of(backend, "l4")["spec"]["affinity"]["nodeAffinity"][
             f"{kind}DuringSchedulingIgnoredDuringExecution"
@@ -245,27 +245,27 @@ def test_an_outage_keeps_the_last_reading_for_a_while(eks, clock):
     eks.add_group("t4", "g4dn.xlarge")
     eks.aws.allowed -= {"ec2:DescribeSubnets", "autoscaling:DescribeAutoScalingGroups"}
     backend = backend_of(eks)
-    assert [text.split(",")[0] for text in backend.survey(()).warnings] == [
+    assert [text.split(",")[0] for text in backend.capacity(()).warnings] == [
         "warm pools and Auto Scaling tags are not seen",
         "free addresses are not watched",
     ]
     eks.aws.allowed.clear()
     clock.now += 61
-    wait_for(lambda: "as they were last read" in backend.survey(()).warnings[-1], "the warning")
-    assert list(flavors_of(backend.survey(()))) == ["t4"]
+    wait_for(lambda: "as they were last read" in backend.capacity(()).warnings[-1], "the warning")
+    assert list(flavors_of(backend.capacity(()))) == ["t4"]
     clock.now += 900
     with pytest.raises(BackendError, match="eks:ListNodegroups failed: AccessDenied"):
-        backend.survey(())
+        backend.capacity(())
     eks.aws.reset()
     clock.now += 16
-    assert backend.survey(()).warnings == []
+    assert backend.capacity(()).warnings == []
 
 
 def test_a_silent_aws_is_given_up_on(eks, monkeypatch):
     with silent_server() as port:
         monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{port}")
         with pytest.raises(BackendError, match="in time"):
-            backend_of(eks, timeout="200ms").survey(())
+            backend_of(eks, timeout="200ms").capacity(())
 
 
 def test_the_authenticators_signer_gives_a_known_signature():
@@ -360,10 +360,10 @@ def test_cognito_needs_no_iam(eks, ca_file, tmp_path):
 
     authenticator = Authenticator(eks, client_id=client["ClientId"])
     assert authenticator.identify(token_of(backend(password_file="password"))) == "robot"
-    assert list(flavors_of(backend(password_file="password").survey(()))) == ["default"]
-    proof = {"USERNAME": "robot", "PASSWORD": "Pass-w0rd!"}
+    assert list(flavors_of(backend(password_file="password").capacity(()))) == ["default"]
+    parameters = {"USERNAME": "robot", "PASSWORD": "Pass-w0rd!"}
     reply = eks.aws.admin("cognito-idp").initiate_auth(
-        AuthFlow="USER_PASSWORD_AUTH", ClientId=client["ClientId"], AuthParameters=proof
+        AuthFlow="USER_PASSWORD_AUTH", ClientId=client["ClientId"], AuthParameters=parameters
     )
     (tmp_path / "refresh").write_text(reply["AuthenticationResult"]["RefreshToken"])
     refreshing = backend(refresh_token_file="refresh", client_secret_file="secret")  # moto checks its hash
@@ -385,7 +385,7 @@ def test_a_wrong_cluster_or_profile_is_named(eks):
 
 
 @pytest.mark.parametrize(
-    ("changes", "complaint"),
+    ("changes", "problem"),
     [
         ({"region": "us-east-1a"}, "is not a region"),
         ({"cluster": "arn:aws:eks:us-east-1:111122223333:cluster/c"}, "not the ARN"),
@@ -395,8 +395,8 @@ def test_a_wrong_cluster_or_profile_is_named(eks):
         ({"flavors": {"f": {"node_group": "g", "instance_types": ["g5.xlarge"]}}}, "remove `instance_types`"),
     ],
 )
-def test_bad_settings_are_refused(changes, complaint):
-    with pytest.raises(SettingsError, match=complaint):
+def test_bad_settings_are_refused(changes, problem):
+    with pytest.raises(SettingsError, match=problem):
         settings_with({"type": "eks", "cluster": "c", "region": "us-east-1", "namespace": "n"} | changes)
 
 
@@ -411,8 +411,8 @@ def test_the_examples_fit_their_nodes(eks, example, name, group, kind, flavors):
     settings = load(CHECKOUT / f"configs/{example}.toml")
     eks.add_group(group, kind)
     backend = EksBackend(name, settings.backends[name].model_copy(update={"cluster": eks.name}), "example")
-    survey = backend.survey(())
-    assert (flavors_of(survey).keys(), survey.warnings) == (flavors, [])
+    capacity = backend.capacity(())
+    assert (flavors_of(capacity).keys(), capacity.warnings) == (flavors, [])
     for flavor in flavors:
         assert pod_of(backend, flavor, settings)["spec"]["containers"][0]["resources"]["limits"][
             "nvidia.com/gpu"

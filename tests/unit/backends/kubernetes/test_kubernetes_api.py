@@ -131,14 +131,16 @@ def test_pods_are_listed_once_and_then_followed(server, backend):
     server.script["GET", "pods"] = [page(pod("stale", 1), **{"continue": "more"}), too_old, first, rest]
     assert names(backend) == ["a", "b"]
 
-    # Our own pod counts at once, and the watch's older news of it changes nothing.
+    # Our own pod counts at once, and the watch's older event for it changes nothing.
     server.script["POST", "pods"] = [(201, pod("new", 12))]
     backend.launch(LAUNCH)
     assert names(backend) == ["a", "b", "new"]
     server.events.put(("ADDED", pod("new", 11, phase="Failed")))
     preempted = [{"type": "DisruptionTarget", "status": "True", "reason": "PreemptionByScheduler"}]
     server.events.put(("DELETED", pod("a", 13, conditions=preempted)))
-    endings = wait_for(lambda: {p.name: p.ending.cause for p in backend.observe().pilots if p.ending}, "news")
+    endings = wait_for(
+        lambda: {p.name: p.ending.cause for p in backend.observe().pilots if p.ending}, "the ending"
+    )
     assert endings == {"a": Cause.PREEMPTED}
     assert names(backend) == ["b", "new"]
     assert count(server, "GET") == 4
@@ -165,8 +167,8 @@ def test_a_resource_quota_allows_for_a_renamed_backends_pods_but_not_for_another
 def test_a_pod_that_left_the_watch_is_neither_deleted_nor_brought_back_by_a_late_reply(server, backend):
     backend.observe()
     server.events.put(("DELETED", pod("new", 12)))
-    (departed,) = wait_for(lambda: backend.observe().pilots, "its ending")
-    backend.remove(departed)
+    (deleted,) = wait_for(lambda: backend.observe().pilots, "its ending")
+    backend.remove(deleted)
     assert count(server, "DELETE", "new") == 0  # it may only have lost its labels, and be running
     server.script["POST", "pods"] = [(201, pod("new", 11))]
     backend.launch(LAUNCH)
@@ -184,7 +186,7 @@ def test_a_full_cache_is_not_trusted_while_the_server_only_trickles(server, back
         backend.observe()
 
 
-def test_close_ends_the_watches_and_a_later_observe_lists_afresh(server, backend):
+def test_close_ends_the_watches_and_a_later_observe_lists_again(server, backend):
     before = set(threading.enumerate())
     backend.observe()
     wait_for(lambda: count(server, "WATCH"), "the watch")
@@ -259,17 +261,17 @@ def test_a_launch_is_called_refused_only_if_it_surely_made_no_pod(server, backen
     assert count(server, "POST") == attempts
 
 
-def test_a_rotated_token_is_used_at_the_next_look(server, backend, tmp_path, monkeypatch):
-    monkeypatch.setattr(credentials, "LOOK_EVERY", 0)
+def test_a_rotated_token_is_used_at_the_next_check(server, backend, tmp_path, monkeypatch):
+    monkeypatch.setattr(credentials, "CHECK_EVERY", 0)
     backend.pilot_token()
     (tmp_path / "token").write_text("second\r\n")
     backend.pilot_token()
     assert [request[3] for request in server.requests] == ["first", "second"]
 
 
-def test_a_refused_token_is_looked_at_again_at_once(server, backend, tmp_path, monkeypatch):
+def test_a_refused_token_is_read_again_at_once(server, backend, tmp_path, monkeypatch):
     backend.pilot_token()
-    monkeypatch.setattr(credentials, "LOOK_EVERY", float("inf"))
+    monkeypatch.setattr(credentials, "CHECK_EVERY", float("inf"))
     (tmp_path / "token").write_text("second")
     server.script["GET", server.requests[0][1]] = [(401, {}), page()]
     backend.pilot_token()
@@ -293,13 +295,15 @@ def plug_in(code):
 
 
 def test_a_kubeconfig_and_the_files_that_it_names_are_read_again_when_they_change(tmp_path, monkeypatch):
-    monkeypatch.setattr(credentials, "LOOK_EVERY", 0)
+    monkeypatch.setattr(credentials, "CHECK_EVERY", 0)
     (tmp_path / "token").write_text("one\n", encoding="utf-8-sig", newline="\r\n")
     source = FileCredentials(kubeconfig(tmp_path, {"tokenFile": "token"}), None, 60)
     first = source.access()
     assert (first.authorization, first.namespace, source.access() is first) == ("Bearer one", "ours", True)
     (tmp_path / "token").write_text("other")
     assert source.access().authorization == "Bearer other"
+    kubeconfig(tmp_path, {"token": "\ufeffpasted"})
+    assert source.access().authorization == "Bearer pasted"
     status = {"token": "plugged", "expirationTimestamp": "2001-01-01T00:00:00Z"}
     reply = {"apiVersion": "client.authentication.k8s.io/v1", "kind": "ExecCredential", "status": status}
     kubeconfig(tmp_path, plug_in(f"print({json.dumps(reply)!r})"))

@@ -6,7 +6,7 @@ from email.utils import formatdate
 import pytest
 
 from provisioner.model import Cause, Ending, Group, Pilot, Shape
-from provisioner_kubernetes.clock import Skew
+from provisioner_kubernetes.clock import ClockSkew
 
 PILOT = Pilot("p", Group("b", "f", Shape()), created=10, placed=20, ending=Ending(Cause.STUCK, 30))
 
@@ -17,7 +17,7 @@ def dated(ahead):
 
 @pytest.mark.parametrize("ahead", [3600, -3600])
 def test_times_are_moved_to_our_clock_until_it_is_right_again(ahead):
-    skew = Skew()
+    skew = ClockSkew()
     skew.note(dated(ahead), took=0)
     [pilot] = skew.corrected([PILOT])
     times = (pilot.created, pilot.placed, pilot.ending.at)

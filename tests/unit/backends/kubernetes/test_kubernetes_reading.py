@@ -70,9 +70,9 @@ def test_live_pods(live, started, stuck):
     assert (pilot.state, bool(pilot.started), pilot.stuck) == (State.STARTING, started, stuck)
 
 
-def test_a_token_in_a_pilots_last_words_is_hidden():
-    last_words = "bad token eyJhbGciOiJIUzI1NiJ9." + "a" * 400 + ".c2ln\n"
-    detail = from_pod(pod(exited(1, message=last_words), phase="Failed")).ending.detail
+def test_a_token_in_a_pilots_last_output_is_hidden():
+    log_tail = "bad token eyJhbGciOiJIUzI1NiJ9." + "a" * 400 + ".c2ln\n"
+    detail = from_pod(pod(exited(1, message=log_tail), phase="Failed")).ending.detail
     assert detail == "exit code 1 and no exit record: bad token [token]"
 
 
@@ -93,8 +93,8 @@ def node(cpus=8, memory="32Gi", gpus=None, labels=None, taints=()):
 def discovered(nodes, **settings):
     backend = configured(**settings)
     table = backend.settings
-    offers, warnings = discover("site", table, backend.configured_offers, table.flavors, nodes)
-    return {offer.flavor.name: offer.flavor for offer in offers}, warnings
+    pod_flavors, warnings = discover("site", table, backend.configured_flavors, table.flavors, nodes)
+    return {pod_flavor.flavor.name: pod_flavor.flavor for pod_flavor in pod_flavors}, warnings
 
 
 def test_the_largest_shape_comes_from_the_nodes_that_admit_the_pod():
@@ -145,12 +145,14 @@ def test_each_kind_of_gpu_that_the_settings_leave_out_becomes_a_flavor():
 
 def test_a_quota_limits_only_the_flavors_in_its_scope_and_allows_for_other_owners():
     flavors = {"cpu": {"priority_class": "low"}, "gpu": {"gpu": "nvidia.com/gpu", "priority_class": "high"}}
-    offers = {offer.flavor.name: offer for offer in configured(flavors=flavors).configured_offers}
+    pod_flavors = {
+        pod_flavor.flavor.name: pod_flavor for pod_flavor in configured(flavors=flavors).configured_flavors
+    }
     ours = Pilot("p", Group("site", "gpu", Shape(2, 1024, 1024, 1)), handle=Handle(Ref("p", "u"), None))
 
     def limits(resource, hard, used, **spec):
         status = {"hard": {resource: hard}, "used": {resource: used}}
-        found = ceilings([{"metadata": {"name": "q"}, "spec": spec, "status": status}], offers, [ours])
+        found = ceilings([{"metadata": {"name": "q"}, "spec": spec, "status": status}], pod_flavors, [ours])
         return [(set(c.flavors), c.pilots, c.memory_mib, c.gpus) for c in found]
 
     low = {"matchExpressions": [{"scopeName": "PriorityClass", "operator": "In", "values": ["low"]}]}

@@ -291,12 +291,12 @@ def test_output_is_awaited_from_the_first_request_and_not_for_ever(site, monkeyp
     restarted = site.backend()
     [pilot] = restarted.observe().pilots
     assert (pilot.ending, pilot.terminating) == (None, True)
-    monkeypatch.setattr("provisioner_lancium.backend.OUTPUT_PATIENCE", 0)
+    monkeypatch.setattr("provisioner_lancium.backend.OUTPUT_TIMEOUT", 0)
     [pilot] = restarted.observe().pilots
     assert "no exit record" in pilot.ending.detail  # and so it holds no quota, and can be removed
 
 
-def test_a_launch_that_cannot_be_finished_for_want_of_the_token_says_so(site):
+def test_a_launch_that_cannot_be_finished_without_the_token_says_so(site):
     with cut_off(site.server, 3, False), pytest.raises(BackendError):
         site.backend().launch(LAUNCH)
     site.token_file.unlink()

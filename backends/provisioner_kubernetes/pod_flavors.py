@@ -1,4 +1,4 @@
-"""A flavor together with what its pods need in order to land on the right nodes."""
+"""A flavor, with the settings that put its pods on the right nodes."""
 
 import re
 from collections.abc import Mapping
@@ -13,13 +13,13 @@ _ARCH = {"amd64": "X86_64", "arm64": "aarch64", "ppc64le": "ppc64le"}
 
 
 @dataclass(frozen=True)
-class Offer:
+class PodFlavor:
     flavor: Flavor
     pod: PodSettings
     gpu_resource: str = ""
-    gpu_label: str = ""  # the node label that tells the flavor's models apart
+    gpu_label: str = ""  # the node label that names the GPU model
     gpu_values: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # model id -> its values
-    unlabelled: bool = False  # nodes without that label will do too
+    unlabelled: bool = False  # nodes without that label are accepted too
 
 
 def model_label(resource: str, pod: PodSettings) -> str:
@@ -41,19 +41,19 @@ def with_arch(flavor: Flavor, architectures: set[str]) -> Flavor:
     return replace(flavor, attributes={**flavor.attributes, "Arch": literal(arch)})
 
 
-def make_offer(flavor: Flavor, pod: PodSettings, gpu_resource: str = "") -> Offer:
-    """From the settings alone."""
+def make_pod_flavor(flavor: Flavor, pod: PodSettings, gpu_resource: str = "") -> PodFlavor:
+    """Uses only the settings, not the nodes."""
     rules = requirements(pod)
     allowed = [set(rule.values) for rule in rules if rule.key == ARCH_LABEL and rule.operator == "In"]
     flavor = with_arch(flavor, set.intersection(*allowed) if allowed else set())
     label = model_label(gpu_resource, pod)
     names = [model.id for model in flavor.gpus if model.id]
     only_one = len(names) == 1
-    # An operator who selects by the label has already said where the one model is.
+    # If the settings already select nodes by this label, a single model needs no further rule.
     if not label or not names or (only_one and any(rule.key == label for rule in rules)):
-        return Offer(flavor, pod, gpu_resource)
+        return PodFlavor(flavor, pod, gpu_resource)
     values = {name: _label_values(name, gpu_resource, pod) for name in names}
-    return Offer(flavor, pod, gpu_resource, label, values, unlabelled=only_one and not pod.gpu_label)
+    return PodFlavor(flavor, pod, gpu_resource, label, values, unlabelled=only_one and not pod.gpu_label)
 
 
 def _label_values(name: str, resource: str, pod: PodSettings) -> tuple[str, ...]:
