@@ -230,7 +230,9 @@ def backend_class(type_name: str) -> type[Backend[Any]]:
 
 def make_backend(settings: Settings, name: str) -> Backend[Any]:
     table = settings.backends[name]
-    return backend_class(table.type)(name, table, settings.service.name)
+    backend = backend_class(table.type)(name, table, settings.service.name)
+    backend.other_backends = frozenset(settings.backends) - {name}
+    return backend
 
 
 def read_secret(path: Path) -> str:

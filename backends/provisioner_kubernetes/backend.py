@@ -128,7 +128,7 @@ class ClusterBackend(Backend[S]):
             pilots = self._startup_events.explain(self.api.skew.corrected(self._inventory.read()))
             found = self._eviction_events.explain(pilots)
             pilots = [pilot for pilot in found if pilot.group.backend == self.name]
-            others = [pilot for pilot in found if pilot.group.backend != self.name]
+            others = [pilot for pilot in found if pilot.group.backend != self.name and self._same_site(pilot)]
             capacity = self.capacity(pilots)
             self._pod_flavors = {pod_flavor.flavor.name: pod_flavor for pod_flavor in capacity.pod_flavors}
             flavors = tuple(pod_flavor.flavor for pod_flavor in capacity.pod_flavors)
@@ -141,6 +141,11 @@ class ClusterBackend(Backend[S]):
         ceilings = (*capacity.ceilings, *quotas.ceilings(limits, self._pod_flavors, counted))
         warnings = (*capacity.warnings, *self.api.skew.warnings())
         return Observation(flavors, tuple(pilots), ceilings, warnings, tuple(others))
+
+    def _same_site(self, pilot: Pilot) -> bool:
+        """Pods behind a virtual kubelet run elsewhere, and their states mean something else."""
+        virtual = self.settings.virtual_kubelet is not None
+        return isinstance(pilot.handle, Handle) and pilot.handle.virtual in (None, virtual)
 
     def template(self, launch: Launch) -> Json:
         """The metadata and the spec of the launch's pod."""

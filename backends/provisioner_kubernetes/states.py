@@ -8,6 +8,7 @@ from typing import NamedTuple
 from provisioner.backend import Cause, Ending, Pilot, State, read_exit_record
 from provisioner_kubernetes import identity
 from provisioner_kubernetes.api import Json
+from provisioner_kubernetes.virtual import is_virtual
 
 _NORMAL_WAITING = (None, "", "ContainerCreating", "PodInitializing")  # any other reason is an error
 _PREEMPTION = re.compile(r"Evicted|Preempting|OutOf.*|Node(Affinity|Lost|Shutdown|Ports)|Shutdown|Terminated")
@@ -26,6 +27,7 @@ class Ref(NamedTuple):
 class Handle(NamedTuple):
     pod: Ref | None
     job: Ref | None
+    virtual: bool | None = None  # whether the pod was made for a virtual kubelet; None for a Job alone
 
 
 def without_tokens(text: str) -> str:
@@ -66,7 +68,7 @@ def from_pod(pod: Json, *, gone: bool = False, virtual: bool = False) -> Pilot:
         started=started,
         node="" if virtual else node,  # avoiding a virtual node would exclude the whole site
         terminating="deletionTimestamp" in meta,
-        handle=Handle(_ref(meta), next(map(_ref, owners), None)),
+        handle=Handle(_ref(meta), next(map(_ref, owners), None), is_virtual(pod)),
     )
     # Wait for the final phase, which brings the reason. With a sidecar, that phase may never come.
     only_sidecars_left = "terminated" in state and len(statuses) > 1

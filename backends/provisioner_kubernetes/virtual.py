@@ -132,3 +132,8 @@ class Hpk(VirtualKubelet):
             yield "HPK strips the digest from an image's name; name the image by a tag"
         if "dnsConfig" in pod.pod_patch.get("spec", {}):
             yield "HPK refuses dnsConfig; remove it from `pod_patch`"
+
+
+def is_virtual(pod: Json) -> bool:
+    annotations = pod["metadata"].get("annotations") or {}
+    return InterLink.flags_annotation in annotations or Hpk.flags_annotation in annotations

@@ -5,7 +5,7 @@ import queue
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, urlsplit
 
@@ -162,6 +162,15 @@ def test_a_resource_quota_allows_for_a_renamed_backends_pods_but_not_for_another
         ("c", "second"),
     ]
     assert [ceiling.pilots for ceiling in observation.ceilings] == [9]
+
+
+@pytest.mark.parametrize(("settings", "expected"), [({}, "local"), ({"interlink": {}}, "remote")])
+def test_pods_of_a_virtual_kubelet_and_of_real_nodes_are_not_mixed(server, backend, settings, expected):
+    remote = pod("remote", 2, "old")
+    remote["metadata"]["annotations"] = {"slurm-job.vk.io/flags": "--time=60"}
+    server.script["GET", "pods"] = [page(pod("local", 1, "old"), remote)]
+    with closing(make_backend({"type": "kubernetes", "kubeconfig": "unused", **settings})) as renamed:
+        assert [pilot.name for pilot in renamed.observe().others] == [expected]
 
 
 def test_a_pod_that_left_the_watch_is_neither_deleted_nor_brought_back_by_a_late_reply(server, backend):
