@@ -90,7 +90,7 @@ function showFigures(status) {
   const tone = jobsOf(status, "fault") ? "bad" : jobsOf(status, "limited") ? "warn" : "";
   $("figures").replaceChildren(
     figure("Idle jobs", status.idle_jobs, [jobsOf(status, "coming"), " with a pilot ready or on its way"]),
-    figure("Held back", sum(held.map((r) => r.idle_jobs)), held.slice(0, 3).map((r) => r.reason).join(", ") || "none", tone),
+    figure("Jobs without a pilot", sum(held.map((r) => r.idle_jobs)), held.slice(0, 3).map((r) => r.reason).join(", ") || "none", tone),
     figure("Running jobs", status.running_jobs, "on these pilots"),
     figure("Pilots", sum(Object.values(status.pilots)), states(status.pilots) || "none"),
   );
