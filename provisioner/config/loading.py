@@ -55,6 +55,8 @@ def _toml_hint(text: str, error: str) -> str:
         return "; it looks like a legacy INI file, which `provisioner import-config` converts"
     number = re.search(r"line (\d+)", error)
     line = text.split("\n")[int(number[1]) - 1] if number else ""
+    if line.lstrip().startswith("```"):
+        return "; remove the lines with ```, which were copied with the example"
     if re.search("[\u2018\u2019\u201c\u201d]", line):
         return "; replace the curly quotes on that line with straight ones"
     if re.search("[\u00a0\u200b\ufeff]", line):
@@ -154,6 +156,8 @@ def _error_message(model: type[BaseModel], prefix: Sequence[str], error: Mapping
 def _wrong_value(error: Mapping[str, Any]) -> str:
     if error["type"] == "list_type":
         return 'should be a list; write it in square brackets, such as ["one", "two"]'
+    if error["type"] in ("string_too_short", "too_short") and not str(error["input"]).strip("[] \t"):
+        return "is empty; give it a value"
     if error["type"] == "int_type":
         return "should be a whole number, with no quotes"
     if error["type"] == "string_type":

@@ -110,8 +110,10 @@ def test_all_errors_come_at_once_with_their_tables_and_remedies(file):
         (BASE + 'quota.pilots = "20"', "pilots: should be a whole number, with no quotes"),
         (BASE + "pilot.image = 1", "image: should be text; put it in quotes"),
         (BASE + 'paused = "maybe"', "paused: should be true or false"),
+        (BASE + '[service]\nname = " "', "[service] name: is empty; give it a value"),
+        (BASE.replace('["cm.example.org"]', "[]"), "[pool] collectors: is empty; give it a value"),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_a_key_in_the_wrong_table_or_a_value_of_the_wrong_kind_has_its_remedy(file, text, problem):
     [found] = problems(file, text)
@@ -148,6 +150,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(file, save):
         ("#" * (2**20 + 1), "larger than the limit of 1 MiB"),
         ("a = " + "[" * 5000, "not valid TOML"),
         ("", "there is no backend"),
+        (f"```toml{BASE}```", "remove the lines with ```"),
     ],
     ids=lambda value: str(value)[:20],
 )
