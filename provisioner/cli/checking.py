@@ -93,7 +93,7 @@ def render(
             if as_json:
                 print_json(to_json(PilotType.of_group(launch.pilot.group)) | {"text": text})
             else:
-                print(text.rstrip("\n"))
+                typer.echo(text.rstrip("\n").encode())  # a manifest is UTF-8 in any locale
             return
     if not named and (others or not problems):
         problems.insert(0, f"there is no such flavor; the flavors are: {', '.join(others) or 'none'}")

@@ -39,8 +39,7 @@ def import_config(
     kind = profile.value if profile else None
     options = legacy.Options(",".join(collector or ()), namespace, cvmfs_mounts, query_insecure, kind)
     imported = legacy.convert(files, options)
-    sys.stdout.buffer.write(imported.toml.encode())  # TOML is UTF-8 in any locale
-    sys.stdout.flush()
+    typer.echo(imported.toml.encode(), nl=False)  # TOML is UTF-8 in any locale
     for label, lines in (("note", imported.notes), ("to do", imported.to_do), ("error", imported.problems)):
         for line in lines:
             print(f"{label}: {printable(line)}", file=sys.stderr)

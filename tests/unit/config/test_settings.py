@@ -191,6 +191,12 @@ def test_init_gives_settings_that_check_and_render(file):
     assert (refused.returncode, "has no GPU" in refused.stderr) == (2, True)
 
 
+def test_render_writes_utf_8_in_any_locale(file, monkeypatch):
+    loaded(file, BASE + 'namespace = "pilots"\nannotations = { site = "Zürich" }\n')
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    assert "site: Zürich" in command("render", "-c", file).stdout
+
+
 def test_render_lists_the_flavors_even_if_the_backend_cannot_be_asked(file):
     loaded(file, BASE + 'kubeconfig = "missing"\n[backends.k.flavors.cpu]\n')
     refused = command("render", "-c", file, "--flavor", "cpus")
