@@ -30,8 +30,8 @@ class Deadline:
 
     def __init__(self, seconds: float, cancel: CancelToken | None = None) -> None:
         outer = _CURRENT.get()
-        self._end: float = min(time.monotonic() + seconds, outer._end if outer else math.inf)
-        self._tokens: tuple[CancelToken, ...] = outer._tokens if outer else ()
+        self._end: float = min(time.monotonic() + seconds, outer._end if outer else math.inf)  # noqa: SLF001
+        self._tokens: tuple[CancelToken, ...] = outer._tokens if outer else ()  # noqa: SLF001
         if cancel:
             self._tokens += (cancel,)
 
