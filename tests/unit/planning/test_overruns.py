@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from test_planner import AD, SMALL, Scene
 from test_schedd_limits import details
 
 from provisioner.model import Cause, Ending, Purpose, Shape, Slot, State
+from scenes import AD, SMALL, Scene
 
 
 def overrun(scene, number, **fields):

@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 import pytest
-from test_planner import AD, BIG, SMALL, Scene
 
 from provisioner.model import Cause, RunningLimit, Shape, Slot, Timing, Verdict
 from provisioner.planning.timing import date
+from scenes import AD, BIG, SMALL, Scene
 
 LEAD = 15 + 300 + 60 + 60  # a poll, a wait for a node, a start-up and a negotiation cycle
 

@@ -1,0 +1,132 @@
+"""Situations for the tests of planning, in which a test sets every pilot and job."""
+
+from collections import Counter
+from dataclasses import replace
+from datetime import UTC, datetime
+from itertools import count
+from pathlib import Path
+
+from provisioner.backend import make_backend
+from provisioner.config.loading import validate
+from provisioner.model import (
+    Ending,
+    Fit,
+    Group,
+    JobClass,
+    Observation,
+    Pilot,
+    PoolView,
+    Queue,
+    Shape,
+    Slot,
+    SlotAd,
+    Snapshot,
+    State,
+    Verdict,
+)
+from provisioner.planning import Plan, plan
+from provisioner.state import Evidence, learn
+
+SMALL, BIG = Shape(1, 1024, 1024), Shape(8, 8192, 8192)
+AD = SlotAd("ad", {}, frozenset())
+
+
+class Scene:
+    """One backend with one flavor, whose pilots and jobs a test sets by hand."""
+
+    def __init__(self, scaling=None, **backend):
+        document = {"pool": {"collectors": ["cm"]}, "pilot": {"image": "x"}, "scaling": scaling or {}}
+        self.settings = validate(document | {"backends": {"b": {"type": "kubernetes", **backend}}}, Path("x"))
+        self.flavors = make_backend(self.settings, "b").flavors()
+        self.flavor = self.flavors[0].id
+        self.now = datetime(2027, 1, 5, 12, tzinfo=UTC).timestamp()  # a Tuesday
+        self.pilots, self.slots, self.classes, self.ceilings = {}, {}, {}, ()
+        self._names = count()
+        self.restart()
+
+    def restart(self):
+        self.evidence, self.plan = Evidence(), Plan()
+
+    def jobs(self, number, shape=SMALL, key=None, submitter="", **fit):
+        key = key or str(shape)
+        fit = Fit(**{"verdict": Verdict.YES, "need": shape, "shape": shape, **fit})
+        fits = {flavor.id: fit for flavor in self.flavors}
+        self.classes[key] = JobClass(key, number, "ap", first_job="1.0", submitter=submitter, fits=fits)
+
+    def add(self, number=1, shape=SMALL, age=0, flavor=None, **fields):
+        fields = {"revision": self.settings.policy(self.flavor).revision, "job_class": str(shape), **fields}
+        group = Group(*(flavor or self.flavor), shape)
+        added = [
+            Pilot(f"p{next(self._names):03}", group, created=self.now - age, **fields) for _ in range(number)
+        ]
+        self.pilots |= {pilot.name: pilot for pilot in added}
+        return [pilot.name for pilot in added]
+
+    def running(self, number=1, shape=SMALL, age=600, slot=None, **fields):
+        names = self.add(number, shape, age, state=State.STARTING, started=self.now - age, **fields)
+        self.slots |= dict.fromkeys(names, slot or Slot(AD, Shape(), running=1, jobs_started=1))
+        return names
+
+    def ended(self, number, cause, age=0, lived=0, jobs_run=None, busy=0, **fields):
+        ending = Ending(cause, self.now - age, "why", jobs_run, busy)
+        started = self.now - age - lived
+        return self.add(number, age=age + lived, state=State.ENDED, started=started, ending=ending, **fields)
+
+    def cycle(self, after=0, pool=None, queue=None, **fields):
+        self.now += after
+        queues = (replace(Queue("ap", self.now, tuple(self.classes.values())), **(queue or {})),)
+        backends = {"b": Observation(self.flavors, tuple(self.pilots.values()), self.ceilings)}
+        snapshot = Snapshot(self.now, queues, PoolView(dict(self.slots), **(pool or {})), backends, **fields)
+        self.evidence = learn(snapshot, self.settings, self.evidence)
+        self.plan = plan(snapshot, self.settings, self.evidence, self.plan)
+        assert self.reasons.total() == sum(each.count for each in self.classes.values())
+        return self
+
+    @property
+    def granted(self):
+        return Counter(grant.pilot.group.shape for grant in self.plan.grants)
+
+    @property
+    def reasons(self):
+        return sum((Counter({each.why.reason: each.jobs}) for each in self.plan.waiting), Counter())
+
+    @property
+    def granted_to(self):
+        """By submitter."""
+        return Counter(self.classes[grant.pilot.job_class].submitter for grant in self.plan.grants)
+
+    @property
+    def wanted(self):
+        return sum(row.wanted for row in self.plan.groups.values())
+
+    def details(self, reason):
+        return [each.why.detail for each in self.plan.waiting if each.why.reason == reason]
+
+    def launch(self, **fields):
+        """Queues the pilots that the last plan granted."""
+        for pilot in (grant.pilot for grant in self.plan.grants):
+            about = {"job_class": pilot.job_class, "purpose": pilot.purpose, **fields}
+            self.add(1, pilot.group.shape, flavor=pilot.group.flavor_id, **about)
+
+    def stuck(self, number, age=0, **fields):
+        fields |= {"state": State.STARTING, "placed": self.now - age, "stuck": True, "detail": "ErrImagePull"}
+        return self.add(number, age=age, **fields)
+
+    def remove(self):
+        """Carries out the last plan's removals."""
+        for each in self.plan.removals:
+            del self.pilots[each.pilot.name]
+
+    def removed(self, reason):
+        return {each.pilot.name for each in self.plan.removals if each.reason == reason}
+
+
+def one_of_many_started(shape=SMALL, **scaling):
+    """The first of 5,001 jobs has just started, on a pilot that was launched for it a minute ago."""
+    scene = Scene(scaling)
+    scene.jobs(5001, shape)
+    [name] = scene.running(1, shape, age=0, slot=Slot(AD, shape))
+    scene.cycle().now += 60
+    scene.slots[name] = Slot(AD, Shape(), 1, 1, claims=((scene.now - 3, shape),))
+    scene.jobs(5000, shape)
+    return scene

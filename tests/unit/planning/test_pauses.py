@@ -1,0 +1,104 @@
+"""Back-off after failed pilots and failed launches."""
+
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+
+from provisioner.model import (
+    Cause,
+    Ending,
+    Purpose,
+    Slot,
+    State,
+)
+from scenes import AD, SMALL, Scene
+
+
+def test_pauses_double_to_a_cap_with_one_probe_at_a_time_and_end_with_a_success():
+    scene = Scene(scaling={"first_pause": "60s", "max_failure_pause": "200s"})
+    scene.jobs(50)
+    scene.ended(2, Cause.FAILED)
+    assert scene.cycle().granted == {SMALL: 20}
+    scene.ended(1, Cause.FAILED)
+    for pause in (60, 120, 200, 200):
+        scene.restart()
+        assert scene.cycle(after=pause - 1).reasons == {"pilots_failing": 50}
+        assert [grant.pilot.purpose for grant in scene.cycle(after=1).plan.grants] == ["probe"]
+        [probe] = scene.add(1, purpose=Purpose.PROBE)
+        assert scene.cycle().granted == {}
+        del scene.pilots[probe]
+        scene.ended(1, Cause.FAILED, purpose=Purpose.PROBE)
+    scene.now += 300
+    scene.running(1, age=10, purpose=Purpose.PROBE)
+    assert scene.cycle().granted == {SMALL: 24}
+
+
+@pytest.mark.parametrize("cause", [Cause.PREEMPTED, Cause.SIGTERM, Cause.VANISHED, Cause.WITHDRAWN])
+def test_what_is_never_a_failure(cause):
+    scene = Scene()
+    scene.jobs(50)
+    scene.ended(30, cause, jobs_run=0, lived=600, first_job="1.0")
+    assert scene.cycle().granted == {SMALL: 20}
+
+
+def test_a_collector_that_was_away_proves_nothing_against_pilots():
+    scene = Scene()
+    scene.jobs(5)
+    scene.ended(3, Cause.NO_COLLECTOR, age=5, lived=300)
+    scene.add(3, age=1000, state=State.STARTING, started=scene.now - 1000)
+    assert scene.cycle(pool={"steady_since": scene.now - 10}).granted == {SMALL: 2}
+    assert "pilots_failing" in scene.cycle(after=300, pool={"steady_since": scene.now - 10}).reasons
+
+
+def test_a_node_where_pilots_die_is_avoided_for_a_while_and_the_flavor_goes_on():
+    scene = Scene()
+    scene.jobs(50)
+    scene.ended(5, Cause.FAILED, age=100, node="bad")
+    [probe] = scene.cycle().plan.grants
+    assert (probe.suspect_nodes, probe.avoid_nodes) == (("bad",), ())
+    scene.running(1, age=100, node="good")
+    scene.ended(5, Cause.FAILED, node="bad")
+    assert scene.cycle().granted == {SMALL: 24}
+    assert {grant.avoid_nodes for grant in scene.plan.grants} == {("bad",)}
+    assert {grant.avoid_nodes for grant in scene.cycle(after=3601).plan.grants} == {()}
+
+
+@pytest.mark.parametrize(
+    ("lived", "first_job", "paused"),
+    [(120, "1.0", True), (120, "1.7", True), (119, "1.0", False), (120, "11.0", False), (120, "", False)],
+)
+def test_an_unclaimed_pilot_pauses_only_a_class_that_waited_through_two_cycles(lived, first_job, paused):
+    scene = Scene()
+    scene.jobs(5)
+    scene.jobs(2, key="another")
+    scene.ended(1, Cause.IDLE, lived=lived, jobs_run=0, first_job=first_job)
+    assert scene.cycle(pool={"negotiation_period": 60}).granted == {SMALL: 2 if paused else 7}
+
+
+def test_many_classes_that_never_start_cost_no_more_than_one_and_recover_each_by_itself():
+    scene = Scene()
+    for index in range(200):
+        scene.jobs(5, key=f"class {index}")
+    launches = 0
+    for _ in range(180):
+        for name, pilot in list(scene.pilots.items()):
+            if not pilot.ending and scene.now - pilot.started >= 300:
+                ending = Ending(Cause.IDLE, scene.now, "", 0)
+                scene.pilots[name] = replace(pilot, state=State.ENDED, ending=ending)
+        for grant in scene.cycle(after=60).plan.grants:
+            scene.running(
+                1, age=0, slot=Slot(AD, SMALL), job_class=grant.pilot.job_class, purpose=grant.pilot.purpose
+            )
+            launches += 1
+    assert 20 < launches <= 30
+
+    scene.pilots = {name: pilot for name, pilot in scene.pilots.items() if pilot.ending}
+    failed = {failure.pilot.job_class for failure in scene.evidence.failures.by_pilot.values()}
+    probed, repaired = sorted(failed)[:2]
+    scene.running(1, age=-1, job_class=probed, purpose=Purpose.PROBE)
+    scene.jobs(4, key=repaired)
+    granted = Counter(
+        grant.pilot.job_class for grant in scene.cycle(after=2).plan.grants if grant.pilot.purpose == "demand"
+    )
+    assert granted == {repaired: 4}
