@@ -28,8 +28,6 @@ def eligible(situation: Situation, demand: Demand, flavor: FlavorId) -> tuple[in
 def for_jobs(situation: Situation, group: Group, loads: Iterable[Load]) -> list[PilotRequest]:
     """Each of the `loads` holds all the eligible jobs of its class."""
     fixed_shape = bool(situation.flavors[group.flavor_id].shapes)
-    if situation.settings.policy(group.flavor_id).paused or group.backend in situation.snapshot.unread:
-        fixed_shape = False
     together: dict[object, tuple[Purpose, Pause | None, dict[int, Load]]] = {}
     for load in loads:
         purpose, pause = _purpose(situation, group, load.demand.job_class.key, load.fit)
