@@ -39,7 +39,6 @@ class Allocator:
         self._situation, self._rules = situation, rules
         self._used: Counter[_Count] = Counter()
         self._granted: Counter[Group] = Counter()
-        self._first: dict[_Count, Limit] = {}
         # Quotas that are kept for a pilot that does not fit yet, with what a group's first pilot lacks.
         self._kept: dict[_Count, int] = {}
 
@@ -78,9 +77,7 @@ class Allocator:
         found, costs = _Limits(defaultdict(list), []), wanted.group.shape.cost
         for position, rule in enumerate(self._rules):
             for limit in rule(self._situation, wanted):
-                count = position, limit.scope, limit.resource
-                first = self._first.setdefault(count, limit)
-                counted = count, limit._replace(amount=first.amount, why=first.why)
+                counted = (position, limit.scope, limit.resource), limit
                 if not costs[limit.resource]:
                     continue
                 if limit.quota is not None:

@@ -18,8 +18,7 @@ def limits(situation: Situation, wanted: Wanted) -> Iterator[Limit]:
     for pause, numbers in paused.items():
         # One probe tests all the classes of a group whose pilots left unclaimed.
         shared = not pause.job_class or pause.why.reason == Reason.PILOTS_UNCLAIMED
-        name = pause.why.reason if shared else pause.job_class
-        scope = Scope.of(pause.where, name if situation.now >= pause.until else pause)
+        scope = Scope.of(pause.where, pause.why.reason if shared else pause.job_class)
         is_due = situation.now >= pause.until and not _is_probed(situation, wanted.group, pause)
         yield Limit(scope, int(is_due), pause.why, numbers)
 
