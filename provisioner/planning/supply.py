@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
-from enum import Enum, auto
+from enum import IntEnum, auto
 from typing import NamedTuple
 
 from provisioner import sizes
@@ -24,7 +24,7 @@ class Coverage(NamedTuple):
     spares: Mapping[Group, int]  # that exist
 
 
-class _Stage(Enum):
+class _Stage(IntEnum):
     READY = auto()
     PLACED = auto()
     QUEUED = auto()
@@ -68,9 +68,7 @@ class _Supply:
         self._too_large: set[tuple[_Kind, Shape]] = set()  # no free resources of the kind hold this need
         self.used: set[str] = set()
         self.jobs: Counter[Group] = Counter()
-        self._order: dict[_Kind, int] = {}
         for kind, free in _free_resources(situation):
-            self._order.setdefault(kind, len(self._order))
             self._free[kind.stage].setdefault(kind.group.flavor_id, {}).setdefault(kind, deque()).extend(free)
 
     def cover(self, batch: Sequence[Demand]) -> list[Demand]:
@@ -145,9 +143,9 @@ class _Supply:
         return (first, jobs - left) if first else None
 
     def keep_spares(self, group: Group, count: int) -> int:
-        """Sets unused idle pilots, and those on their way, aside as spares. Returns how many there are."""
+        """Sets unused pilots aside as spares, the idle ones first. Returns how many there are."""
         unused = {
-            free.owner.pilot.name: self._order[kind]
+            free.owner.pilot.name: (kind.stage, free.owner.pilot.created)
             for by_flavor in self._free.values()
             for kind, resources in by_flavor.get(group.flavor_id, {}).items()
             if kind.group == group

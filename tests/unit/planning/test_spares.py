@@ -27,3 +27,10 @@ def test_spares_follow_their_weekly_schedule():
 def test_spares_stay_through_midnight_between_whole_days(days, hours):
     scene = Scene(flavors={"f": {"spares": {"count": 1, "days": list(days)}}})
     assert scene.cycle().plan.grants[0].wait == hours * 3600
+
+
+def test_an_idle_pilot_is_kept_as_a_spare_before_an_older_queued_one():
+    scene = Scene(flavors={"f": {"spares": {"count": 1}}})
+    queued = scene.add(1, age=200, purpose=Purpose.SPARE)
+    scene.running(1, age=100, slot=Slot(AD, SMALL), purpose=Purpose.SPARE)
+    assert (scene.cycle().granted, list(scene.plan.surplus)) == ({}, queued)
