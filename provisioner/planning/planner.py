@@ -1,5 +1,6 @@
 """The steps of a plan, in order: demand, less supply, gives requests, which the allocator grants."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -50,7 +51,7 @@ def plan(snapshot: Snapshot, settings: Settings, evidence: Evidence, previous: P
     surplus = removal.surplus(situation, coverage.used, for_quota, previous.surplus)
     outcomes = [outcome for allocation in allocations for outcome in allocation.outcomes]
     return Plan(
-        _by_group(outcomes),
+        _by_group(outcomes, demands),
         tuple(each for demand in (*read, *unread) for each in waiting.of_demand(situation, demand)),
         tuple(_grants(situation, allocations)),
         tuple(removal.removals(situation, surplus)),
@@ -123,12 +124,22 @@ def _after(before: Sequence[Demand], outcomes: Sequence[Outcome]) -> list[Demand
     return demands
 
 
-def _by_group(outcomes: Sequence[Outcome]) -> dict[Group, GroupPlan]:
+def _by_group(outcomes: Sequence[Outcome], demands: Sequence[Demand]) -> dict[Group, GroupPlan]:
+    """A job counts once: where it got a pilot or waits for one, or else where it was first refused."""
+    left = [demand.left for demand in demands]
     groups: dict[Group, GroupPlan] = {}
     for group, request, granted, limit in outcomes:
-        last = groups.get(group, GroupPlan())
-        why = last.why or (limit.why if limit else None)
-        groups[group] = GroupPlan(last.wanted + request.pilots, last.granted + granted, why)
+        refused = request.pilots - granted
+        if limit and limit.why.reason == Reason.NO_MATCH:
+            refused = 0
+        elif limit and limit.spills and request.loads:
+            refused = min(refused, max(math.ceil(left[load.position] / load.jobs) for load in request.loads))
+            for load in request.loads:
+                left[load.position] = max(0, left[load.position] - refused * load.jobs)
+        if granted or refused:
+            last = groups.get(group, GroupPlan())
+            why = last.why or (limit.why if limit and refused else None)
+            groups[group] = GroupPlan(last.wanted + granted + refused, last.granted + granted, why)
     return groups
 
 

@@ -29,7 +29,12 @@ def for_jobs(situation: Situation, group: Group, loads: Iterable[Load]) -> list[
     """Each of the `loads` holds all the eligible jobs of its class."""
     fixed_shape = bool(situation.flavors[group.flavor_id].shapes)
     together: dict[object, tuple[Purpose, Pause | None, dict[int, Load]]] = {}
+    has_retry = False
     for load in loads:
+        if load.fit.learned:  # one trial tests all the learned `no` verdicts of the flavor
+            if has_retry:
+                continue
+            load, has_retry = load._replace(jobs=1), True
         purpose, pause = _purpose(situation, group, load.demand.job_class.key, load.fit)
         # Classes share only pilots of a fixed shape. Any other pilot is as large as one job.
         key = load.fit.gpu_models if fixed_shape and purpose is Purpose.DEMAND else load.position

@@ -62,3 +62,18 @@ def test_freed_quota_is_held_for_a_large_shape_unless_it_can_never_fit():
     del scene.classes[str(BIG)]
     scene.jobs(1, Shape(12, 1024, 1024))
     assert scene.cycle().granted == {SMALL: 8}
+
+
+def test_a_job_that_several_flavors_refuse_is_wanted_once():
+    scene = Scene(flavors={"f": {}, "g": {}, "h": {}}, quota={"pilots": 4})
+    scene.jobs(100)
+    assert (scene.cycle().wanted, len(scene.plan.grants)) == (100, 4)
+
+
+def test_a_job_that_the_next_flavor_takes_is_wanted_there():
+    scene = Scene(
+        flavors={"f": {"quota": {"pilots": 3}}, "g": {"quota": {"pilots": 2}}, "h": {"paused": True}}
+    )
+    scene.jobs(7)
+    rows = {group.flavor: row for group, row in scene.cycle().plan.groups.items()}
+    assert rows == {"f": (5, 3, ("quota.pilots", "flavor b/f may have 3")), "g": (2, 2, None)}
