@@ -5,7 +5,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from provisioner.model import Group, Pilot, Resource
+from provisioner.model import FlavorId, Group, Pilot, Resource
 from provisioner.planning.limits import Limit, PilotRequest, Scope, Wanted
 from provisioner.planning.situation import Situation
 
@@ -41,6 +41,7 @@ class Allocator:
         self._granted: Counter[Group] = Counter()
         # Quotas that are kept for a pilot that does not fit yet, with what a group's first pilot lacks.
         self._kept: dict[_Count, int] = {}
+        self._used_up: set[_Count] = set()  # limits that will stop every further request in their scope
 
     def allocate(self, wanted: Sequence[Wanted]) -> Allocation:
         """The group with the lowest dominant share goes first. Its requests take turns."""
@@ -107,6 +108,8 @@ class Allocator:
             ):
                 stop = limit
                 if limit.spills:
+                    if limit.only is None and self._used[count] >= limit.amount and not limit.allows_first:
+                        self._used_up.add(count)
                     return limit
                 break
         short = [
@@ -121,6 +124,7 @@ class Allocator:
         if not (stop or count in self._kept) and all(costs[q.resource] <= (q.quota or 0) for _, q in short):
             lacking = self._used[count] + costs[narrowest.resource] - narrowest.amount
             self._kept[count] = 0 if self._pilots(group) else lacking
+        self._used_up.update(c for c, quota in short if c in self._kept or self._used[c] >= quota.amount)
         return narrowest
 
     def _charge(self, group: Group, request: PilotRequest, limits: _Limits) -> None:
@@ -128,6 +132,15 @@ class Allocator:
         for count, limit in (*limits.of_request[request.number], *limits.quotas):
             self._used[count] += costs[limit.resource]
         self._granted[group] += 1
+
+    def full_flavors(self) -> set[FlavorId]:
+        """Those that are known to get no more pilots in this plan."""
+        return {
+            flavor.id
+            for _, scope, resource in self._used_up
+            for flavor in (() if scope.shape else self._situation.flavors.values())
+            if scope.covers(flavor.id) and flavor.max.cost[resource]
+        }
 
     def to_withdraw_for_quota(self, long_queued: Sequence[Pilot]) -> set[str]:
         """The newest of these pilots that hold quota for which a group without any pilot waits."""

@@ -2,10 +2,10 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 
 from provisioner.config.settings import Settings
-from provisioner.model import Group, Pilot, Purpose, Snapshot, Verdict
+from provisioner.model import FlavorId, Group, Pilot, Purpose, Snapshot, Verdict
 from provisioner.planning import removal, requests, schedd_limits, spares, supply, timing, waiting
 from provisioner.planning.allocator import Allocation, Allocator, Outcome
 from provisioner.planning.demand import Demand, of_queues
@@ -34,7 +34,7 @@ def plan(snapshot: Snapshot, settings: Settings, evidence: Evidence, previous: P
     allocator, allocations = Allocator(situation, RULES), []
     # In each round, every class asks its next flavor for the jobs that are left.
     for choice in range(max((len(each.flavors) for each in demands), default=0)):
-        demands, wanted = _ask(situation, demands, choice, coverage.jobs)
+        demands, wanted = _ask(situation, demands, choice, allocator.full_flavors(), coverage.jobs)
         allocations.append(allocator.allocate(wanted))
         demands = _after(demands, allocations[-1].outcomes)
     missing = (
@@ -85,13 +85,19 @@ def _place(situation: Situation, demand: Demand) -> tuple[object, ...]:
 
 
 def _ask(
-    situation: Situation, before: Sequence[Demand], choice: int, jobs_covered: Mapping[Group, int]
+    situation: Situation,
+    before: Sequence[Demand],
+    choice: int,
+    full: Set[FlavorId],
+    jobs_covered: Mapping[Group, int],
 ) -> tuple[list[Demand], list[Wanted]]:
     demands = list(before)
     loads: dict[Group, list[Load]] = defaultdict(list)
     for position, demand in enumerate(before):
         if demand.left and choice < len(demand.flavors):
             flavor = demand.flavors[choice]
+            if demand.first_rejection and flavor in full:  # asking would change nothing, and takes time
+                continue
             jobs, why_fewer = requests.eligible(situation, demand, flavor)
             if why_fewer:
                 demands[position] = demand.rejected(demand.group(flavor), why_fewer)
