@@ -58,12 +58,9 @@ def _withdrawn(situation: Situation, surplus_for: Mapping[str, int]) -> Iterator
             yield each.pilot
 
 
-def _stuck(situation: Situation) -> Iterator[Pilot]:
-    for each in situation.evidence.pilots.active.values():
-        if each.problem and _is_unstarted(each):
-            age = situation.now - (each.pilot.placed or each.pilot.created)
-            if age > situation.settings.backends[each.pilot.group.backend].start_timeout:
-                yield each.pilot
+def _stuck(situation: Situation) -> list[Pilot]:
+    active = situation.evidence.pilots.active.values()
+    return [each.pilot for each in active if each.overdue and _is_unstarted(each)]
 
 
 def _ended(situation: Situation) -> Iterator[Pilot]:

@@ -98,7 +98,7 @@ class FailureHistory:
         for members in pilots.current.values():
             for each in members:
                 if each.problem:
-                    failure = PilotFailure(each.pilot, Fault.BROKEN, now, each.problem)
+                    failure = PilotFailure(each.pilot, Fault.BROKEN, each.problem_since, each.problem)
                     failures.setdefault(each.pilot.name, failure)
                 elif each.pilot.started is not None:
                     failures.pop(each.pilot.name, None)  # it was stuck, but has started after all

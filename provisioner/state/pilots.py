@@ -27,6 +27,8 @@ class ActivePilot(NamedTuple):
     slot: Slot | None = None
     claimed: bool = False  # it has had a job
     problem: str = ""  # it is stuck, or has not registered in time
+    problem_since: float = 0
+    overdue: bool = False  # it has not started within `start_timeout`, and may be removed
     listed: bool = True  # False while only its launch is known
     missing_since: float | None = None  # from the collector
     claimed_at: float = 0  # when it got its first job; 0 if that was before we first saw it
@@ -110,7 +112,7 @@ def _active(pilot: Pilot, last: ActivePilot | None, snapshot: Snapshot, settings
         refilled = pool.ok and now - pool.steady_since > COLLECTOR_REFILL
         trusted = refilled or collector_was_up(pilot, snapshot)
         if not last or last.state in (State.QUEUED, State.STARTING):
-            return ActivePilot(pilot, pilot.state, problem=_problem(pilot, now, settings, trusted))
+            return _unregistered(pilot, now, settings, trusted)
         if trusted or not last.slot:
             return _left_the_pool(pilot, last, now)
         slot = last.slot
@@ -133,18 +135,23 @@ def _left_the_pool(pilot: Pilot, last: ActivePilot, now: float) -> ActivePilot:
     return ActivePilot(pilot, State.RETIRING, None, last.claimed, missing_since=since)
 
 
-def _problem(pilot: Pilot, now: float, settings: Settings, collector_trusted: bool) -> str:
+def _unregistered(pilot: Pilot, now: float, settings: Settings, collector_trusted: bool) -> ActivePilot:
+    """A problem is dated by the pilot's own times, so that it has the same date in every cycle."""
+    if pilot.state is State.QUEUED and not pilot.stuck:
+        return ActivePilot(pilot, pilot.state)
+    policy, placed = settings.policy(pilot.group.flavor_id), pilot.placed or pilot.created
     if pilot.stuck:
-        return pilot.detail or "it cannot start"
-    if pilot.state is State.QUEUED:
-        return ""
-    policy = settings.policy(pilot.group.flavor_id)
-    if pilot.started is None:
-        late = now - (pilot.placed or pilot.created) > policy.backend.start_timeout
-        cause = pilot.detail or "no cause given"
-        return f"it has not started within `start_timeout` ({cause})" if late else ""
-    late = now - pilot.started > policy.pilot.connect_timeout + REGISTRATION_GRACE
-    return "it runs, but has not appeared in the collector" if late and collector_trusted else ""
+        problem, since = pilot.detail or "it cannot start", min(now, placed)
+    elif pilot.started is None:
+        problem = f"it has not started within `start_timeout` ({pilot.detail or 'no cause given'})"
+        since = placed + policy.backend.start_timeout
+    else:
+        problem = "it runs, but has not appeared in the collector" if collector_trusted else ""
+        since = pilot.started + policy.pilot.connect_timeout + REGISTRATION_GRACE
+    if not (problem and (pilot.stuck or now > since)):
+        return ActivePilot(pilot, pilot.state)
+    overdue = pilot.started is None and now > placed + policy.backend.start_timeout
+    return ActivePilot(pilot, pilot.state, problem=problem, problem_since=since, overdue=overdue)
 
 
 def _vanished(last: ActivePilot, now: float) -> Pilot:

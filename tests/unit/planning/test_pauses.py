@@ -102,3 +102,26 @@ def test_many_classes_that_never_start_cost_no_more_than_one_and_recover_each_by
         grant.pilot.job_class for grant in scene.cycle(after=2).plan.grants if grant.pilot.purpose == "demand"
     )
     assert granted == {repaired: 4}
+
+
+@pytest.mark.parametrize("pilots", [3, 16, 17, 60])
+@pytest.mark.parametrize("restarts", [False, True])
+def test_stuck_pilots_do_not_renew_their_pause(pilots, restarts):
+    scene = Scene()
+    scene.jobs(500)
+    scene.stuck(pilots, node="n")
+    for after in (0, 30, 29):
+        assert scene.cycle(after).reasons == {"pilots_failing": 500}
+        if restarts:
+            scene.restart()
+    assert [grant.pilot.purpose for grant in scene.cycle(after=1).plan.grants] == ["probe"]
+
+
+@pytest.mark.parametrize(("started", "limit"), [(False, 900), (True, 300 + 60)])
+def test_a_late_pilot_fails_at_its_time_limit(started, limit):
+    scene = Scene()
+    scene.jobs(50)
+    scene.add(3, age=500, state=State.STARTING, placed=scene.now, started=scene.now if started else None)
+    assert scene.cycle(after=limit).plan.pauses == ()
+    [pause] = scene.cycle(after=1).plan.pauses
+    assert (pause.why.reason, pause.until) == ("pilots_failing", scene.now - 1 + 60)
