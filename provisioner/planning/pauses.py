@@ -62,6 +62,13 @@ class Pauses:
         streak = sorted((each for each in found.values() if each.at > success), key=lambda each: each.at)
         if not streak:
             return None
+        # A few unclaimed pilots may be chance. Many show a limit, under which single jobs still start.
+        if (
+            len(streak) < FAILURES_TO_PAUSE
+            and progress
+            and progress.moved > max(progress.since, streak[-1].at)
+        ):
+            return None
         seconds = Backoff(self.scaling.first_pause, self.scaling.max_pause).pause(_probes(streak))
         why = Why(Reason.PILOTS_UNCLAIMED, str(streak[-1]))
         return Pause(group, why, streak[-1].at + seconds, "a new pilot gets one of these jobs", job_class)

@@ -24,9 +24,9 @@ def limits(situation: Situation, wanted: Wanted) -> Iterator[Limit]:
 
 
 def _is_probed(situation: Situation, group: Group, pause: Pause) -> bool:
-    if pause.why.reason == Reason.PILOTS_UNCLAIMED:
-        return bool(situation.unclaimed(group))
-    if pause.job_class:  # such a probe is a test until its job has ended
+    if (
+        pause.job_class and pause.why.reason != Reason.PILOTS_UNCLAIMED
+    ):  # such a probe is a test until its job has ended
         pilots = [
             each.pilot for each in situation.pilots_of(group) if each.pilot.job_class == pause.job_class
         ]

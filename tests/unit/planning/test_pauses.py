@@ -9,6 +9,7 @@ from provisioner.model import (
     Cause,
     Ending,
     Purpose,
+    Shape,
     Slot,
     State,
 )
@@ -125,3 +126,31 @@ def test_a_late_pilot_fails_at_its_time_limit(started, limit):
     assert scene.cycle(after=limit).plan.pauses == ()
     [pause] = scene.cycle(after=1).plan.pauses
     assert (pause.why.reason, pause.until) == ("pilots_failing", scene.now - 1 + 60)
+
+
+def left_unclaimed(pilots):
+    scene = Scene()
+    scene.jobs(500)
+    scene.cycle().now += 300
+    scene.ended(pilots, Cause.IDLE, lived=300, jobs_run=0)
+    assert scene.cycle().reasons == {"pilots_unclaimed": 500}
+    return scene
+
+
+@pytest.mark.parametrize(("pilots", "purposes"), [(2, ["demand"] * 20), (3, ["probe"])])
+def test_a_pause_for_few_unclaimed_pilots_ends_when_jobs_of_the_class_start(pilots, purposes):
+    scene = left_unclaimed(pilots)
+    scene.jobs(499)
+    assert [grant.pilot.purpose for grant in scene.cycle(after=60).plan.grants] == purposes
+
+
+def test_only_a_probe_blocks_a_probe_and_its_job_ends_the_pause():
+    scene = left_unclaimed(3)
+    scene.jobs(1, key="another")
+    scene.add(1, job_class="another")
+    assert [grant.pilot.purpose for grant in scene.cycle(after=60).plan.grants] == ["probe"]
+    [probe] = scene.add(1, purpose=Purpose.PROBE)
+    assert scene.cycle(after=15).granted == {}
+    scene.slots[probe] = Slot(AD, Shape(), 1, 1)
+    scene.jobs(499)
+    assert scene.cycle(after=15).plan.pauses == ()
