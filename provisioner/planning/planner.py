@@ -96,7 +96,7 @@ def _ask(
     for position, demand in enumerate(before):
         if demand.left and choice < len(demand.flavors):
             flavor = demand.flavors[choice]
-            if demand.first_rejection and flavor in full:  # asking would change nothing, and takes time
+            if demand.first_rejection and flavor in full:  # it would only be refused again
                 continue
             jobs, why_fewer = requests.eligible(situation, demand, flavor)
             if why_fewer:
