@@ -1,13 +1,28 @@
-"""One cycle: observe, learn, fit, plan, act."""
+"""One cycle: observe, learn, fit, plan, act. The service, the commands and the simulator all run this."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+import asyncio
+import logging
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Protocol, TypeVar
 
 from provisioner.config.settings import Settings
-from provisioner.model import Snapshot
-from provisioner.planning import Plan
+from provisioner.flavor_ads import FlavorAds
+from provisioner.model import Flavor, LaunchResult, Observation, Pilot, PoolView, Queue, Snapshot
+from provisioner.planning import Plan, plan
+from provisioner.pool.fitting import FlavorDescription
+from provisioner.pool.schedd import JobQuery
+from provisioner.reasons import Reason
+from provisioner.runtime import Runtime, Term
 from provisioner.sources import SourceState
-from provisioner.state import Evidence
+from provisioner.state import Evidence, learn
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+CLOCK_STEP = 30  # if the clock goes back further than this, the evidence is dropped
 
 
 @dataclass(frozen=True)
@@ -21,9 +36,143 @@ class Cycle:
     sources: tuple[SourceState, ...] = ()
     acted: bool = False  # False in a dry run, and on a replica that is not the leader
     seconds: float = 0
-    errors: Mapping[str, str] = field(default_factory=dict)  # backend -> its latest failed launch or removal
+    errors: Mapping[str, str] = field(
+        default_factory=dict
+    )  # backend -> the latest error of each kind of call
     launches: Mapping[str, int] = field(default_factory=dict)  # backend -> all that it has accepted
     token_expiry: Mapping[str | None, float] = field(default_factory=dict)  # by backend; None is the pool's
 
     def answered(self, kind: str) -> bool:
         return any(source.ok for source in self.sources if source.kind == kind)
+
+
+class Pool(Protocol):
+    """The HTCondor pool: its latest readings, and its matchmaking."""
+
+    async def read(
+        self, query: JobQuery, slot_attributes: frozenset[str], legacy: bool, wait_timeout: float | None, /
+    ) -> None: ...
+
+    def queues(self) -> tuple[Queue, ...]: ...
+
+    def view(self) -> PoolView: ...
+
+    def is_complete(self) -> bool: ...
+
+    async def fit(
+        self, queues: Sequence[Queue], flavors: Sequence[FlavorDescription], wait_timeout: float | None, /
+    ) -> tuple[Queue, ...]:
+        """The same queues, with the fits of their job classes."""
+
+    def states(self) -> Sequence[SourceState]: ...
+
+    def token_expiry(self) -> float | None: ...
+
+
+@dataclass(frozen=True)
+class BackendsView:
+    """The backends at one moment."""
+
+    observations: Mapping[str, Observation]
+    unread: frozenset[str] = frozenset()
+    launching: tuple[Pilot, ...] = ()
+    states: tuple[SourceState, ...] = ()
+    errors: Mapping[str, str] = field(default_factory=dict)
+    launches: Mapping[str, int] = field(default_factory=dict)
+    token_expiry: Mapping[str, float] = field(default_factory=dict)
+
+
+class Backends(Protocol):
+    """All the places that start pilots."""
+
+    async def read(self, term: int | None, wait_timeout: float | None, /) -> None: ...
+
+    def view(self) -> BackendsView: ...
+
+    def take_launch_results(self) -> tuple[LaunchResult, ...]:
+        """Those since the last call, in order."""
+
+    def act(self, plan: Plan, snapshot: Snapshot, /) -> None:
+        """Starts the launches and removals, and does not wait for them."""
+
+
+class Engine:
+    def __init__(
+        self, settings: Settings, runtime: Runtime, pool: Pool, backends: Backends, term: Term
+    ) -> None:
+        self._runtime, self._backends, self._term = runtime, backends, term
+        self._forget()
+        self.reconfigure(settings, pool)
+
+    def reconfigure(self, settings: Settings, pool: Pool) -> None:
+        """Call it between steps. The evidence is kept."""
+        self.settings, self._pool, self._flavor_ads = settings, pool, FlavorAds(settings)
+
+    def _forget(self) -> None:
+        self._evidence, self._plan, self._observed_at = Evidence(), Plan(), 0.0
+
+    async def step(self, wait_timeout: float | None = None) -> Cycle:
+        """Each kind of reading is awaited for `wait_timeout`, or with None until its own deadline."""
+        began, term, settings = self._runtime.monotonic(), self._term(), self.settings
+        snapshot, backends = await self._observe(term, wait_timeout)
+        self._evidence = await self._off_loop(partial(learn, snapshot, settings, self._evidence))
+        snapshot = await self._fit(snapshot, wait_timeout)
+        self._plan = await self._off_loop(partial(plan, snapshot, settings, self._evidence, self._plan))
+        # A replica that was elected during the cycle read the backends too early to act on them.
+        if acted := term is not None and term == self._term():
+            self._backends.act(self._plan, snapshot)
+        token_expiry: dict[str | None, float] = dict(backends.token_expiry.items())
+        if expires := self._pool.token_expiry():
+            token_expiry[None] = expires
+        return Cycle(
+            settings,
+            snapshot,
+            self._evidence,
+            self._plan,
+            (*self._pool.states(), *backends.states),
+            acted,
+            self._runtime.monotonic() - began,
+            backends.errors,
+            backends.launches,
+            token_expiry,
+        )
+
+    async def _observe(self, term: int | None, wait_timeout: float | None) -> tuple[Snapshot, BackendsView]:
+        await self._backends.read(term, wait_timeout)
+        observations = self._backends.view().observations.values()
+        legacy = any(pilot.inherited for each in observations for pilot in each.pilots)
+        query, slot_attributes = self._flavor_ads.queries(_flavors(observations), self._evidence)
+        await self._pool.read(query, slot_attributes, legacy, wait_timeout)
+
+        now = self._runtime.now()
+        if now < self._observed_at - CLOCK_STEP:  # every pause would last until the clock had caught up
+            log.warning("the clock went back by %.0f s", self._observed_at - now)
+            self._forget()
+        self._observed_at = now
+        backends = self._backends.view()  # again, since a late reading may have arrived
+        snapshot = Snapshot(
+            now,
+            self._pool.queues(),
+            self._pool.view(),
+            backends.observations,
+            backends.unread,
+            backends.launching,
+            launch_results=self._backends.take_launch_results(),
+            complete=self._pool.is_complete(),
+        )
+        return snapshot, backends
+
+    async def _fit(self, snapshot: Snapshot, wait_timeout: float | None) -> Snapshot:
+        flavors = self._flavor_ads.descriptions(_flavors(snapshot.backends.values()), self._evidence)
+        queues = await self._pool.fit(snapshot.queues, flavors, wait_timeout)
+        blocked = {each.blocked.reason for queue in queues for each in queue.classes if each.blocked}
+        complete = snapshot.complete and Reason.NOT_EVALUATED not in blocked
+        return replace(snapshot, queues=queues, complete=complete)
+
+    async def _off_loop(self, function: Callable[[], T]) -> T:
+        """So that a long computation delays no HTTP route, watchdog message or lease renewal."""
+        return await asyncio.shield(self._runtime.start(function))
+
+
+def _flavors(observations: Iterable[Observation]) -> list[Flavor]:
+    return [flavor for observation in observations for flavor in observation.flavors]

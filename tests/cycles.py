@@ -1,14 +1,15 @@
-"""Cycles for the tests of what reports them: made-up readings, put through the real planner."""
+"""Cycles for the tests of what reports them: made-up readings, put through the real engine."""
 
 import asyncio
 import contextlib
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
+from engines import Replay
 from provisioner.config.loading import validate
-from provisioner.engine import Cycle
 from provisioner.model import (
     Cause,
     Ending,
@@ -27,12 +28,10 @@ from provisioner.model import (
     State,
     Verdict,
 )
-from provisioner.planning import Plan, plan
 from provisioner.reporting.making import make_report
 from provisioner.service import http
 from provisioner.service.daemon import Daemon
 from provisioner.sources import SourceState
-from provisioner.state import Evidence, learn
 
 SHAPE = Shape(4, 4096, 4096, 1)
 FLAVOR = Flavor("k", "default", SHAPE)
@@ -77,7 +76,7 @@ class Script:
         }
         self.settings = validate(document, Path("provisioner.toml"))
         self.now, self._step = float(int(time.time())), step
-        self._evidence, self._plan = Evidence(), Plan()
+        self._replay = Replay(self.settings)
 
     def next(self, classes=(), pilots=(), slots=None, *, schedds=None, unread=False, seen=None, **cycle):
         """`seen` is more of the backend's observation, and `cycle` more of the cycle."""
@@ -89,14 +88,12 @@ class Script:
             {"k": Observation((FLAVOR,), tuple(pilots), **(seen or {}))},
             frozenset({"k"} if unread else ()),
         )
-        self._evidence = learn(snapshot, self.settings, self._evidence)
-        self._plan = plan(snapshot, self.settings, self._evidence, self._plan)
         sources = (
             SourceState("collector", "cm", True, None, 1, True),
             *(schedds or [schedd("ap1")]),
             SourceState("backend", "k", not unread, "it is down" if unread else None, 1, True),
         )
-        return Cycle(self.settings, snapshot, self._evidence, self._plan, sources, **{"acted": True} | cycle)
+        return replace(self._replay.step(snapshot, sources, self.settings), **cycle)
 
     def report(self, *readings, **more):
         return make_report(self.next(*readings, **more))

@@ -37,8 +37,11 @@ def _family() -> list[int]:
 async def _cycle(daemon: Daemon) -> Cycle:
     cycle = await daemon.provisioner.cycle(None)
     daemon.publish(cycle)
-    await daemon.provisioner.finish()
-    if failed := [source for source in cycle.sources if not source.ok] or daemon.provisioner.errors():
+    await daemon.provisioner.backends.finish()
+    if (
+        failed := [source for source in cycle.sources if not source.ok]
+        or daemon.provisioner.backends.view().errors
+    ):
         raise RuntimeError(failed)
     return cycle
 
@@ -126,9 +129,9 @@ async def launching(daemon: Daemon) -> Figures:
     """The time from a plan to the last reply."""
     cpu = time.process_time()
     cycle = await _cycle(daemon)
-    [actor] = daemon.provisioner.actors.values()
+    [launches] = daemon.provisioner.backends.view().launches.values()
     wall, cpu = time.time() - cycle.snapshot.now, time.process_time() - cpu
-    return {"wall": wall, "cpu": cpu, "pilots": actor.launches}
+    return {"wall": wall, "cpu": cpu, "pilots": launches}
 
 
 async def main(what: str, path: Path) -> None:
@@ -137,7 +140,7 @@ async def main(what: str, path: Path) -> None:
     http.Routes(daemon)
     try:
         if what == "launching":  # without launching, so that the workers have started and the fits are made
-            with patch.object(daemon.provisioner, "_act"):
+            with patch.object(daemon.provisioner.backends, "act"):
                 await _cycle(daemon)
         measure = {"compared": compared, "launching": launching}.get(what, steady)
         print(json.dumps(await measure(daemon)))

@@ -16,8 +16,8 @@ from provisioner.config.settings import Settings
 from provisioner.reporting.explain import NotFound, parse_job
 from provisioner.reporting.explanations import FitRow, JobExplanation, PilotExplanation
 from provisioner.reporting.report import to_json
-from provisioner.service.cycle import Provisioner
 from provisioner.service.explaining import look_up_job, look_up_pilot
+from provisioner.service.provisioner import Provisioner
 
 Explanation = JobExplanation | PilotExplanation
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -65,7 +64,7 @@ async def _once(path: Path, settings: Settings, dry_run: bool) -> Cycle:
         cycle = await daemon.once()
         if not (dry_run or cycle.acted):
             log.warning("nothing was changed, since this process did not get the lease")
-        return replace(cycle, errors=daemon.provisioner.errors())
+        return cycle
     finally:
         await daemon.close()
 

@@ -1,1 +1,1 @@
-"""The running service: reads the world, has it planned for, acts, and tells what it sees."""
+"""The running service: its loop, signals, leader election, HTTP server, and its calls to backends."""

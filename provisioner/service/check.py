@@ -17,9 +17,9 @@ from provisioner.pool.policy import MATCH_LIMIT
 from provisioner.pool.reader import access_of
 from provisioner.pool.workers import Workers
 from provisioner.reporting.making import make_report
-from provisioner.service.actor import Actor
-from provisioner.service.cycle import Provisioner
+from provisioner.service.backends import Connection
 from provisioner.service.launches import example_launch
+from provisioner.service.provisioner import Provisioner
 
 _PILOT_TOKEN = "the pilots' token"
 _NEW_READ_TOKEN = "make one with `condor_token_create -identity provisioner@POOL -authz READ`"
@@ -71,10 +71,9 @@ def _old_images(cycle: Cycle) -> Iterator[Finding]:
 async def check_online(settings: Settings) -> list[Finding]:
     provisioner = Provisioner(settings, lambda: None)
     try:
-        cycle = await provisioner.cycle(None)
-        await provisioner.finish()
-        found = await asyncio.gather(*(_backend(actor, cycle) for actor in provisioner.actors.values()))
-        cycle = replace(cycle, token_expiry=provisioner.token_expiry())
+        cycle = await provisioner.complete_cycle()
+        connections = provisioner.backends.connections.values()
+        found = await asyncio.gather(*(_backend(each, cycle) for each in connections))
     finally:
         await provisioner.close()
     notes = [Finding("service", text, warning=True) for text in make_report(cycle).warnings]
@@ -121,21 +120,21 @@ def _schedd_limits(cycle: Cycle, problems: Mapping[str, str]) -> Iterator[Findin
             )
 
 
-async def _backend(actor: Actor, cycle: Cycle) -> list[Finding]:
-    backend = actor.backend
-    launches = [example_launch(flavor, cycle.settings) for flavor in actor.observation().flavors]
-    token = sources.start_thread(backend.pilot_token)
+async def _backend(connection: Connection, cycle: Cycle) -> list[Finding]:
+    opened, reader = connection.opened, connection.reader
+    backend = opened.backend
+    launches = [example_launch(flavor, cycle.settings) for flavor in reader.observation().flavors]
+    token = opened.start(backend.pilot_token)
     try:
-        call = sources.start_thread(lambda: list(backend.check(launches)))
-        found = await sources.answer(call, 10 * backend.settings.timeout)
+        found = await opened.call(lambda: list(backend.check(launches)), 10 * backend.settings.timeout)
     except Exception as error:
         found = [Finding("check", error_text(error), "check the backend's address and credentials")]
-    if actor.source.error and not any(each.problem and not each.warning for each in found):
+    if reader.source.error and not any(each.problem and not each.warning for each in found):
         found.append(
-            Finding("listing pilots", actor.source.error, "check its address, credentials and rights")
+            Finding("listing pilots", reader.source.error, "check its address, credentials and rights")
         )
     try:
-        text = await sources.answer(token, backend.settings.timeout + 2)
+        text = await sources.answer(token, opened.timeout)
     except Exception as error:
         found.append(Finding(_PILOT_TOKEN, error_text(error), "set the backend's `token_file` to it"))
     else:

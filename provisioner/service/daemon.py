@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import logging
 import signal
-import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -16,15 +15,16 @@ from provisioner.errors import error_text
 from provisioner.reporting.making import make_report
 from provisioner.reporting.report import Report
 from provisioner.service import systemd
-from provisioner.service.cycle import Provisioner
 from provisioner.service.leader import Election
+from provisioner.service.provisioner import Provisioner
 from provisioner.sources import cancel
 
 log = logging.getLogger(__name__)
 
-FIRST_PATIENCE = 5  # workers have yet to start, and sessions to be opened
-LONGEST_PATIENCE = 2
-STALL = 60  # beyond three poll intervals
+# How long a cycle waits for a reading. The first must also start the workers and open sessions.
+FIRST_WAIT_TIMEOUT = 5
+LONGEST_WAIT_TIMEOUT = 2
+STALL = 60  # the service is unhealthy if no cycle completes for this long plus three poll intervals
 _NEED_A_RESTART = ("name", "listen", "log_format", "leader_election")
 
 
@@ -40,7 +40,8 @@ class Daemon:
             self.election = Election(make_backend(settings, settings.service.leader_election))
         self.provisioner = Provisioner(settings, self._term)
         self.loop = asyncio.get_running_loop()
-        self._progress = time.monotonic()
+        self._monotonic = self.provisioner.runtime.monotonic
+        self._progress = self._monotonic()
         self._wake = asyncio.Event()
         self._reload_wanted = False
 
@@ -51,7 +52,9 @@ class Daemon:
 
     def is_healthy(self) -> bool:
         """Whether cycles still complete. Safe in any thread."""
-        return time.monotonic() - self._progress < 3 * self.provisioner.settings.service.poll_interval + STALL
+        return (
+            self._monotonic() - self._progress < 3 * self.provisioner.settings.service.poll_interval + STALL
+        )
 
     def is_ready(self) -> bool:
         """Whether the last cycle could read a collector and a backend."""
@@ -74,12 +77,12 @@ class Daemon:
         self.loop.add_signal_handler(signal.SIGHUP, self._ask_for_reload)
         tasks = [asyncio.create_task(work) for work in (stop.wait(), self._poll(), self._watchdog())]
         if self.election:
-            tasks.append(asyncio.create_task(self.election.campaign(self._wake)))
+            tasks.append(asyncio.create_task(self.election.run(self._wake)))
         systemd.notify("READY=1")
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             for task in done:
-                task.result()  # none but the first ends, short of an error
+                task.result()  # raises the error of a task that ended
         finally:
             systemd.notify("STOPPING=1")
             await cancel(tasks)
@@ -87,7 +90,7 @@ class Daemon:
         log.info("stopped")
 
     async def close(self) -> None:
-        under_way = any(actor.launching() for actor in self.provisioner.actors.values())
+        under_way = self.provisioner.backends.pending.pilots()
         await self.provisioner.close()
         # The next leader could miss a launch that is under way, unless it waits for the lease to expire.
         if self.election and not under_way:
@@ -95,32 +98,31 @@ class Daemon:
 
     async def once(self) -> Cycle:
         """One cycle that waits for every reading, and for its own launches."""
-        campaign = asyncio.create_task(self.election.campaign(self._wake)) if self.election else None
+        election = asyncio.create_task(self.election.run(self._wake)) if self.election else None
         try:
-            if campaign:
+            if election:
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._wake.wait(), FIRST_PATIENCE)
-            self.latest = await self.provisioner.cycle(None)
-            await self.provisioner.finish()
+                    await asyncio.wait_for(self._wake.wait(), FIRST_WAIT_TIMEOUT)
+            self.latest = await self.provisioner.complete_cycle()
             return self.latest
         finally:
-            await cancel([campaign])
+            await cancel([election])
 
     async def _poll(self) -> None:
-        patience: float = FIRST_PATIENCE
+        wait_timeout: float = FIRST_WAIT_TIMEOUT
         while True:
             self._wake.clear()
             if self._reload_wanted and await self._reload():
-                patience = FIRST_PATIENCE
-            began, interval = time.monotonic(), self.provisioner.settings.service.poll_interval
+                wait_timeout = FIRST_WAIT_TIMEOUT
+            began, interval = self._monotonic(), self.provisioner.settings.service.poll_interval
             try:
-                self.publish(await self.provisioner.cycle(patience))
-                self._progress = time.monotonic()
+                self.publish(await self.provisioner.cycle(wait_timeout))
+                self._progress = self._monotonic()
             except Exception as error:  # health fails if this goes on, and the service is then restarted
                 log.error("the cycle failed: %s", error_text(error), exc_info=error)
-            patience = min(LONGEST_PATIENCE, max(0.5, interval / 2))
+            wait_timeout = min(LONGEST_WAIT_TIMEOUT, max(0.5, interval / 2))
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._wake.wait(), max(0.001, began + interval - time.monotonic()))
+                await asyncio.wait_for(self._wake.wait(), max(0.001, began + interval - self._monotonic()))
 
     async def _watchdog(self) -> None:
         interval = systemd.watchdog_interval()
@@ -135,7 +137,7 @@ class Daemon:
 
     async def _reload(self) -> bool:
         self._reload_wanted = False
-        systemd.notify("RELOADING=1", f"MONOTONIC_USEC={time.monotonic_ns() // 1000}")
+        systemd.notify("RELOADING=1", f"MONOTONIC_USEC={int(self._monotonic() * 1e6)}")
         try:
             settings, old = load(self.path), self.provisioner.settings.service
             if fixed := [

@@ -2,12 +2,11 @@
 
 from functools import partial
 
-from provisioner import sources
 from provisioner.engine import Cycle
 from provisioner.errors import error_text
 from provisioner.reporting.explain import NotFound, explain_job, explain_pilot, find_pilot, parse_job
 from provisioner.reporting.explanations import JobExplanation, PilotExplanation
-from provisioner.service.cycle import Provisioner
+from provisioner.service.provisioner import Provisioner
 
 
 async def look_up_job(provisioner: Provisioner, cycle: Cycle, text: str) -> JobExplanation:
@@ -18,13 +17,11 @@ async def look_up_job(provisioner: Provisioner, cycle: Cycle, text: str) -> JobE
 
 async def look_up_pilot(provisioner: Provisioner, cycle: Cycle, name: str) -> PilotExplanation:
     pilot = find_pilot(cycle, name)
-    if not pilot or pilot.group.backend not in provisioner.actors:
+    if not pilot or pilot.group.backend not in provisioner.backends.connections:
         raise NotFound(f"no backend has a pilot {name!r}; only the latest ended pilots are kept")
-    backend = provisioner.actors[pilot.group.backend].backend
+    opened = provisioner.backends.connections[pilot.group.backend].opened
     try:
-        more = await sources.answer(
-            sources.start_thread(partial(backend.report, pilot)), backend.settings.timeout + 2
-        )
+        more = await opened.call(partial(opened.backend.report, pilot))
     except Exception as error:
         return explain_pilot(cycle, pilot, [f"cannot be read: {error_text(error)}"], "")
     return explain_pilot(cycle, pilot, more.events, more.log)

@@ -1,34 +1,55 @@
-"""From what the planner grants to what a backend is given."""
+"""Turns a grant of the planner into a launch for a backend."""
 
 import base64
 import re
-import secrets
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from provisioner import pilot as pilots
 from provisioner import sizes
 from provisioner.config.settings import Settings
 from provisioner.model import Flavor, Group, Launch, Pilot, Shape
 from provisioner.planning.results import Grant
+from provisioner.runtime import Runtime
 
 
-def new_name(service: str) -> str:
+@dataclass(frozen=True, kw_only=True)
+class DetailedLaunch(Launch):
+    """Repeats as numbers what its program holds as HTCondor configuration, for pilots that are simulated."""
+
+    idle_timeout: float
+    lifetime: float
+    retirement: float
+    reserve_above: Shape | None
+    wait: float
+
+
+def new_name(service: str, runtime: Runtime) -> str:
     """A DNS label that no other pilot has had."""
     prefix = re.sub(r"[^a-z0-9]+", "-", service.lower())[:30].strip("-")
-    return f"{prefix}-{base64.b32encode(secrets.token_bytes(10)).decode().lower()[:12]}"
+    return f"{prefix}-{base64.b32encode(runtime.random_bytes(10)).decode().lower()[:12]}"
 
 
-def make_launch(grant: Grant, flavor: Flavor, settings: Settings, period: float | None, now: float) -> Launch:
-    pilot = replace(grant.pilot, name=new_name(settings.service.name), created=now)
+def make_launch(
+    grant: Grant, name: str, flavor: Flavor, settings: Settings, period: float | None, now: float
+) -> Launch:
+    pilot = replace(grant.pilot, name=name, created=now)
+    policy = settings.policy(flavor.id)
+    idle_timeout = policy.idle_timeout(period)
+    reserve_above = sizes.rung_below(pilot.group.shape) if grant.reserve else None
     program = pilots.program(
-        settings,
-        flavor,
+        settings, flavor, pilot, idle_timeout=idle_timeout, reserve_above=reserve_above, wait=grant.wait
+    )
+    return DetailedLaunch(
         pilot,
-        idle_timeout=settings.policy(flavor.id).idle_timeout(period),
-        reserve_above=sizes.rung_below(pilot.group.shape) if grant.reserve else None,
+        program,
+        grant.avoid_nodes,
+        grant.suspect_nodes,
+        idle_timeout=idle_timeout,
+        lifetime=policy.pilot.lifetime,
+        retirement=policy.pilot.retirement,
+        reserve_above=reserve_above,
         wait=grant.wait,
     )
-    return Launch(pilot, program, grant.avoid_nodes, grant.suspect_nodes)
 
 
 def example_launch(flavor: Flavor, settings: Settings, need: Shape | None = None) -> Launch:
@@ -42,4 +63,5 @@ def example_launch(flavor: Flavor, settings: Settings, need: Shape | None = None
         raise ValueError(f"{flavor.id} has no shape that large; its largest is {flavor.max}")
     shape = min(shapes) if flavor.shapes else sizes.round_up(need, flavor.max)
     pilot = Pilot("", Group(*flavor.id, shape), revision=settings.policy(flavor.id).revision)
-    return make_launch(Grant(pilot, reserve=not flavor.shapes), flavor, settings, None, 0)
+    name = new_name(settings.service.name, Runtime())
+    return make_launch(Grant(pilot, reserve=not flavor.shapes), name, flavor, settings, None, 0)

@@ -18,3 +18,10 @@ class Clock:
     def step(self) -> None:
         self.now, _, action, arguments = heapq.heappop(self._events)
         action(*arguments)
+
+    def advance(self, seconds: float) -> None:
+        """Runs every event that is due in that time."""
+        end = self.now + seconds
+        while self._events and self._events[0][0] <= end:
+            self.step()
+        self.now = end

@@ -1,15 +1,14 @@
 """Gives simulated jobs and pilots their ClassAds, and fits them with the service's own code."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cache
 
-from provisioner.config.settings import Settings
 from provisioner.expressions import literal
-from provisioner.model import Fit, Flavor, FlavorId, GpuModel, SlotAd, SlotTemplate
+from provisioner.model import Fit, FlavorId, GpuModel, SlotAd, SlotTemplate
 from provisioner.pool.fitting import FlavorDescription, fit_all
 from provisioner.simulation.pool import UNDECLARED_CAPABILITY
 from provisioner.simulation.scenario import Asks, Kind
-from provisioner.state import Evidence
 
 # A simulated job has none of the attributes that an operator's filters and START read, so those are left out.
 _TEMPLATE = SlotTemplate({"requirements": "true", "arch": '"X86_64"'})
@@ -38,22 +37,25 @@ def slot_ad(gpu: GpuModel | None) -> SlotAd:
     return SlotAd(repr(gpu), attributes, frozenset({*attributes, "hasmissingfeature", "capability"}))
 
 
-class Fits:
-    def __init__(self, settings: Settings, flavors: Sequence[Flavor]) -> None:
-        self._settings, self._flavors = settings, flavors
+class SimulatedMatching:
+    """Remembers the fits until a flavor or its real slot ads change."""
+
+    def __init__(self) -> None:
         self._known: dict[Kind, dict[FlavorId, Fit]] = {}
-        self._ads: object = None
+        self._made_for: object = None
 
-    def of(self, kinds: Sequence[Kind], evidence: Evidence) -> Mapping[Kind, Mapping[FlavorId, Fit]]:
-        if (ads := {flavor: set(known) for flavor, known in evidence.slot_ads.seen.items()}) != self._ads:
-            self._ads, self._known = ads, {}
+    def fits(
+        self, kinds: Sequence[Kind], flavors: Sequence[FlavorDescription]
+    ) -> Mapping[Kind, Mapping[FlavorId, Fit]]:
+        version = [
+            (each.flavor, each.lifetime, each.retirement, {ad.id for ad in each.ads}) for each in flavors
+        ]
+        if version != self._made_for:
+            self._made_for, self._known = version, {}
         if new := [kind for kind in kinds if kind not in self._known]:
-            offers = [self._offer(flavor, evidence) for flavor in self._flavors]
-            ids = [flavor.id for flavor in self._flavors]
-            self._known.update(zip(new, fit_all([(_job_ad(kind), ids) for kind in new], offers), strict=True))
+            plain = [
+                replace(each, template=_TEMPLATE, job_filter="true", outdated_ads=()) for each in flavors
+            ]
+            ids = [each.flavor.id for each in flavors]
+            self._known.update(zip(new, fit_all([(_job_ad(kind), ids) for kind in new], plain), strict=True))
         return self._known
-
-    def _offer(self, flavor: Flavor, evidence: Evidence) -> FlavorDescription:
-        pilot = self._settings.policy(flavor.id).pilot
-        ads = evidence.slot_ads.of(flavor.id)
-        return FlavorDescription(flavor, _TEMPLATE, "true", pilot.lifetime, pilot.retirement, ads)

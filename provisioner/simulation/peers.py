@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from provisioner.model import Cause, Group, Pilot, Shape
-from provisioner.simulation.pool import Terms, Worker
+from provisioner.simulation.pool import PilotRules, Worker
 from provisioner.simulation.scenario import Asks, Kind
 from provisioner.simulation.world import World, serves
 
@@ -26,7 +26,7 @@ class _Group:
 
     @property
     def pending(self) -> int:
-        """A pilot that has not yet joined the pool counts as pending, which spares the peer an overshoot."""
+        """A pilot that has not yet joined the pool counts as pending, so the peer does not overshoot."""
         return sum(not worker.registered for worker in self.live)
 
     @property
@@ -57,6 +57,9 @@ class Peer(ABC):
     def wanted(self, idle: int, group: _Group) -> int:
         """New pilots, for a group that has idle jobs."""
 
+    def close(self) -> None:
+        self._groups.clear()
+
     def observe(self, group: _Group) -> None:
         group.live = [worker for worker in group.live if not worker.pilot.ending]
 
@@ -65,10 +68,12 @@ class Peer(ABC):
         for key, group in self._groups.items():
             self.observe(group)
             if idle := sum(len(world.pool.idle.get(kind, ())) for kind in group.kinds):
-                terms = Terms(self._idle_timeout, only=frozenset(group.kinds) if self.static_slots else None)
+                rules = PilotRules(
+                    self._idle_timeout, only=frozenset(group.kinds) if self.static_slots else None
+                )
                 for _ in range(self.wanted(idle, group)):
                     pilot = Pilot(next(self._names), key, created=world.clock.now)
-                    group.live.append(world.launch(pilot, terms))
+                    group.live.append(world.launch(pilot, rules))
 
 
 class Original(Peer):

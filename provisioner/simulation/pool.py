@@ -6,20 +6,20 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain, zip_longest
-from typing import Any
 
 from provisioner import sizes
-from provisioner.model import GpuModel, Pilot, Shape
+from provisioner.model import GpuModel, Shape
 from provisioner.simulation.clock import Clock
 from provisioner.simulation.scenario import Job, Kind, Scenario
+from provisioner.testing.fake import StoredPilot
 
 CLAIM_WORKLIFE = 1200  # HTCondor's default
 UNDECLARED_CAPABILITY = 8.0
 
 
 @dataclass(frozen=True)
-class Terms:
-    """What a pilot is told."""
+class PilotRules:
+    """When a pilot ends, and which jobs it takes."""
 
     idle_timeout: float
     lifetime: float = 86400
@@ -35,7 +35,7 @@ class Entry:
 
     number: int
     job: Job
-    since: float  # idle, or running
+    since: float  # when it became idle, or began to run
     waited: float = 0
 
     def __lt__(self, other: "Entry") -> bool:
@@ -43,11 +43,10 @@ class Entry:
 
 
 @dataclass(eq=False, slots=True)
-class Worker:
+class Worker(StoredPilot):
     """A pilot as it really is. `pilot` is what its backend reports."""
 
-    pilot: Pilot
-    terms: Terms
+    rules: PilotRules
     free: Shape
     gpu: GpuModel | None = None
     registered: bool = False
@@ -56,9 +55,6 @@ class Worker:
     jobs_run: int = 0
     busy_seconds: float = 0
     running: dict[Entry, float] = field(default_factory=dict)  # with the time of the claim
-
-    def report(self, **changes: Any) -> None:
-        self.pilot = Pilot(**vars(self.pilot) | changes)  # `replace` would take a third of a run's time
 
 
 def gpu_serves(model: GpuModel, kind: Kind) -> bool:
@@ -73,7 +69,7 @@ class Pool:
         self.completed: Counter[Kind] = Counter()
         self.waits: list[float] = []  # of completed jobs
         self.used_core_seconds = self.used_gpu_seconds = 0.0
-        self.progressed = clock.now  # when a job last came or completed
+        self.progressed = clock.now  # when a job was last submitted or completed
         self._open: dict[Worker, None] = {}  # with a free CPU
         self._last_cycle, self._next_cycle = -math.inf, math.inf
 
@@ -155,16 +151,16 @@ class Pool:
                     return
 
     def _accepts(self, worker: Worker, kind: Kind) -> bool:
-        terms, now = worker.terms, self._clock.now
+        rules, now = worker.rules, self._clock.now
         if now >= worker.retires or not worker.free.holds(kind.need):
             return False
         if worker.gpu and not (kind.need.gpus and gpu_serves(worker.gpu, kind)):
             return False
-        if terms.only is not None:
-            return kind in terms.only and not worker.running
-        reserved_for = sizes.reserved_for(terms.idle_timeout, after_a_job=bool(worker.jobs_run))
-        if terms.reserve_above and not worker.running and now < worker.idle_since + reserved_for:
-            return all(size > low for size, low in zip(kind.need, terms.reserve_above, strict=True) if low)
+        if rules.only is not None:
+            return kind in rules.only and not worker.running
+        reserved_for = sizes.reserved_for(rules.idle_timeout, after_a_job=bool(worker.jobs_run))
+        if rules.reserve_above and not worker.running and now < worker.idle_since + reserved_for:
+            return all(size > low for size, low in zip(kind.need, rules.reserve_above, strict=True) if low)
         return True
 
     def _start(self, worker: Worker, kind: Kind, claimed: float) -> None:

@@ -12,9 +12,9 @@ from typing import Any
 
 from provisioner.config.loading import validate
 from provisioner.config.settings import Settings
-from provisioner.simulation.ours import Ours, flavors_of
 from provisioner.simulation.peers import DEFAULT_IDLE_TIMEOUT, PEERS
 from provisioner.simulation.scenario import Scenario
+from provisioner.simulation.service import SimulatedService, flavors_of
 from provisioner.simulation.world import Outcome, Policy, World
 
 OURS = "ours"
@@ -41,7 +41,7 @@ def simulate(
     outcomes: list[Outcome] = []
     for seed, scenario in enumerate(scenarios, 1):
         world = World(scenario, flavors_of(settings), seed)
-        policy = peer(world) if peer else Ours(world, settings)
+        policy = peer(world) if peer else SimulatedService(world, settings)
         outcomes.append(world.run(policy, lambda part: on_progress(len(outcomes) + part)))
     return outcomes
 
@@ -69,19 +69,19 @@ class Case:
 def rows(
     cases: Sequence[Case], scenarios: Mapping[str, Sequence[Scenario]], on_progress: Callable[[float], None]
 ) -> Generator[Row, None, None]:
-    """In order, with a process for each core. A lone case runs here instead, and tells its progress."""
+    """In order, with a process for each core. A single case runs here, and reports its progress."""
     if len(cases) == 1:
         yield cases[0].run(scenarios[cases[0].workload], on_progress)
         return
     processes = min(len(cases), os.cpu_count() or 1, MOST_PROCESSES)
-    # Ctrl-C is for the parent, which ends them all as it leaves.
+    # Only the parent handles Ctrl-C. It then ends the other processes.
     with get_context("spawn").Pool(processes, signal.signal, (signal.SIGINT, signal.SIG_IGN)) as pool:
         results = [pool.apply_async(case.run, (scenarios[case.workload],)) for case in cases]
         yield from (result.get() for result in results)
 
 
 def cases(workload: str, scenario: Scenario, settings: Settings, *, peers: bool) -> Iterator[Case]:
-    """Ours; then each peer at its own idle limit, and at that of our first flavor."""
+    """This service; then each peer at its own idle limit, and at the idle limit of our first flavor."""
     first = next(iter(flavors_of(settings)))
     ours = settings.policy(first.id).idle_timeout(scenario.negotiation_period)
     yield Case(workload, OURS, settings, ours)

@@ -11,7 +11,7 @@ MONDAY_MORNING = 1767600000  # 08:00 UTC; the time of day matters only to spares
 
 
 class Asks(StrEnum):
-    """What a job asks for, beside its size."""
+    """What a job asks for, besides its size."""
 
     NOTHING = "nothing"
     FEATURE = "feature"  # an attribute that pilots have, and the settings do not declare
@@ -48,7 +48,7 @@ class Site:
 
     start_up: float = 45  # mean time from getting a node to a running container
     registration: float = 15  # and from then to a slot in the collector
-    cpus: int | None = None  # capacity; None is ample
+    cpus: int | None = None  # capacity; None is no limit
     preempted_after: float | None = None  # a pilot's mean life
 
 
@@ -56,10 +56,11 @@ class Trouble(StrEnum):
     SCHEDD_UNREAD = "schedd_unread"
     COLLECTOR_UNREAD = "collector_unread"
     BACKEND_UNREAD = "backend_unread"
+    REFUSALS = "refusals"  # every launch is refused
     LOST_REPLIES = "lost_replies"  # launches get no answer; half of them make a pilot a little later
     CRASHING_IMAGE = "crashing_image"
     MISSING_IMAGE = "missing_image"  # pilots get a node, and never start
-    BLACK_HOLE = "black_hole"  # pilots crash on the node that the scheduler likes best
+    BLACK_HOLE = "black_hole"  # pilots crash on the node that the scheduler prefers
     RESTART = "restart"  # the service is dead, and then starts with no memory
 
 
@@ -76,7 +77,7 @@ class Scenario:
     site: Site = Site()
     sites: Mapping[str, Site] = field(default_factory=dict)  # for backends that differ from `site`
     negotiation_period: float = 60
-    negotiation_delay: float = 20  # a submission sets off a cycle, but no sooner than this after the last
+    negotiation_delay: float = 20  # a submission starts a cycle, but no sooner than this after the last
     faults: Sequence[Fault] = ()
     lasts: float = 0  # jobs that can never run are removed after this, or when the others are done
     start: float = MONDAY_MORNING

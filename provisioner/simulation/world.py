@@ -1,21 +1,26 @@
-"""The backends' side of the model: pilots queue, start, fail, are preempted, and end themselves."""
+"""The clusters' side of the model: pilots queue, start, fail, are preempted, and end themselves."""
 
 import math
 import random
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from contextlib import closing
+from dataclasses import dataclass
 from statistics import fmean
-from typing import Protocol
+from typing import Any, Protocol
 
-from provisioner.model import Cause, Ending, Flavor, Pilot, State
+from provisioner.backend import BackendError, Rejected
+from provisioner.model import Cause, Ending, Flavor, Launch, Pilot, State
+from provisioner.service.launches import DetailedLaunch
 from provisioner.simulation.clock import Clock
-from provisioner.simulation.pool import Pool, Terms, Worker, gpu_serves
-from provisioner.simulation.scenario import Kind, Scenario, Site, Trouble
+from provisioner.simulation.pool import PilotRules, Pool, Worker, gpu_serves
+from provisioner.simulation.scenario import Fault, Kind, Scenario, Site, Trouble
+from provisioner.testing import FakeSite
 
 NODES = [f"node-{index}" for index in range(50)]
 BLACK_HOLE = NODES[0]
 CRASH_AFTER = 5
+LATE_LAUNCH = 40  # a launch whose reply was lost may make its pilot this much later
 
 
 class Policy(Protocol):
@@ -24,6 +29,8 @@ class Policy(Protocol):
     interval: float
 
     def cycle(self) -> None: ...
+
+    def close(self) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -36,15 +43,41 @@ class Outcome:
     pilots_started: float  # that got a node
     useless_pilots: float  # of those, the ones that ran no job
     completed_jobs: float
-    unserved_jobs: float  # that could never run, or had not when the run gave up
+    unserved_jobs: float  # that can never run, or had not run when the simulation gave up
 
 
-@dataclass
-class _Backend:
-    site: Site
-    listed: dict[str, Worker] = field(default_factory=dict)  # ended ones too, until they are removed
-    queued: dict[Worker, tuple[Sequence[str], Sequence[str]]] = field(default_factory=dict)
-    cpus: int = 0  # in use
+class Cluster(FakeSite):
+    """The place behind a fake backend. Calls to it fail as the scenario says."""
+
+    def __init__(self, name: str, site: Site, world: "World") -> None:
+        super().__init__(lambda: world.clock.now)
+        self.name, self.site, self._world = name, site, world
+        self.queued: dict[Worker, tuple[Sequence[str], Sequence[str]]] = {}  # with avoided and suspect nodes
+        self.used_cpus = 0
+        self.intercept = self._fail_by_scenario
+
+    def _fail_by_scenario(self, method: str, argument: Any) -> None:
+        world = self._world
+        if method == "observe" and world.has_fault(Trouble.BACKEND_UNREAD, self.name):
+            raise BackendError("the cluster does not answer")
+        if method == "launch" and world.has_fault(Trouble.REFUSALS, self.name):
+            raise Rejected("the cluster refuses every pilot")
+        if method == "launch" and world.has_fault(Trouble.LOST_REPLIES, self.name):
+            if world.random.random() < 0.5:
+                world.clock.after(world.random.uniform(0, LATE_LAUNCH), self.create, argument, world.service)
+            raise BackendError("the reply was lost")
+
+    def create(self, launch: Launch, service: str) -> None:
+        assert isinstance(launch, DetailedLaunch)
+        rules = PilotRules(
+            launch.idle_timeout, launch.lifetime, launch.retirement, launch.wait, launch.reserve_above
+        )
+        self._world.launch(launch.pilot, rules, launch.avoid_nodes, launch.suspect_nodes)
+
+    def delete(self, name: str) -> None:
+        if worker := self._world.live.get(name):
+            self._world.end(worker, Cause.WITHDRAWN)
+        super().delete(name)
 
 
 class World:
@@ -55,43 +88,43 @@ class World:
         self.random = random.Random(seed)
         self.clock = Clock(scenario.start)
         self.pool = Pool(self.clock, scenario, self._idle)
-        self.backends = {f.backend: _Backend(scenario.sites.get(f.backend, scenario.site)) for f in flavors}
+        self.clusters = {
+            f.backend: Cluster(f.backend, scenario.sites.get(f.backend, scenario.site), self) for f in flavors
+        }
+        self.service = ""  # the name of the service that owns the pilots
         self.live: dict[str, Worker] = {}
         self.spares = 0  # live pilots that wait for a first job beyond their idle limit
-        self._faults = defaultdict(list)
+        self.faults: dict[Trouble, list[Fault]] = defaultdict(list)
         for fault in scenario.faults:
-            self._faults[fault.trouble].append(fault)
+            self.faults[fault.trouble].append(fault)
         self._started = self._useless = 0
         self._held_core_seconds = self._held_gpu_seconds = 0.0
 
-    def suffers(self, trouble: Trouble, where: str = "") -> bool:
-        if trouble not in self._faults:
+    def has_fault(self, trouble: Trouble, where: str = "") -> bool:
+        if trouble not in self.faults:
             return False
         elapsed = self.clock.now - self.scenario.start
-        return any(f.start <= elapsed < f.end and f.where in ("", where) for f in self._faults[trouble])
+        return any(f.start <= elapsed < f.end and f.where in ("", where) for f in self.faults[trouble])
 
     def can_run(self, kind: Kind) -> bool:
         return kind.matchable and any(serves(flavor, kind) for flavor in self.flavors.values())
 
     def launch(
-        self, pilot: Pilot, terms: Terms, avoid: Sequence[str] = (), suspect: Sequence[str] = ()
+        self, pilot: Pilot, rules: PilotRules, avoid: Sequence[str] = (), suspect: Sequence[str] = ()
     ) -> Worker:
-        worker, backend = Worker(pilot, terms, pilot.group.shape), self.backends[pilot.group.backend]
-        self.live[pilot.name] = backend.listed[pilot.name] = worker
-        self.spares += bool(terms.wait)
+        worker = Worker(pilot, self.service, rules, pilot.group.shape)
+        cluster = self.clusters[pilot.group.backend]
+        self.live[pilot.name] = cluster.stored[pilot.name] = worker
+        self.spares += bool(rules.wait)
         if not self._place(worker, avoid, suspect):
-            backend.queued[worker] = (avoid, suspect)
+            cluster.queued[worker] = (avoid, suspect)
         return worker
-
-    def remove(self, pilot: Pilot) -> None:
-        if worker := self.backends[pilot.group.backend].listed.pop(pilot.name, None):
-            self._end(worker, Cause.WITHDRAWN)
 
     def _place(self, worker: Worker, avoid: Sequence[str], suspect: Sequence[str]) -> bool:
         pilot = worker.pilot
-        backend = self.backends[pilot.group.backend]
-        site = backend.site
-        if site.cpus is not None and backend.cpus + pilot.group.shape.cpus > site.cpus:
+        cluster = self.clusters[pilot.group.backend]
+        site = cluster.site
+        if site.cpus is not None and cluster.used_cpus + pilot.group.shape.cpus > site.cpus:
             return False
         nodes = NODES
         if avoid or suspect:
@@ -99,80 +132,84 @@ class World:
             if not (nodes := [node for node in allowed if node not in suspect] or allowed):
                 return False
         # A node on which pilots die at once is always the emptiest.
-        swallowed = BLACK_HOLE in nodes and self.suffers(Trouble.BLACK_HOLE, pilot.group.backend)
-        node = BLACK_HOLE if swallowed else self.random.choice(nodes)
-        backend.cpus += pilot.group.shape.cpus
-        worker.report(state=State.STARTING, placed=self.clock.now, node=node)
+        on_black_hole = BLACK_HOLE in nodes and self.has_fault(Trouble.BLACK_HOLE, cluster.name)
+        node = BLACK_HOLE if on_black_hole else self.random.choice(nodes)
+        cluster.used_cpus += pilot.group.shape.cpus
+        worker.update(state=State.STARTING, placed=self.clock.now, node=node)
         models = self.flavors[pilot.group.flavor_id].gpus
         if models := tuple(m for m in models if not pilot.gpu_models or m.id in pilot.gpu_models):
             worker.gpu = self.random.choice(models)
         self.clock.after(site.start_up * self.random.uniform(0.5, 1.5), self._start, worker)
         if site.preempted_after:
             life = self.random.expovariate(1 / site.preempted_after)
-            self.clock.after(life, self._end, worker, Cause.PREEMPTED)
+            self.clock.after(life, self.end, worker, Cause.PREEMPTED)
         return True
 
     def _start(self, worker: Worker) -> None:
-        pilot, terms, now = worker.pilot, worker.terms, self.clock.now
-        backend = pilot.group.backend
+        pilot, rules, now = worker.pilot, worker.rules, self.clock.now
+        cluster = self.clusters[pilot.group.backend]
         if pilot.ending:
             return
-        if self.suffers(Trouble.MISSING_IMAGE, backend):
-            worker.report(stuck=True, detail="the image cannot be pulled")
+        if self.has_fault(Trouble.MISSING_IMAGE, cluster.name):
+            worker.update(stuck=True, detail="the image cannot be pulled")
             self.clock.after(300, self._start, worker)  # the kubelet's longest back-off
             return
-        worker.report(started=now, stuck=False, detail="")
-        swallowed = pilot.node == BLACK_HOLE and self.suffers(Trouble.BLACK_HOLE, backend)
-        if swallowed or self.suffers(Trouble.CRASHING_IMAGE, backend):
-            self.clock.after(CRASH_AFTER, self._end, worker, Cause.FAILED)
+        worker.update(started=now, stuck=False, detail="")
+        on_black_hole = pilot.node == BLACK_HOLE and self.has_fault(Trouble.BLACK_HOLE, cluster.name)
+        if on_black_hole or self.has_fault(Trouble.CRASHING_IMAGE, cluster.name):
+            self.clock.after(CRASH_AFTER, self.end, worker, Cause.FAILED)
             return
-        worker.retires = now + terms.lifetime
-        self.clock.after(self.backends[backend].site.registration, self._register, worker)
-        self.clock.after(terms.lifetime + terms.retirement, self._end, worker, Cause.LIFETIME)
+        worker.retires = now + rules.lifetime
+        self.clock.after(cluster.site.registration, self._register, worker)
+        self.clock.after(rules.lifetime + rules.retirement, self.end, worker, Cause.LIFETIME)
 
     def _register(self, worker: Worker) -> None:
         if not worker.pilot.ending:
             self.pool.join(worker)
 
     def _idle(self, worker: Worker) -> None:
-        terms, now = worker.terms, self.clock.now
+        rules, now = worker.rules, self.clock.now
         worker.idle_since = now
-        patience = max(terms.idle_timeout, 0 if worker.jobs_run else terms.wait)
-        cause = Cause.IDLE if now + patience < worker.retires else Cause.LIFETIME
-        delay = min(patience, max(0, worker.retires - now))
+        wait = max(rules.idle_timeout, 0 if worker.jobs_run else rules.wait)
+        cause = Cause.IDLE if now + wait < worker.retires else Cause.LIFETIME
+        delay = min(wait, max(0, worker.retires - now))
         self.clock.after(delay, self._end_if_unused, worker, worker.jobs_run, cause)
 
     def _end_if_unused(self, worker: Worker, jobs_run: int, cause: Cause) -> None:
         if worker.jobs_run == jobs_run:
-            self._end(worker, cause)
+            self.end(worker, cause)
 
-    def _end(self, worker: Worker, cause: Cause) -> None:
+    def end(self, worker: Worker, cause: Cause) -> None:
         pilot, now = worker.pilot, self.clock.now
         if pilot.ending:
             return
-        backend, shape = self.backends[pilot.group.backend], pilot.group.shape
+        cluster, shape = self.clusters[pilot.group.backend], pilot.group.shape
         self.pool.leave(worker)
         del self.live[pilot.name]
-        self.spares -= bool(worker.terms.wait)
+        self.spares -= bool(worker.rules.wait)
         record = worker.jobs_run if pilot.started is not None else None
         ending = Ending(cause, now, "", record, worker.busy_seconds)
-        worker.report(state=State.ENDED, ending=ending)
+        worker.update(state=State.ENDED, ending=ending)
         if pilot.placed is None:
-            del backend.queued[worker]
+            del cluster.queued[worker]
             return
         self._started += 1
         self._useless += not worker.jobs_run
         self._held_core_seconds += (now - pilot.placed) * shape.cpus
         self._held_gpu_seconds += (now - pilot.placed) * shape.gpus
-        backend.cpus -= shape.cpus
-        for waiting, nodes in list(backend.queued.items()):
-            if backend.cpus == backend.site.cpus:
+        cluster.used_cpus -= shape.cpus
+        for waiting, nodes in list(cluster.queued.items()):
+            if cluster.used_cpus == cluster.site.cpus:
                 break
             if self._place(waiting, *nodes):
-                del backend.queued[waiting]
+                del cluster.queued[waiting]
 
     def run(self, policy: Policy, on_progress: Callable[[float], None] | None = None) -> Outcome:
         """Until every job that can run has completed, and the pilots have left."""
+        with closing(policy):
+            return self._run(policy, on_progress)
+
+    def _run(self, policy: Policy, on_progress: Callable[[float], None] | None) -> Outcome:
         scenario, clock, pool = self.scenario, self.clock, self.pool
         jobs = sorted(scenario.jobs, key=lambda job: job.submitted)
         for number, job in enumerate(jobs):
@@ -191,14 +228,14 @@ class World:
         pool.negotiate_by(clock.now + self.random.uniform(0, scenario.negotiation_period))
         last = scenario.start + (jobs[-1].submitted if jobs else 0)
         earliest = max(last, scenario.start + scenario.lasts)
-        patience = self.give_up_after + max((job.seconds for job in jobs), default=0)
+        give_up_after = self.give_up_after + max((job.seconds for job in jobs), default=0)
         while clock.now <= earliest:
             clock.step()
-        if scenario.match_limit:  # they would keep the jobs behind them from being offered, for good
+        if scenario.match_limit:  # jobs that never run would block the jobs behind them for ever
             for kind in kinds.keys() - runnable.keys():
                 pool.idle.pop(kind, None)
         for kind, count in runnable.items():
-            while pool.completed[kind] < count and clock.now < pool.progressed + patience:
+            while pool.completed[kind] < count and clock.now < pool.progressed + give_up_after:
                 clock.step()
         stranded = [entry for kind in runnable for entry in pool.idle.get(kind, ())]
         waits = sorted(pool.waits + [entry.waited + clock.now - entry.since for entry in stranded])
@@ -207,7 +244,7 @@ class World:
         while len(self.live) > self.spares and clock.now < deadline:
             clock.step()
         for worker in reversed(list(self.live.values())):
-            self._end(worker, Cause.SIGTERM)
+            self.end(worker, Cause.SIGTERM)
         return self._outcome(waits)
 
     def _outcome(self, waits: Sequence[float]) -> Outcome:

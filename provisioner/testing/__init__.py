@@ -1,10 +1,26 @@
-"""The contract that every backend passes. It needs pytest. See docs/backends/writing-a-backend.md."""
+"""For testing backends: the contract that each one passes, and a fake backend.
 
-import pytest
+Only `BackendContract` needs pytest. See docs/backends/writing-a-backend.md.
+"""
 
-pytest.register_assert_rewrite("provisioner.testing.contract")
+from typing import TYPE_CHECKING
 
-from provisioner.testing.contract import BackendContract  # noqa: E402
-from provisioner.testing.site import Site, make_backend, silent_server, wait_for  # noqa: E402
+from provisioner.testing.fake import FakeBackend, FakeSite
+from provisioner.testing.site import Site, make_backend, silent_server, wait_for
 
-__all__ = ["BackendContract", "Site", "make_backend", "silent_server", "wait_for"]
+if TYPE_CHECKING:
+    from provisioner.testing.contract import BackendContract
+
+__all__ = ["BackendContract", "FakeBackend", "FakeSite", "Site", "make_backend", "silent_server", "wait_for"]
+
+
+def __getattr__(name: str) -> object:
+    if name != "BackendContract":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    import pytest
+
+    pytest.register_assert_rewrite("provisioner.testing.contract")
+    from provisioner.testing.contract import BackendContract
+
+    globals()[name] = BackendContract
+    return BackendContract

@@ -16,8 +16,8 @@ from provisioner.pool.classes import ClassMaker, merged
 from provisioner.pool.collector import Schedd
 from provisioner.pool.fitting import FlavorDescription, fit_all
 from provisioner.pool.policy import Config, Policy, Records
-from provisioner.simulation.ours import flavors_of
 from provisioner.simulation.runs import default_settings
+from provisioner.simulation.service import flavors_of
 
 SCHEDD = Schedd("ap", "", "[]", None, (25, 14, 1))
 DEFERRED = (

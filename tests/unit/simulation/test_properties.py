@@ -1,25 +1,25 @@
-"""The planner's promises, over random settings, queues, faults and restarts in the simulated world."""
+"""The real engine keeps its promises through random jobs, faults, restarts and reloads."""
 
 import os
 from collections import Counter
+from itertools import count
 from pathlib import Path
-from random import Random
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 
-from provisioner import sizes
+from promises import FOR_EVER, CheckedService
 from provisioner.config.loading import validate
-from provisioner.model import Purpose, Shape, State, Verdict
-from provisioner.reasons import WORDING
-from provisioner.simulation.ours import Ours, flavors_of
+from provisioner.model import Purpose, Shape
+from provisioner.reasons import Reason
 from provisioner.simulation.scenario import Asks, Fault, Job, Kind, Scenario, Site, Trouble
-from provisioner.simulation.world import World, serves
-from provisioner.state.failures import Fault as Fault_
+from provisioner.simulation.service import flavors_of
+from provisioner.simulation.world import World
 
-FOR_EVER = 10**9
-BREAKS_PILOTS = {Trouble.CRASHING_IMAGE, Trouble.MISSING_IMAGE, Trouble.BLACK_HOLE}
+PLACES, SCHEDDS = ["a", "b"], ["ap1", "ap2"]
+PAUSES = (Reason.PILOTS_FAILING, Reason.PILOTS_UNCLAIMED)
 
 one_of = st.sampled_from
 quotas = st.fixed_dictionaries(
@@ -76,203 +76,161 @@ def settings_for(tables, first_burst):
     return validate(document, Path("test"))
 
 
-@st.composite
-def worlds(draw):
-    names = ["a", "b", "c"][: draw(st.integers(1, 3))]
-    config = settings_for({name: draw(backends()) for name in names}, draw(one_of([20, 2])))
-    random, jobs = Random(draw(st.integers(0, 9))), []
-    for number in range(draw(st.integers(1, 5))):
-        cpus, memory, gpus = (
-            draw(one_of([1, 2, 7])),
-            draw(one_of([1024, 2048, 5000])),
-            draw(one_of([0, 0, 1])),
-        )
-        capability = draw(one_of([0, 8.0])) * gpus
-        asks, schedd = draw(one_of([Asks.NOTHING] * 3 + list(Asks))), draw(one_of(["ap1", "ap2"]))
-        kind = Kind(f"kind-{number}", Shape(cpus, memory, 1024, gpus), asks, capability, schedd)
-        first, spread, longest = draw(one_of([0, 500])), draw(one_of([0, 900])), draw(one_of([400, 30]))
-        count = draw(one_of([12, 1, 3, 25]))
-        jobs += [
-            Job(first + random.uniform(0, spread), random.uniform(5, longest), kind) for _ in range(count)
-        ]
-    faults = []
-    for trouble in draw(st.lists(one_of(Trouble), max_size=4)):
-        places = {Trouble.SCHEDD_UNREAD: ["ap1", "ap2"], Trouble.COLLECTOR_UNREAD: [], Trouble.RESTART: []}
-        start, where = draw(one_of([60, 0, 250, 700])), draw(one_of(["", *places.get(trouble, names)]))
-        lasts = draw(one_of([500, 50, 1300] + [FOR_EVER] * bool(where)))
-        faults.append(Fault(trouble, start, start + lasts, where))
-    sites = st.builds(
-        Site, one_of([45, 200]), cpus=one_of([None, None, 4, 20]), preempted_after=one_of([None, None, 900])
+sites = st.builds(
+    Site, one_of([45, 200]), cpus=one_of([None, None, 4, 20]), preempted_after=one_of([None, None, 900])
+)
+needs = st.builds(Shape, one_of([1, 2, 7]), one_of([1024, 2048, 5000]), st.just(1024), one_of([0, 0, 1]))
+minutes = one_of([0.5, 2, 6, 20])
+
+
+class Operation(RuleBasedStateMachine):
+    """Each rule changes something and lets time pass. `CheckedService` checks every cycle."""
+
+    service = None
+
+    @initialize(
+        places=st.lists(st.tuples(backends(), sites), min_size=1, max_size=len(PLACES)),
+        first_burst=one_of([20, 2]),
+        period=one_of([60, 60, 300]),
     )
-    period = draw(one_of([60, 60, 300]))
-    scenario = Scenario(jobs, Site(), {name: draw(sites) for name in names}, period, period, faults, 1500)
-    return config, scenario
+    def start(self, places, first_burst, period):
+        self.tables = {name: table for name, (table, _) in zip(PLACES, places, strict=False)}
+        self.names = {place: place for place in self.tables}  # what each place's backend is called now
+        self.first_burst, self.numbers, self.submitted = first_burst, count(), Counter()
+        # These jobs are never submitted. They only give the pool its schedds.
+        jobs = [Job(0, 1, Kind(schedd, Shape(1), schedd=schedd)) for schedd in SCHEDDS]
+        site_of = {name: site for name, (_, site) in zip(PLACES, places, strict=False)}
+        scenario = Scenario(jobs, Site(), site_of, period, period)
+        self.world = World(scenario, flavors_of(self.config()), seed=1)
+        self.world.pool.negotiate_by(self.world.clock.now)
+        self.service = CheckedService(self.world, self.config())
+        self.is_sound = True
 
-
-def excess(quota, pilots):
-    used = {
-        "pilots": len(pilots),
-        "cpus": sum(pilot.group.shape.cpus for pilot in pilots),
-        "memory": sum(pilot.group.shape.memory_mib for pilot in pilots),
-        "gpus": sum(pilot.group.shape.gpus for pilot in pilots),
-        "pilots_per_group": max(Counter(pilot.group for pilot in pilots).values(), default=0),
-    }
-    return {key: n for key, n in used.items() if getattr(quota, key) is not None and n > getattr(quota, key)}
-
-
-class Limited(World):
-    """Waits only for the jobs that the settings and the lasting faults leave a way to serve."""
-
-    give_up_after = 3 * 3600
-
-    def __init__(self, config, scenario):
-        super().__init__(scenario, flavors_of(config), seed=1)
-        self.config = config
-        lasting = (f for f in scenario.faults if f.end >= FOR_EVER and f.trouble is not Trouble.BLACK_HOLE)
-        self.lost = {fault.where for fault in lasting}
-
-    def can_run(self, kind):
-        flavors = (flavor for flavor in self.flavors.values() if serves(flavor, kind))
-        return (
-            kind.matchable and kind.schedd not in self.lost and any(self._has_room(f, kind) for f in flavors)
-        )
-
-    def _has_room(self, flavor, kind):
-        policy = self.config.policy(flavor.id)
-        fixed = [shape for shape in flavor.shapes if shape.holds(kind.need)]
-        shape = min(fixed) if fixed else sizes.round_up(kind.need, flavor.max)
-        capacity = self.scenario.sites[flavor.backend].cpus
-        limits = [policy.backend.quota, policy.flavor.quota]
-        # Spares keep what they hold, and so do queued pilots that may not be withdrawn.
-        limited = any(quota.model_fields_set for quota in limits)
-        spares = any(each.spares for each in policy.backend.flavors.values())
-        crowded = (spares and (capacity or limited)) or (capacity and limited and not policy.backend.withdraw)
-        fits = shape.cpus <= min(
-            99 if capacity is None else capacity, *(quota.cpus or 99 for quota in limits)
-        )
-        fits &= all(shape.memory_mib <= (quota.memory or 10**9) for quota in limits)
-        return fits and not (policy.paused or crowded or flavor.backend in self.lost)
-
-
-class Watched(Ours):
-    """Holds every plan against what is really so."""
-
-    def __init__(self, world, config):
-        self.forgotten = set()
-        super().__init__(world, config)
+    def config(self):
+        return settings_for({self.names[p]: table for p, table in self.tables.items()}, self.first_burst)
 
     def cycle(self):
-        if self.world.suffers(Trouble.RESTART):
-            self.forgotten |= {pilot.name for pilot in self._sent.values()} - self.world.live.keys()
-        super().cycle()
+        self.is_sound = False  # so that `teardown` adds no second failure
+        self.service.cycle()
+        self.is_sound = True
+        return self.service.latest
 
-    def act(self, snapshot):
-        self.running_pilots_are_left_alone(snapshot)
-        self.unread_is_not_empty(snapshot)
-        self.each_job_has_one_reason(snapshot)
-        self.no_job_gets_two_pilots(snapshot)
-        super().act(snapshot)
+    def run_for(self, minutes):
+        for _ in range(int(minutes * 60 / self.service.interval)):
+            self.cycle()
+            self.world.clock.advance(self.service.interval)
 
-    def launch(self, pilot, *arguments):
-        super().launch(pilot, *arguments)
-        # A killed service may overshoot by its calls in flight.
-        live = [worker.pilot for name, worker in self.world.live.items() if name not in self.forgotten]
-        policy, group = self.settings.policy(pilot.group.flavor_id), pilot.group
-        assert not excess(policy.backend.quota, [p for p in live if p.group.backend == group.backend])
-        assert not excess(policy.flavor.quota, [p for p in live if p.group.flavor_id == group.flavor_id])
-        assert not policy.paused
+    def add_jobs(self, kind, jobs, longest):
+        self.submitted[kind] += jobs
+        for _ in range(jobs):
+            self.world.pool.submit(next(self.numbers), Job(0, self.world.random.uniform(5, longest), kind))
 
-    def running_pilots_are_left_alone(self, snapshot):
-        for pilot, reason in self.plan.removals:
-            backend = self.settings.backends[pilot.group.backend]
-            real = self.world.backends[pilot.group.backend].listed[pilot.name].pilot
-            if real.ending:
-                continue
-            assert real.started is None
-            if reason == "stuck":
-                assert snapshot.now - real.placed > backend.start_timeout
-            else:
-                assert backend.withdraw
-                assert snapshot.now - real.created >= self.settings.scaling.withdraw_after * self.interval
-
-    def unread_is_not_empty(self, snapshot):
-        touched = [grant.pilot for grant in self.plan.grants] + [each.pilot for each in self.plan.removals]
-        assert not {pilot.group.backend for pilot in touched} & snapshot.unread
-        live = self.evidence.pilots.active
-        surplus = [live[name].pilot for name in self.plan.surplus]
-        if all(queue.ok or not queue.classes for queue in snapshot.queues):
-            # Those that find no room may give their quota to another group.
-            surplus = [p for p in surplus if snapshot.now - p.created <= self.settings.scaling.spill_after]
-        for job_class in (each for queue in snapshot.queues for each in queue.classes):
-            for pilot in surplus:
-                fit = job_class.fits[pilot.group.flavor_id]
-                if fit.verdict is Verdict.YES and is_for(pilot, job_class):
-                    room = sum(each.pilot.group.shape.copies_of(fit.need) for each in live.values())
-                    assert room > job_class.count, "a pilot that a waiting job needs is surplus"
-        assert snapshot.complete or not self.plan.surplus
-        if not BREAKS_PILOTS & {fault.trouble for fault in self.world.scenario.faults}:
-            assert not [
-                strike for strike in self.evidence.failures.by_pilot.values() if strike.fault is Fault_.BROKEN
-            ]
-
-    def each_job_has_one_reason(self, snapshot):
-        explained = Counter()
-        for waiting in self.plan.waiting:
-            assert waiting.jobs > 0
-            assert waiting.why.reason in WORDING
-            explained[waiting.job_class.key] += waiting.jobs
-        assert explained == {each.key: each.count for queue in snapshot.queues for each in queue.classes}
-        granted = Counter(grant.pilot.group for grant in self.plan.grants)
-        for group, row in self.plan.groups.items():
-            assert row.granted == granted[group] <= row.wanted
-            assert (row.why is None) == (row.granted == row.wanted)
-
-    def no_job_gets_two_pilots(self, snapshot):
-        classes = {each.key: each for queue in snapshot.queues if queue.ok for each in queue.classes}
-        new = [grant.pilot for grant in self.plan.grants if grant.pilot.job_class]
-        coming = [
-            live.pilot
-            for live in self.evidence.pilots.active.values()
-            if live.state in (State.QUEUED, State.STARTING)
-            and not (live.problem or live.pilot.group.backend in snapshot.unread)
-            and snapshot.now - live.pilot.created < self.settings.scaling.spill_after
-        ]
-        for key in {pilot.job_class for pilot in new if pilot.purpose is Purpose.DEMAND}:
-            theirs = [pilot for pilot in coming + new if is_for(pilot, classes[key])]
-            jobs = sum(each.count for each in classes.values() if any(could_use(each, p) for p in theirs))
-            assert len(theirs) <= jobs
-
-
-def is_for(pilot, job_class):
-    fit = job_class.fits[pilot.group.flavor_id]
-    return fit.verdict is not Verdict.NO and (fit.shape, fit.gpu_models) == (
-        pilot.group.shape,
-        pilot.gpu_models,
+    @rule(
+        need=needs,
+        asks=one_of([Asks.NOTHING] * 4 + list(Asks)),
+        capability=one_of([0, 8.0]),
+        schedd=one_of(SCHEDDS),
+        submitter=one_of(["alice", "bob"]),
+        jobs=one_of([12, 1, 3, 25]),
+        longest=one_of([400, 30]),
+        then=minutes,
     )
+    def submit(self, need, asks, capability, schedd, submitter, jobs, longest, then):
+        kind = Kind(f"kind-{next(self.numbers)}", need, asks, capability * need.gpus, schedd, submitter)
+        self.add_jobs(kind, jobs, longest)
+        self.run_for(then)
+
+    @rule(asks=one_of([Asks.OTHER_ARCH, Asks.MISSING_FEATURE, Asks.EXHAUSTED_LIMIT]), then=minutes)
+    def submit_many_classes_that_never_run(self, asks, then):
+        for _ in range(8):
+            self.add_jobs(
+                Kind(f"kind-{next(self.numbers)}", Shape(1, 1024, 1024), asks, submitter="eve"), 1, 30
+            )
+        self.run_for(then)
+
+    @rule(then=minutes)
+    def remove_idle_jobs(self, then):
+        for kind, idle in self.world.pool.idle.items():
+            self.submitted[kind] -= len(idle)
+        self.world.pool.idle.clear()
+        self.run_for(then)
+
+    @rule(
+        trouble=one_of([each for each in Trouble if each is not Trouble.RESTART]),
+        which=one_of([None, 0, 1]),
+        lasts=one_of([500, 50, 1300, FOR_EVER]),
+        need=needs,
+        then=minutes,
+    )
+    def begin_a_fault(self, trouble, which, lasts, need, then):
+        """Jobs come with it, since most faults do nothing to an empty pool."""
+        places = SCHEDDS if trouble is Trouble.SCHEDD_UNREAD else PLACES
+        where = "" if which is None or trouble is Trouble.COLLECTOR_UNREAD else places[which]
+        start = self.world.clock.now - self.world.scenario.start
+        end = start + (lasts if where else min(lasts, 1300))
+        self.world.faults[trouble].append(Fault(trouble, start, end, where))
+        self.add_jobs(Kind(f"kind-{next(self.numbers)}", need), 6, 400)
+        self.run_for(then)
+
+    @rule(then=minutes)
+    def kill_and_restart(self, then):
+        """Promise 4: the new process grants only probes where the old one had a pause."""
+        before = self.cycle()
+        paused = {g for g, row in before.plan.groups.items() if row.why and row.why.reason in PAUSES}
+        waiting = {(w.job_class.key, w.group) for w in before.plan.waiting if w.why.reason in PAUSES}
+        self.service.restart()
+        for pilot in (grant.pilot for grant in self.cycle().plan.grants):
+            if pilot.group in paused and (pilot.job_class, pilot.group) in waiting:
+                assert pilot.purpose is Purpose.PROBE, "a restart lost a pause"
+        self.run_for(then)
+
+    @rule(then=minutes)
+    def lose_and_regain_the_lease(self, then):
+        term, self.service.term = self.service.term, None
+        self.run_for(then)
+        self.service.term = term + 1
+
+    @rule(place=one_of(PLACES), quota=quotas, then=minutes)
+    def change_a_quota(self, place, quota, then):
+        if place in self.tables:
+            self.tables[place] = self.tables[place] | {"quota": quota}
+        self.service.reload(self.config())
+        self.run_for(then)
+
+    @rule(place=one_of(PLACES), restart=st.booleans(), then=minutes)
+    def rename_a_backend(self, place, restart, then):
+        if place in self.tables:
+            name = self.names[place] = f"{place}-{next(self.numbers)}"
+            self.world.clusters[name] = self.world.clusters[place]
+            self.world.flavors |= {flavor.id: flavor for flavor in flavors_of(self.config())}
+        self.service.reload(self.config())
+        if restart:
+            self.service.restart()
+        self.run_for(then)
+
+    def teardown(self):
+        """Promises 3 and 5: whatever else is broken, every job that has a way to run does."""
+        if not self.service:
+            return
+        try:
+            pool, clock = self.world.pool, self.world.clock
+            servable = Counter(
+                {kind: n for kind, n in self.submitted.items() if self.service.can_serve(kind)}
+            )
+            began = clock.now
+            while self.is_sound and (left := servable - pool.completed):
+                assert clock.now < max(began, pool.progressed) + 3 * 3600, f"these jobs starve: {left}"
+                self.run_for(2)
+        finally:
+            self.service.close()
 
 
-def could_use(job_class, pilot):
-    fit = job_class.fits[pilot.group.flavor_id]
-    return bool(fit.shape) and pilot.group.shape.holds(fit.need)
-
-
-def check(config, scenario):
-    world = Limited(config, scenario)
-    world.run(Watched(world, config))
-    left = Counter(job.kind for job in scenario.jobs) - world.pool.completed
-    assert not {kind.name: count for kind, count in left.items() if world.can_run(kind)}, "these starved"
-
-
-@settings(
+TestOperation = Operation.TestCase
+TestOperation.settings = settings(
     max_examples=int(os.environ.get("PROPERTY_EXAMPLES", 40)),
-    derandomize=True,
-    database=None,
-    deadline=None,
+    stateful_step_count=10,
     suppress_health_check=list(HealthCheck),
 )
-@given(worlds())
-def test_the_promises_hold_and_every_job_that_can_run_does(world):
-    check(*world)
 
 
 @pytest.mark.parametrize("trouble", Trouble)
@@ -286,11 +244,16 @@ def test_the_promises_hold_and_every_job_that_can_run_does(world):
     ],
     ids=["a tight quota", "a small cluster", "a full cluster and a free one"],
 )
-def test_each_fault_where_it_hurts_most(trouble, start, places):
-    """Random worlds seldom have a fault strike just as pilots are launched or queued."""
+def test_each_fault_at_the_worst_moments(trouble, start, places):
+    """A random run seldom has a fault begin just as pilots are launched or queued."""
     tables = {name: {"type": "kubernetes", "quota": quota} for name, (quota, _) in places.items()}
     small, large = Kind("small", Shape(1, 1024, 1024)), Kind("large", Shape(4, 1024, 1024))
     jobs = [Job(0, 400, large)] * 4 + [Job(45, 400, small)] * 10
     sites = {name: site for name, (_, site) in places.items()}
     faults = [Fault(trouble, start, start + 700)]
-    check(settings_for(tables, 20), Scenario(jobs, sites=sites, faults=faults))
+    config = settings_for(tables, 20)
+    world = World(Scenario(jobs, sites=sites, faults=faults), flavors_of(config), seed=1)
+    service = CheckedService(world, config)
+    world.can_run, world.give_up_after = service.can_serve, 3 * 3600
+    world.run(service)
+    assert world.pool.completed == Counter(job.kind for job in jobs if service.can_serve(job.kind))

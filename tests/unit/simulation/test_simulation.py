@@ -13,9 +13,9 @@ import pytest
 from provisioner.config.loading import validate
 from provisioner.model import Shape
 from provisioner.simulation import runs
-from provisioner.simulation.ours import Ours, flavors_of
 from provisioner.simulation.peers import PEERS
 from provisioner.simulation.scenario import Asks, Fault, Job, Kind, Scenario, Site, Trouble
+from provisioner.simulation.service import SimulatedService, flavors_of
 from provisioner.simulation.workloads import WORKLOADS
 from provisioner.simulation.world import World
 
@@ -104,14 +104,14 @@ def test_a_shape_that_finds_no_node_does_not_keep_the_quota_from_others():
     jobs = [Job(0, 60, Kind("huge", Shape(16, 1024, 1024)))] * 3 + [Job(60, 60, SMALL)]
     world = World(Scenario(jobs, Site(cpus=8)), flavors_of(settings), 1)
     world.give_up_after = 1800
-    world.run(Ours(world, settings))
+    world.run(SimulatedService(world, settings))
     assert world.pool.completed == {SMALL: 1}
 
 
 def test_a_seed_decides_the_outcome_and_skipping_quiet_cycles_does_not():
     def run(seed, skip):
         world = World(WORKLOADS["class"].scenario(seed), flavors_of(SETTINGS), seed)
-        return world.run(Ours(world, SETTINGS, skip=skip))
+        return world.run(SimulatedService(world, SETTINGS, skip_quiet_cycles=skip))
 
     assert run(1, skip=True) == run(1, skip=False) != run(2, skip=True)
 
@@ -177,8 +177,8 @@ def test_a_burst_of_long_jobs_starts_within_four_negotiation_cycles():
 def test_a_match_limit_paces_claims_and_the_planner_starts_no_pilot_in_vain():
     scenario = Scenario([Job(0, 4 * 3600, SMALL)] * 300, match_limit=20)
     world = World(scenario, flavors_of(SETTINGS), 1)
-    unaware = Ours(world, SETTINGS)
-    unaware.match_limit = None
+    unaware = SimulatedService(world, SETTINGS)
+    unaware.pool.match_limit = None
     before, after = world.run(unaware), outcome(scenario)
     assert after.p95_wait_s >= 14 * 60  # 20 jobs start in each minute
     assert after.mean_wait_s <= before.mean_wait_s

@@ -1,0 +1,73 @@
+"""What matchmaking needs to know about the flavors, and what must be read from the pool for it."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+
+from provisioner.config.settings import Settings
+from provisioner.model import Flavor, FlavorId, SlotAd, SlotTemplate
+from provisioner.pilot import slot_template
+from provisioner.pool import ads
+from provisioner.pool.fitting import FlavorDescription
+from provisioner.pool.schedd import JobQuery
+from provisioner.state import Evidence
+from provisioner.state.slot_ads import MAX_ADS
+
+
+class FlavorAds:
+    """For one version of the settings."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._templates: dict[FlavorId, tuple[Flavor, SlotTemplate]] = {}
+
+    def _template(self, flavor: Flavor) -> SlotTemplate:
+        if flavor.id not in self._templates or self._templates[flavor.id][0] != flavor:
+            self._templates[flavor.id] = (flavor, slot_template(self._settings, flavor))
+        return self._templates[flavor.id][1]
+
+    def queries(self, flavors: Iterable[Flavor], evidence: Evidence) -> tuple[JobQuery, frozenset[str]]:
+        """The query for jobs, and the slot attributes to read, so that a pilot's side can be evaluated."""
+        of_jobs: set[str] = set()
+        of_slots: set[str] = set()
+        waits = set()
+        for flavor in flavors:
+            policy = self._settings.policy(flavor.id)
+            waits.add(policy.min_job_wait)
+            of_jobs |= {name for _, name in ads.references(policy.job_filter)}
+            predicted = list(_outside_references(self._template(flavor).attributes))
+            of_slots |= {name.lower() for scope, name in predicted if scope != "target"}
+            real = (_outside_references(ad.attributes) for ad in evidence.slot_ads.of(flavor.id))
+            for references in (predicted, *real):
+                of_jobs |= {name for scope, name in references if scope == "target" or not scope}
+        query = JobQuery(self._settings.pool.job_filter, frozenset(of_jobs), tuple(sorted(waits - {0})))
+        return query, frozenset(of_slots)
+
+    def descriptions(self, flavors: Iterable[Flavor], evidence: Evidence) -> list[FlavorDescription]:
+        outdated: dict[FlavorId, dict[str, SlotAd]] = defaultdict(dict)
+        for active in evidence.pilots.active.values():
+            if active.slot and not evidence.pilots.is_current(active.pilot):
+                outdated[active.pilot.group.flavor_id][active.slot.ad.id] = active.slot.ad
+        descriptions = []
+        for flavor in flavors:
+            policy = self._settings.policy(flavor.id)
+            descriptions.append(
+                FlavorDescription(
+                    flavor,
+                    self._template(flavor),
+                    policy.job_filter,
+                    policy.pilot.lifetime,
+                    policy.pilot.retirement,
+                    evidence.slot_ads.of(flavor.id),
+                    tuple(outdated[flavor.id].values())[:MAX_ADS],
+                )
+            )
+        return descriptions
+
+
+def _outside_references(attributes: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+    """The scope and name of each attribute that a slot ad reads and does not define."""
+    defined = {name.lower() for name in attributes}
+    for text in attributes.values():
+        for scope, name in ads.references(text):
+            if scope == "target" or name.lower() not in defined:
+                yield scope, name

@@ -1,0 +1,70 @@
+"""The engine, connected to the real pool and the real backends."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import replace
+
+from provisioner.config.settings import Settings
+from provisioner.engine import Cycle, Engine
+from provisioner.model import Queue
+from provisioner.pool.fitting import FlavorDescription
+from provisioner.pool.match_cache import MatchCache
+from provisioner.pool.reader import PoolReader
+from provisioner.runtime import Runtime, Term
+from provisioner.service.backends import BackendSet
+from provisioner.service.tokens import latest_expiry
+from provisioner.sources import cancel
+
+
+class HTCondorPool(PoolReader):
+    """Reads the pool, and fits its jobs, in the same worker processes."""
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings.pool, settings.service.name)
+        self._match_cache = MatchCache(self.workers)
+
+    async def fit(
+        self, queues: Sequence[Queue], flavors: Sequence[FlavorDescription], wait_timeout: float | None
+    ) -> tuple[Queue, ...]:
+        return await self._match_cache.attach(queues, flavors, wait_timeout)
+
+    def token_expiry(self) -> float | None:
+        return latest_expiry(self.workers.tokens)
+
+    async def close(self) -> None:
+        await cancel([self._match_cache.task])
+        await super().close()
+
+
+class Provisioner:
+    def __init__(self, settings: Settings, term: Term) -> None:
+        self.runtime = Runtime()
+        self.pool = HTCondorPool(settings)
+        self.backends = BackendSet(settings, self.runtime, term)
+        self.engine = Engine(settings, self.runtime, self.pool, self.backends, term)
+
+    @property
+    def settings(self) -> Settings:
+        return self.engine.settings
+
+    async def cycle(self, wait_timeout: float | None) -> Cycle:
+        return await self.engine.step(wait_timeout)
+
+    async def complete_cycle(self) -> Cycle:
+        """A cycle that waits for every reading and for its own launches, and includes their errors."""
+        cycle = await self.cycle(None)
+        await self.backends.finish()
+        after = self.backends.view()
+        token_expiry = dict([*cycle.token_expiry.items(), *after.token_expiry.items()])
+        return replace(cycle, errors=after.errors, token_expiry=token_expiry)
+
+    async def reconfigure(self, settings: Settings) -> None:
+        """Call it between cycles. The evidence and the pending launches are kept."""
+        await self.backends.reconfigure(settings)
+        if settings.pool != self.settings.pool:
+            await self.pool.close()
+            self.pool = HTCondorPool(settings)
+        self.engine.reconfigure(settings, self.pool)
+
+    async def close(self) -> None:
+        await asyncio.gather(self.backends.close(), self.pool.close())
