@@ -120,10 +120,11 @@ class BackendSet:
     async def reconfigure(self, settings: Settings) -> None:
         """Call it between cycles. Launches in flight still count."""
         old = self._settings.backends
+        names_changed = old.keys() != settings.backends.keys()  # each backend is told the names of the others
         changed = {
             name: self._factory(settings, name)
             for name, table in settings.backends.items()
-            if table != old.get(name)
+            if names_changed or table != old[name]
         }
         # A backend that leaves while another arrives may have been renamed.
         successor = next((name for name in settings.backends if name not in old), None)

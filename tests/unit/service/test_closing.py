@@ -5,8 +5,9 @@ from functools import partial
 
 import pytest
 
-from engines import Gate, Process, until
+from engines import Gate, Process, settings_with, until
 from provisioner.backend import BackendError
+from provisioner.service.provisioner import Provisioner
 
 
 @pytest.mark.parametrize("method", ["observe", "launch", "remove", "report"])
@@ -59,3 +60,10 @@ async def test_a_reload_keeps_a_backend_whose_settings_are_the_same():
     assert process.called("close") == []
     await process.backends.close()
     assert len(process.called("close")) == 1
+
+
+async def test_a_reload_that_adds_a_backend_tells_the_others_its_name():
+    provisioner = Provisioner(settings_with({"a": {}}), lambda: None)
+    await provisioner.reconfigure(settings_with({"a": {}, "b": {}}))
+    assert provisioner.backends.connections["a"].opened.backend.other_backends == {"b"}
+    await provisioner.close()
