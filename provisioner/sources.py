@@ -10,6 +10,8 @@ from typing import Any, Generic, TypeVar
 
 from provisioner.errors import CallError, error_text
 
+QUICK_READING = 0.5  # after one of these, cycles wait for a late source again
+
 T = TypeVar("T")
 
 
@@ -29,7 +31,7 @@ class Source(Generic[T]):
         self.value: T | None = None  # the last good reading
         self.error: str | None = None
         self.task: asyncio.Task[None] | None = None
-        self.late = False  # the last cycle that waited for it did so in vain
+        self.late = False  # it did not answer in time for the last cycle that waited for it
         self._good_at = time.monotonic()
 
     @property
@@ -57,9 +59,9 @@ class Source(Generic[T]):
         began = time.monotonic()
         try:
             self.value, self.error, self._good_at = await read(), None, time.monotonic()
-        except Exception as error:  # whatever goes wrong with one source costs only that source
+        except Exception as error:  # an error of one source must not affect the others
             self.error = error_text(error)
-        self.late = self.late and time.monotonic() - began > 0.5
+        self.late = self.late and time.monotonic() - began > QUICK_READING
 
 
 async def wait_for(sources: Iterable[Source[Any]], wait_timeout: float | None) -> None:
@@ -83,9 +85,8 @@ def start_thread(function: Callable[[], T]) -> asyncio.Future[T]:
     """Unlike an executor's threads, this one cannot delay the end of the process."""
     loop = asyncio.get_running_loop()
     future: asyncio.Future[T] = loop.create_future()
-    future.add_done_callback(
-        lambda done: done.cancelled() or done.exception()
-    )  # nobody may be waiting by then
+    # Otherwise asyncio logs an error that comes after the caller has stopped waiting.
+    future.add_done_callback(lambda done: done.cancelled() or done.exception())
 
     def deliver(setter: Callable[[Any], None], value: object) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed

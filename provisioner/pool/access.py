@@ -1,4 +1,4 @@
-"""How a worker signs in to the pool."""
+"""How a worker authenticates to the pool."""
 
 import base64
 import json
@@ -31,7 +31,7 @@ class Access:
     def htcondor_config(self, token_directory: Path) -> dict[str, str]:
         seconds = str(max(1, round(self.timeout)))
         config = {"Q_QUERY_TIMEOUT": seconds, "QUERY_TIMEOUT": seconds}
-        # The bindings give a schedd 20 s whatever the first says, and a million jobs take longer.
+        # The bindings give a schedd 20 s whatever Q_QUERY_TIMEOUT says, and a million jobs take longer.
         config["TIMEOUT_MULTIPLIER"] = str(math.ceil(self.timeout / 20))
         if self.anonymous:
             config |= {
@@ -42,7 +42,7 @@ class Access:
         else:
             config["SEC_CLIENT_AUTHENTICATION"] = "REQUIRED"
         if self.token_file or self.tokens:
-            # Root reads the one and everybody else the other.
+            # HTCondor reads the system directory as root, and the other as any other user.
             config["SEC_TOKEN_DIRECTORY"] = config["SEC_TOKEN_SYSTEM_DIRECTORY"] = str(token_directory)
         return config | dict(self.config)
 
@@ -69,7 +69,7 @@ def expiry(token: str) -> float | None:
 
 
 def diagnosed(error: Exception, address: str) -> PoolError:
-    """HTCondor says much the same of a closed port and of a refused token. A bare connection tells."""
+    """HTCondor's errors for a closed port and a refused token look alike. A TCP connection shows which."""
     found = urlsplit("//" + address.strip("<>"))
     try:
         socket.create_connection((found.hostname, found.port or 9618), timeout=2).close()

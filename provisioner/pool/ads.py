@@ -17,7 +17,7 @@ def lines(ad: ClassAd) -> dict[str, str]:
     """Every attribute's text, by lower-case name."""
     text = repr(ad)
     parts = text[2:-2].split("; ")
-    # One call is many times faster, but is safe to cut up only if no value or name holds a separator.
+    # One call is many times faster, but is safe to split only if no value or name holds a separator.
     if len(parts) != len(ad) or "'" in text:
         return {name.lower(): source(ad, name) for name in ad}
     return {name.lower(): value for name, _, value in [part.partition(" = ") for part in parts]}

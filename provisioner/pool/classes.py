@@ -22,7 +22,7 @@ OVERWRITTEN = ("id", "jobcount", "jobids")
 PRIORITIES = ("PreJobPrio1", "PreJobPrio2", "JobPrio", "PostJobPrio1", "PostJobPrio2")
 
 _BOOKKEEPING = frozenset({*OVERWRITTEN, "autoclusterid", "servertime", "mytype", "targettype"})
-# These differ from job to job, and matter only through the size, which back-off looks at anyway.
+# These differ from job to job and affect only the size, so they are not part of a class's key.
 _USAGE = frozenset({"diskusage", "imagesize", "memoryusage", "residentsetsize", "transferinputsizemb"})
 _SIZES = _USAGE | {"requestmemory", "requestdisk"}
 _LARGEST_CLUSTER = 2**31 - 1
@@ -53,7 +53,7 @@ class Part(NamedTuple):
     groups: int = 1  # how many grouped ads it took, or may take
 
 
-_seen: dict[object, tuple[JobClass, frozenset[str]]] = {}
+_remembered: dict[object, tuple[JobClass, frozenset[str]]] = {}
 
 
 def first_and_last(lines: dict[str, str]) -> tuple[str, str]:
@@ -75,30 +75,30 @@ class ClassMaker:
         """`needed` are the attributes that matching reads in every job."""
         self._schedd, self._rules, self._now = schedd, rules, now
         self._needed = frozenset(name.lower() for name in needed)
-        if len(_seen) > MOST_REMEMBERED:
-            _seen.clear()
+        if len(_remembered) > MOST_REMEMBERED:
+            _remembered.clear()
 
     def part(self, ad: ads.ClassAd, lines: dict[str, str], own: _Content | None, *, ordered: bool) -> Part:
-        """`own` is what the grouping overwrote, or None if that is gone. `ordered`: it read priorities."""
+        """`own` is what the grouping overwrote; None if the job has left. `ordered`: priorities were read."""
         schedd, rules = self._schedd, self._rules
         count, factory = int(ads.number(lines.get("jobcount"))), lines.pop(FACTORY.lower(), "")
         first_job, last_job = first_and_last(lines)
-        times, apart = timing.split(lines, count, self._now)
+        times, separated = timing.split(lines, count, self._now)
         places = None
         if ordered:
-            apart |= {name: lines.pop(name) for name in map(str.lower, PRIORITIES) if name in lines}
-            priority = tuple(-int(ads.number(apart.get(name.lower()))) for name in PRIORITIES)
+            separated |= {name: lines.pop(name) for name in map(str.lower, PRIORITIES) if name in lines}
+            priority = tuple(-int(ads.number(separated.get(name.lower()))) for name in PRIORITIES)
             places = (priority + job_id(first_job), priority + job_id(last_job))
         user = ads.string(ad, "User") if "user" in lines else ""
         refusal, required = vanilla_start.for_owner(rules.config.start, rules.records.owners.get(user))
         content = tuple(item for item in lines.items() if item[0] not in _BOOKKEEPING) + (own or ())
-        job_class, reads = _known(ad, content, required)
+        job_class, reads = _cached_class(ad, content, required)
         # A time or a priority stays in the ad if something else reads it.
-        shown = timing.for_pilots(apart, times, self._now)
+        shown = timing.for_pilots(separated, times, self._now)
         kept = {name: text for name, text in shown.items() if name in self._needed}
-        kept |= {name: text for name, text in apart.items() if name in reads}
+        kept |= {name: text for name, text in separated.items() if name in reads}
         if kept:
-            job_class, _ = _known(ad, content + tuple(sorted(kept.items())), required)
+            job_class, _ = _cached_class(ad, content + tuple(sorted(kept.items())), required)
         blocked = job_class.blocked
         if own is None:
             blocked = Why(Reason.NOT_EVALUATED, f"job {first_job} left the queue while it was being read")
@@ -137,10 +137,10 @@ class ClassMaker:
         return f"{schedd.name} has FLOCK_BY_DEFAULT = false, and the job's FlockTo does not name {pool}"
 
 
-def _known(ad: ads.ClassAd, content: _Content, required: str) -> tuple[JobClass, frozenset[str]]:
-    if (content, required) not in _seen:
-        _seen[content, required] = _job_class(ad, dict(content), required)
-    return _seen[content, required]
+def _cached_class(ad: ads.ClassAd, content: _Content, required: str) -> tuple[JobClass, frozenset[str]]:
+    if (content, required) not in _remembered:
+        _remembered[content, required] = _job_class(ad, dict(content), required)
+    return _remembered[content, required]
 
 
 def _job_class(ad: ads.ClassAd, attributes: dict[str, str], required: str) -> tuple[JobClass, frozenset[str]]:

@@ -49,18 +49,18 @@ def _hosts(addresses: str) -> set[str]:
 
 
 def read_pool(
-    collector: str, replicas: list[str], request: slots.Request, known: Mapping[str, float]
+    collector: str, all_collectors: list[str], request: slots.Request, known: Mapping[str, float]
 ) -> Listing:
-    """The pool's schedds, and what has become of our pilots' slots."""
+    """The pool's schedds, and the changes to our pilots' slots."""
     own = _query(collector, "Collector", ["StatsLastUpdateTime", "StatsLifetime", "MyAddress", "Machine"])
-    # Unlike other daemons, it has no DaemonStartTime.
+    # Unlike other daemons, a collector has no DaemonStartTime.
     ages = [
         (ads.number(each.get("statslastupdatetime")), ads.number(each.get("statslifetime")))
         for each in map(ads.lines, own)
     ]
     started = max((at - age for at, age in ages), default=0)
     names = [ads.string(ad, name) for ad in own for name in ("MyAddress", "Machine")]
-    here = _hosts(",".join([*replicas, *names]))
+    here = _hosts(",".join([*all_collectors, *names]))
     changes = slots.read(partial(_query, collector, "Startd"), request, known)
     return Listing(collector, started, _schedds(collector, here), request, changes)
 
@@ -68,7 +68,7 @@ def read_pool(
 def _schedds(collector: str, here: set[str]) -> tuple[Schedd, ...]:
     found = {ads.string(ad, "Name"): ad for ad in _query(collector, "Schedd", _LOCATION + _SCHEDD)}
     found.pop("", None)
-    # A schedd that only seems to flock here, under an alias of the collector, waits for its submitter ads.
+    # A schedd that uses an alias of the collector seems to flock here. Its submitter ads then decide.
     homes = {name: _hosts(ads.string(ad, "CollectorHost")) for name, ad in found.items()}
     flocking = {name for name, home in homes.items() if home and not home & here}
     submitters: dict[str, dict[str, str]] = defaultdict(dict)
@@ -94,13 +94,13 @@ def _version(text: str) -> tuple[int, ...]:
 
 
 def negotiation_period(collector: str) -> float | None:
-    """The longest time between two negotiation cycles, or None if the pool does not tell."""
+    """The longest time between two negotiation cycles, or None if the pool does not show it."""
     history = [f"LastNegotiationCyclePeriod{index}" for index in range(3)]
     periods = []
     for ad in _query(collector, "Negotiator", _LOCATION + history):
         lines = ads.lines(ad)
         periods += [ads.number(lines.get(name.lower())) for name in history]
-        # The ad is minutes old, and shows only the cycles that submissions happened to set off.
+        # The ad is minutes old, and shows only the cycles that submissions started early.
         try:
             periods.append(ads.number(htcondor2.RemoteParam(ad)["NEGOTIATOR_INTERVAL"]))
         except (htcondor2.HTCondorException, KeyError, OSError):

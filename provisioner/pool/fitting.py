@@ -1,4 +1,4 @@
-"""Planning rule 2: the verdict for a job class on a flavor, and the clause at fault. Runs in a worker."""
+"""Planning rule 2: the verdict for a job class on a flavor, and the clause that fails. Runs in a worker."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -17,7 +17,7 @@ _LEARNED = "real pilots show that "
 
 @dataclass(frozen=True)
 class FlavorDescription:
-    """All that is known of a flavor's pilots."""
+    """A flavor's predicted slot ad, its real slot ads, and the settings that affect a match."""
 
     flavor: Flavor
     template: SlotTemplate
@@ -45,7 +45,7 @@ class _Attempt(NamedTuple):
 
     fit: Fit
     slot: ResizableSlot
-    faults: tuple[Failure, ...] = ()  # the clauses that are certain to fail, with their remedies
+    failures: tuple[Failure, ...] = ()  # the clauses that are certain to fail, with their remedies
 
     def with_fit(self, fit: Fit) -> "_Attempt":
         return self._replace(fit=fit)
@@ -147,7 +147,7 @@ class _Fitter:
         if failures and adjust:
             other, failures = sizing.within_bounds(job, slot, shape, self._flavor.max, failures)
             if other != shape:
-                # A job may take less than it insists on, but only a slot with that much free will match.
+                # A job may request less than its Requirements demand, but needs that much free to match.
                 sides = zip(other, shape, need, strict=True)
                 need = Shape(*(new if new > old else min(new, taken) for new, old, taken in sides))
                 shape, reserve = other, False
@@ -155,13 +155,13 @@ class _Fitter:
             return _Attempt(
                 Fit(Verdict.YES, need=need, shape=shape, duration=duration, reserve=reserve), slot
             )
-        if faults := tuple(
+        if certain := tuple(
             replace(failure, detail=hints.explained(failure, job, slot, self._template))
             for failure in failures
             if not failure.unknown
         ):
             return _Attempt(
-                Fit(Verdict.NO, Reason.NO_MATCH, faults[0].detail, need, shape, duration), slot, faults
+                Fit(Verdict.NO, Reason.NO_MATCH, certain[0].detail, need, shape, duration), slot, certain
             )
         unknown = _unknown(failures[0].detail, failures[0].unknown, need, shape)
         return _Attempt(replace(unknown, duration=duration), slot)
@@ -189,10 +189,10 @@ def _unknown(detail: str, attributes: Sequence[str], need: Shape, shape: Shape) 
 
 
 def _combined(predicted: _Attempt, real: list[_Attempt]) -> _Attempt:
-    """Nodes differ, so one real yes is enough, and a real no stands only while all agree."""
-    # No node changes what a new pilot is told, though a pilot of an earlier release may accept the job.
+    """Nodes differ, so one real pilot that matches is enough. A learned no needs all to agree."""
+    # The settings decide these on every node, although a pilot of an earlier release may accept the job.
     if predicted.fit.reason == Reason.TOO_LONG or any(
-        each.of_pilot and not each.reads for each in predicted.faults
+        each.of_pilot and not each.reads for each in predicted.failures
     ):
         return predicted
     if accepted := next((each for each in real if each.fit.verdict is Verdict.YES), None):
@@ -208,17 +208,19 @@ def _combined(predicted: _Attempt, real: list[_Attempt]) -> _Attempt:
 
 
 def _best(attempts: Sequence[_Attempt], labels: Sequence[str]) -> _Attempt:
-    """Of a job's attempts on several GPU models or shapes. If none matches, a clause that fails on all of
-    them is at fault. If there is no such clause, each has its own."""
+    """The best of a job's attempts on several GPU models or shapes.
+
+    If none matches, it names a clause that fails on all of them, or else one clause for each.
+    """
 
     def order(each: _Attempt) -> tuple[int, bool, bool]:
         return _BEST_FIRST.index(each.fit.verdict), not each.fit.learned, each.fit.reason == Reason.TOO_LARGE
 
     best = min(attempts, key=order)
     alike = [pair for pair in zip(labels, attempts, strict=True) if order(pair[1]) == order(best)]
-    if len(alike) == 1 or not all(each.faults for _, each in alike):
+    if len(alike) == 1 or not all(each.failures for _, each in alike):
         return best
-    everywhere = set.intersection(*({fault.clause for fault in each.faults} for _, each in alike))
-    detail = next((fault.detail for fault in best.faults if fault.clause in everywhere), None)
-    detail = detail or ", and ".join(f"for {label}, {each.faults[0].detail}" for label, each in alike[:3])
+    everywhere = set.intersection(*({failure.clause for failure in each.failures} for _, each in alike))
+    detail = next((failure.detail for failure in best.failures if failure.clause in everywhere), None)
+    detail = detail or ", and ".join(f"for {label}, {each.failures[0].detail}" for label, each in alike[:3])
     return best.with_fit(replace(best.fit, detail=_LEARNED * best.fit.learned + detail))

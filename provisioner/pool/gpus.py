@@ -7,7 +7,7 @@ from provisioner.expressions import literal
 from provisioner.model import GpuModel, SlotAd
 from provisioner.pool.ads import number
 
-# Each card has its own, so no ad speaks for another; a job that avoids one card gets any other.
+# Each card has its own, so a real ad's values are not used; a job that avoids one card gets any other.
 SOME_DEVICE = dict.fromkeys(("id", "deviceuuid", "devicepcibusid"), '"unknown"')
 
 
@@ -36,7 +36,7 @@ def shown(ad: SlotAd, models: Sequence[GpuModel]) -> dict[str, str]:
 
 
 def models_of(ad: SlotAd, models: Sequence[GpuModel]) -> Sequence[GpuModel]:
-    """The models that a real ad speaks for: by name, or else by properties. It may be none."""
+    """The models that a real ad applies to: by name, or else by properties. It may be none."""
     if len(models) == 1:
         return models
     device = _device(ad.attributes.get("gpus_devicename"))

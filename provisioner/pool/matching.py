@@ -49,7 +49,7 @@ class Failure:
     """A clause that is not true."""
 
     detail: str
-    unknown: tuple[str, ...]  # slot attributes that it reads and that no pilot has shown
+    unknown: tuple[str, ...]  # slot attributes that it reads and that no pilot has advertised
     reads: frozenset[str]  # all slot attributes that it reads
     clause: str = ""
     of_pilot: bool = False  # the clause is the pilot's, not the job's
@@ -246,7 +246,7 @@ class ResizableSlot:
 
 
 def _balanced(text: str) -> str:
-    """What is left of a piece of an expression without the brackets that begin or end outside it."""
+    """A piece of an expression, without the brackets that open or close outside it."""
     opened = []
     for index, character in enumerate(text):
         if character == "(":
@@ -259,7 +259,7 @@ def _balanced(text: str) -> str:
 
 
 def _expanded(text: str, source: Callable[[str], str | None], depth: int = 0) -> Iterator[str]:
-    """The clauses of an expression, looking into those that only name another, as START does."""
+    """The clauses of an expression, with those of any attribute that a clause only names, such as START."""
     for clause in _clauses(text):
         inner = source(clause.lower()) if clause.isidentifier() and depth < 5 else None
         if inner is None or (depth and inner in ("true", "false")):

@@ -33,7 +33,7 @@ OF_NEW_PILOT = {name: text for name, text in _MADE_UP.items() if name != slot_na
 
 
 def of_pilot(lines: Mapping[str, str]) -> tuple[str, ...]:
-    """All that a job may call a live pilot."""
+    """All names by which a job may refer to a live pilot."""
     found = [lines[each].strip('"').lower() for each in (*_HOSTS, *_ADDRESSES) if each in lines]
     return tuple(dict.fromkeys(found))
 
@@ -50,7 +50,7 @@ def similar(attribute: str, text: str) -> str:
 
 
 def are_read_by(text: str) -> bool:
-    """A quick test, which may be true in error."""
+    """A quick test. It may be true for a text that does not read them."""
     return bool(_REFERENCE.search(text))
 
 

@@ -87,7 +87,7 @@ def parse_config(settings: Mapping[str, str], version: tuple[int, ...]) -> Confi
 
 
 def read_records(schedd: Schedd, config: Config) -> Records:
-    """It takes the schedd no longer as its queue grows. It refuses an anonymous reader."""
+    """The cost does not grow with the queue. A schedd refuses this query from an anonymous reader."""
     daemon = htcondor2.Schedd(classad2.ClassAd(schedd.ad))
     enforced, of_owners = schedd.version >= RUNNING_LIMITS_SINCE, vanilla_start.reads_owner(config.start)
     limited = "MaxJobsRunning isnt undefined"

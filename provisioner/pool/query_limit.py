@@ -51,9 +51,9 @@ class QueryLimit:
             if seconds >= min(stalled_after, self._timeout):
                 stalled = query.slow = True
                 self.stalled.add(schedd)
-                is_in_the_way = self._slow() > self._places // 2 and not all(q.slow for q in self._waiting)
-                if is_in_the_way and not started_slow:
-                    query.slow = False  # so that no other is cancelled for the same place
+                must_give_way = self._slow() > self._places // 2 and not all(q.slow for q in self._waiting)
+                if must_give_way and not started_slow:
+                    query.slow = False  # it does not count as slow while its worker is being killed
                     raise _Cancelled
 
         self._waiting.append(query)

@@ -97,7 +97,7 @@ class PoolReader:
         arguments = (source.name, self.settings.collectors, request, before.heard)
         listing = await self.workers.call(self.settings.timeout, collector.read_pool, *arguments)
         started = listing.started
-        if not started:  # it has only just started, unless it never has an ad
+        if not started:  # it has just started, or it never advertises itself
             started = self._no_ad_since.setdefault(source.name, time.time())
         else:
             self._no_ad_since.pop(source.name, None)

@@ -33,7 +33,7 @@ class JobQuery:
 
     @property
     def projection(self) -> list[str]:
-        # The constraint is applied to the grouped ad too, which must hold all that it names.
+        # The constraint is applied to the grouped ad too, so that ad must have the attributes in it.
         filtered = (name for _, name in references(self.job_filter or ""))
         names = (*self.attributes, *filtered, *_MATCHING, FACTORY)
         return sorted({name.lower(): name for name in names}.values())

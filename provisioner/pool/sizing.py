@@ -10,7 +10,7 @@ from provisioner.pool.matching import REQUESTS, UNITS, Failure, JobAd, Resizable
 
 _DIMENSIONS = ("cpus", "memory", "disk", "gpus")
 MEMORY_STEP = 128  # the startd may round a request up to this
-_SMALLEST = Shape(1, MEMORY_STEP, 1, 0)  # that a job is given
+_SMALLEST = Shape(1, MEMORY_STEP, 1, 0)  # the least that a job is given
 
 
 def requests(job: JobAd, slot: ResizableSlot, shape: Shape) -> Shape:
@@ -23,7 +23,7 @@ def resized(shape: Shape, dimension: int, size: int) -> Shape:
 
 
 def own_shape(job: JobAd, slot: ResizableSlot, largest: Shape) -> Shape:
-    """A shape that holds what the job asks of a slot of that shape, from what it asks of none."""
+    """A shape that holds the job's requests. They may depend on the slot, so this takes several rounds."""
 
     def asked_of(against: ResizableSlot | None) -> Shape:
         need = [0, 0, 0, 0]
@@ -35,7 +35,7 @@ def own_shape(job: JobAd, slot: ResizableSlot, largest: Shape) -> Shape:
     shapes = [asked_of(None)]
     while len(shapes) < 6 and (shape := asked_of(slot.sized(shapes[-1]))) not in shapes:
         shapes.append(shape)
-    # A request that changes with the slot's size, and never settles, gets the largest that it asked for.
+    # A request that changes with the slot's size, and keeps changing, gets its largest value.
     return shapes[-1] if shape == shapes[-1] else Shape(*map(max, *shapes, shape))
 
 
@@ -47,10 +47,10 @@ def larger_shapes(
     for dimension, name in enumerate(_DIMENSIONS):
         if not any(read.endswith(name) for read in job.slot_references(REQUESTS[dimension])):
             continue
-        for rung in sizes.ladder(dimension, largest[dimension]):
-            if rung <= own[dimension]:
+        for step in sizes.ladder(dimension, largest[dimension]):
+            if step <= own[dimension]:
                 continue
-            shape = resized(own, dimension, rung)
+            shape = resized(own, dimension, step)
             try:
                 asked = requests(job, slot, shape)
             except Unsizable:
@@ -58,7 +58,7 @@ def larger_shapes(
             # A job that takes what is left over should be left a useful amount.
             if asked[dimension] >= sizes.FLOOR[dimension]:
                 rounded = sizes.round_up(Shape(*map(min, asked, largest)), largest)
-                yield Shape(*map(max, shape, rounded)), dimension, rung
+                yield Shape(*map(max, shape, rounded)), dimension, step
 
 
 def within_bounds(
@@ -69,7 +69,7 @@ def within_bounds(
     if not _about(failures, _DIMENSIONS):
         return shape, failures
     least = Shape(*map(min, shape, map(max, requests(job, slot, shape), _SMALLEST)))
-    for grow in (False, True):  # a smaller pilot is the cheaper remedy
+    for grow in (False, True):  # a smaller pilot is cheaper, so it is tried first
         for dimension, name in enumerate(_DIMENSIONS):
             if not (unmet := _about(failures, [name])):
                 continue
@@ -103,18 +103,18 @@ def _sizes(
     rounded up to that step."""
     if low > high:
         return []
-    rungs = sizes.ladder(dimension, high)
+    steps = sizes.ladder(dimension, high)
     numbers = {number / UNITS[dimension] for each in unmet for number in slot.operands(job, each)}
     named = sorted({math.floor(number) for number in numbers}, reverse=True)
-    near = (size + step for step in (0, -1, 1) for size in named)
-    found = dict.fromkeys(size for size in (*rungs[:-1], *near, low, high) if low <= size <= high)
-    return sorted(found, key=lambda size: min(rung for rung in rungs if rung >= size))
+    near = (size + offset for offset in (0, -1, 1) for size in named)
+    found = dict.fromkeys(size for size in (*steps[:-1], *near, low, high) if low <= size <= high)
+    return sorted(found, key=lambda size: min(step for step in steps if step >= size))
 
 
 def _shrunk(job: JobAd, slot: ResizableSlot, shape: Shape, least: Shape) -> Shape:
     """A shape that matches, made as small as it can be in each dimension in turn."""
     for dimension in reversed(range(len(shape))):  # GPUs cost the most
-        rungs = (rung for rung in sizes.ladder(dimension, shape[dimension]) if rung >= least[dimension])
-        smaller = [resized(shape, dimension, rung) for rung in rungs]
+        steps = (step for step in sizes.ladder(dimension, shape[dimension]) if step >= least[dimension])
+        smaller = [resized(shape, dimension, step) for step in steps]
         shape = next((each for each in smaller if not slot.sized(each).failures(job)), shape)
     return shape

@@ -52,11 +52,11 @@ class Request:
 
 @dataclass(frozen=True)
 class Changes:
-    heard: Mapping[str, float] = field(default_factory=dict)  # every pilot, and when its ad came
+    heard: Mapping[str, float] = field(default_factory=dict)  # every pilot's LastHeardFrom
     slots: Mapping[str, Slot] = field(default_factory=dict)
 
     def after(self, before: "Changes") -> "Changes":
-        """The changes since there was no slot, if `before` is that of an earlier reading."""
+        """All slots: those of the last reading, `before`, with these changes applied."""
         slots = {name: before.slots[name] for name in self.heard if name in before.slots} | dict(self.slots)
         return Changes({name: at for name, at in self.heard.items() if name in slots}, slots)
 
@@ -68,7 +68,7 @@ def read(
     heard: dict[str, float] = {}
     for lines in map(ads.lines, query([*_NAMES, "LastHeardFrom"], request.constraint)):
         heard[_name(lines)] = ads.number(lines.get("lastheardfrom"))
-    # An ad that came in the very second of the last reading may have been replaced within it.
+    # An ad that came in the same second as the last reading may have been replaced within it.
     latest = max(known.values(), default=0)
     due = sorted(at for name, at in heard.items() if at != known.get(name) or at == latest)
     reader, slots = _AdReader(request.asked - SIZE_AND_CLOCK, request.wanted), {}
@@ -79,7 +79,7 @@ def read(
 
 
 def _pages(times: list[float]) -> Iterator[str]:
-    """The oldest first, so that an ad which is replaced meanwhile moves to a page that is yet to come."""
+    """The oldest first, so that an ad which is replaced meanwhile moves to a later page."""
     starts = sorted(set(times[::PAGE]))
     yield from (f"{_HEARD} >= {start} && {_HEARD} < {end}" for start, end in pairwise(starts))
     yield from (f"{_HEARD} >= {start}" for start in starts[-1:])

@@ -60,10 +60,10 @@ def split(lines: dict[str, str], jobs: int, now: float) -> tuple[Timing | None, 
 
 
 def for_pilots(taken: Mapping[str, str], times: Timing | None, now: float) -> dict[str, str]:
-    """What a pilot's expressions are shown of the attributes that were taken out.
+    """The values that a pilot's expressions see for the attributes that were taken out.
 
-    A pilot adds a job's wait for its DeferralTime to its run time. One time far ahead gives every job of
-    a class the longest wait that it can have. A job keeps its own only if that would be much too long.
+    A pilot adds a job's wait for its DeferralTime to its run time. A time in the far future gives every job
+    of a class its longest possible wait. A job keeps its real time only if that wait would be much too long.
     """
     if not times or times.start is None or (times.opens <= now and times.start - times.opens > _SHORT_WAIT):
         return dict(taken)

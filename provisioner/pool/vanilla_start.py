@@ -71,6 +71,6 @@ def _for_owner(start: tuple[str, ...], owner: tuple[tuple[str, str], ...] | None
 
 
 def with_requirement(attributes: Mapping[str, str], required: str) -> dict[str, str]:
-    """It is named in the Requirements, so that a verdict of no says whose rule it is."""
+    """It is named in the Requirements, so that a verdict of no names the schedd's rule."""
     requirements = f"({attributes.get('requirements', 'true')}) && MY.{NAME}"
     return {**attributes, NAME.lower(): required, "requirements": requirements}

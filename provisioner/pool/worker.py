@@ -52,7 +52,7 @@ def main() -> None:
     with contextlib.suppress(EOFError, BrokenPipeError):
         while True:
             _serve(output, *pickle.load(sys.stdin.buffer))
-    # The service kills the workers that it is done with, so it has been killed itself, and left its token.
+    # A service that ends normally kills its workers first. So it was killed, and has left its token file.
     with contextlib.suppress(OSError):
         Path(sys.argv[1], "token").unlink()
         Path(sys.argv[1]).rmdir()

@@ -15,7 +15,7 @@ from provisioner.sources import cancel
 
 START_TIMEOUT = 60
 MOST_CALLS = 500  # a worker's memory grows a little with each query, so it is then replaced
-TICK = 0.25
+TICK = 0.25  # seconds; a deadline is counted in these steps
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -60,7 +60,7 @@ class _Worker:
                 on_silence(self._silent)
             raise Overdue(f"no answer in {timeout:g} s")
         finally:
-            await cancel([replies] if not replies.done() else [])
+            await cancel([replies])
 
     async def _receive(self, on_item: Callable[[Any], None]) -> Any:
         stdout = self.process.stdout

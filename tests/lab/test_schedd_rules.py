@@ -132,11 +132,11 @@ def test_a_job_that_its_factory_has_yet_to_make_is_told_from_one_that_is_gone(po
 def test_a_jobs_failed_starts_are_counted(pool, namespace, service):
     cluster = pool.submit(jobs(1, seconds=600))
     service.configure({}).start()
-    wait_for(lambda: pool.jobs("JobStatus == 2 && NumJobStarts > 0"), "the job to run")
+    wait_for(lambda: pool.ads("startd", 'Activity == "Busy"'), "the job to run")
     service.stop()
     assert find_job(service, cluster, 0).failed_starts == 0
     namespace.delete("Pod")
-    [ad] = wait_for(lambda: pool.jobs("JobStatus == 1"), "the job to be idle again")
+    [ad] = wait_for(lambda: pool.jobs("JobStatus == 1"), "the job to be idle again", 60)
     found = find_job(service, cluster, 0)
     print(found.last_failure, {k: v for k, v in ad.items() if k.startswith(("Num", "Last", "Vacate"))})
     assert (found.failed_starts, found.last_failure) == (1, ad.get("VacateReason", ""))

@@ -276,7 +276,7 @@ def test_a_string_cannot_pose_as_another_attribute():
     assert classad2.ClassAd(ads.ad_text(ads.lines(ad)))["note"] == ad["Note"]
 
 
-def test_a_real_gpu_speaks_only_for_its_own_model():
+def test_a_real_gpu_applies_only_to_its_own_model():
     job = "RequestGPUs = 1; RequireGPUs = Capability >= 8"
     for name, capability, memory in (
         ("Tesla T4", 7.5, 14900),
@@ -293,7 +293,7 @@ def test_a_real_gpu_speaks_only_for_its_own_model():
         assert (found.verdict, found.gpu_models) == ("yes", ("NVIDIA A100",))
 
 
-def test_a_job_that_shuns_one_card_gets_any_other():
+def test_a_job_that_avoids_one_card_gets_any_other():
     job = 'RequestGPUs = 1; RequireGPUs = Id != "GPU-bad"'
     assert fit(job, ON_GPU, [real_ad("id")], gpu=T4).verdict == "yes"
 
@@ -448,7 +448,7 @@ GPUS = [
 ]
 
 
-def test_the_clause_that_fails_on_every_pilot_is_blamed():
+def test_the_clause_that_fails_on_every_pilot_is_named():
     needs, blamed = 'TARGET.Arch == "ppc64le"', 'TARGET.Arch == "ppc64le" is false'
     job = "RequestGPUs = 1; RequireGPUs = GlobalMemoryMb >= 30000"
     assert fit(job, f"{ON_GPU} && {needs}", gpu=GPUS).detail == blamed
@@ -473,7 +473,7 @@ def test_the_clause_that_fails_on_every_pilot_is_blamed():
         ("undefined", 'CUDACapability >= 8 && CUDAGlobalMemoryMb > 30000 && CUDADeviceName == "A100"', "yes"),
     ],
 )
-def test_the_settings_settle_a_gpus_versions(required, needs, verdict):
+def test_the_settings_decide_a_gpus_versions(required, needs, verdict):
     job = f"RequestGPUs = 1; RequireGPUs = {required}"
     assert fit(job, needs, gpu=GPUS).verdict == verdict
     assert fit(job, needs, gpu="nvidia.com/gpu").verdict == "unknown"

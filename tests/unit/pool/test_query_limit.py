@@ -1,22 +1,27 @@
-"""Schedds that answer are read although others are frozen. Time advances only when a test says so."""
+"""Schedds that answer are read although others are frozen."""
 
 import asyncio
+import os
+import time
 from collections import Counter
 
 from provisioner.config.settings import PoolSettings
 from provisioner.model import Queue
 from provisioner.pool import collector, job_lookup, policy, slots
+from provisioner.pool.access import Access
+from provisioner.pool.query_limit import QueryLimit
 from provisioner.pool.queue_reading import QueueReading
 from provisioner.pool.reader import PoolReader
 from provisioner.pool.schedd import Job, JobQuery
 from provisioner.pool.workers import Overdue, Workers
+from provisioner.sources import cancel
 
 JOB = Job(1, 5, "", None)
 FROZEN = [f"frozen{number}" for number in range(12)]
 
 
 class Pool:
-    """Stands in for the workers' calls. A query of a schedd takes `seconds[name]`, or no time."""
+    """Replaces the workers. A query takes `seconds[name]` on a clock that only `until` advances."""
 
     def __init__(self, monkeypatch, names):
         self.names, self.seconds = names, {}
@@ -113,3 +118,19 @@ def test_slow_schedds_are_all_read_in_the_end(monkeypatch):
         assert all(each.ok for each in pool.reader.states())
 
     with_frozen_schedds(monkeypatch, test)
+
+
+def test_a_real_worker_that_has_stalled_gives_way():
+    async def test():
+        workers = Workers(Access())
+        limit = QueryLimit(workers, 2, 600)
+        frozen = [asyncio.create_task(limit.call(name, 0, time.sleep, 600)) for name in FROZEN[:2]]
+        await asyncio.sleep(0)
+        try:
+            assert await limit.call("sound", 0, os.getppid) == os.getpid()
+            assert not any(task.done() for task in frozen)
+        finally:
+            await cancel(frozen)
+            await workers.close()
+
+    asyncio.run(test())
