@@ -132,7 +132,7 @@ def test_a_job_that_its_factory_has_yet_to_make_is_told_from_one_that_is_gone(po
 def test_a_jobs_failed_starts_are_counted(pool, namespace, service):
     cluster = pool.submit(jobs(1, seconds=600))
     service.configure({}).start()
-    wait_for(lambda: pool.ads("startd", 'Activity == "Busy"'), "the job to run")
+    wait_for(lambda: pool.slots('Activity == "Busy"'), "the job to run")
     service.stop()
     assert find_job(service, cluster, 0).failed_starts == 0
     namespace.delete("Pod")
