@@ -138,7 +138,6 @@ def test_a_jobs_failed_starts_are_counted(pool, namespace, service):
     namespace.delete("Pod")
     [ad] = wait_for(lambda: pool.jobs("JobStatus == 1"), "the job to be idle again", 60)
     found = find_job(service, cluster, 0)
-    print(found.last_failure, {k: v for k, v in ad.items() if k.startswith(("Num", "Last", "Vacate"))})
     assert (found.failed_starts, found.last_failure) == (1, ad.get("VacateReason", ""))
 
 
