@@ -144,10 +144,11 @@ class Engine:
         query, slot_attributes = self._flavor_ads.queries(_flavors(observations), self._evidence)
         await self._pool.read(query, slot_attributes, legacy, wait_timeout)
 
-        now = self._runtime.now()
+        now, launch_results = self._runtime.now(), self._backends.take_launch_results()
         if now < self._observed_at - CLOCK_STEP:  # every pause would last until the clock had caught up
             log.warning("the clock went back by %.0f s", self._observed_at - now)
             self._forget()
+            launch_results = ()
         self._observed_at = now
         backends = self._backends.view()  # again, since a late reading may have arrived
         snapshot = Snapshot(
@@ -157,7 +158,7 @@ class Engine:
             backends.observations,
             backends.unread,
             backends.launching,
-            launch_results=self._backends.take_launch_results(),
+            launch_results=launch_results,
             complete=self._pool.is_complete(),
         )
         return snapshot, backends

@@ -28,12 +28,14 @@ async def test_the_event_loop_runs_while_the_engine_computes(name, monkeypatch):
     assert (loop_ran.is_set(), len(process.site.pilots())) == (True, 2)
 
 
-async def test_a_pause_does_not_outlast_a_clock_that_goes_back():
+@pytest.mark.parametrize("cycles_in_the_pause", [0, 1])
+async def test_a_pause_does_not_outlast_a_clock_that_goes_back(cycles_in_the_pause):
     process = Process()
     process.waiting = {1: 2}
     with process.site.failing(Rejected("403"), "launch"):
         await process.cycle()
-    assert (await process.cycle(after=1)).plan.grants == ()
+    for _ in range(cycles_in_the_pause):
+        assert (await process.cycle(after=1)).plan.grants == ()
     assert len((await process.cycle(after=-3600)).plan.grants) == 2
 
 

@@ -6,7 +6,7 @@ from itertools import count
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 
@@ -229,6 +229,7 @@ TestOperation = Operation.TestCase
 TestOperation.settings = settings(
     max_examples=int(os.environ.get("PROPERTY_EXAMPLES", 40)),
     stateful_step_count=10,
+    phases=[Phase.generate],  # shrinking would take many minutes, and a run is short anyway
     suppress_health_check=list(HealthCheck),
 )
 
