@@ -1,11 +1,10 @@
 """One cycle: observe, learn, fit, plan, act. The service, the commands and the simulator all run this."""
 
-import asyncio
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 from provisioner.config.settings import Settings
 from provisioner.flavor_ads import FlavorAds
@@ -19,8 +18,6 @@ from provisioner.sources import SourceState
 from provisioner.state import Evidence, learn
 
 log = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 CLOCK_STEP = 30  # if the clock goes back further than this, the evidence is dropped
 
@@ -115,9 +112,9 @@ class Engine:
         """Each kind of reading is awaited for `wait_timeout`, or with None until its own deadline."""
         began, term, settings = self._runtime.monotonic(), self._term(), self.settings
         snapshot, backends = await self._observe(term, wait_timeout)
-        self._evidence = await self._off_loop(partial(learn, snapshot, settings, self._evidence))
+        self._evidence = await self._runtime.run(partial(learn, snapshot, settings, self._evidence))
         snapshot = await self._fit(snapshot, wait_timeout)
-        self._plan = await self._off_loop(partial(plan, snapshot, settings, self._evidence, self._plan))
+        self._plan = await self._runtime.run(partial(plan, snapshot, settings, self._evidence, self._plan))
         # A replica that was elected during the cycle read the backends too early to act on them.
         if acted := term is not None and term == self._term():
             self._backends.act(self._plan, snapshot)
@@ -169,10 +166,6 @@ class Engine:
         blocked = {each.blocked.reason for queue in queues for each in queue.classes if each.blocked}
         complete = snapshot.complete and Reason.NOT_EVALUATED not in blocked
         return replace(snapshot, queues=queues, complete=complete)
-
-    async def _off_loop(self, function: Callable[[], T]) -> T:
-        """So that a long computation delays no HTTP route, watchdog message or lease renewal."""
-        return await asyncio.shield(self._runtime.start(function))
 
 
 def _flavors(observations: Iterable[Observation]) -> list[Flavor]:

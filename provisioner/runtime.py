@@ -25,5 +25,9 @@ class Runtime:
         """Runs a blocking function outside the event loop."""
         return start_thread(function)
 
+    async def run(self, function: Callable[[], T]) -> T:
+        """For long computations, so that they delay no HTTP route, watchdog message or lease renewal."""
+        return await asyncio.shield(self.start(function))
+
     def random_bytes(self, count: int) -> bytes:
         return secrets.token_bytes(count)

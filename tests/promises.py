@@ -7,13 +7,13 @@ from provisioner import sizes
 from provisioner.model import Purpose, State, Verdict
 from provisioner.reasons import WORDING
 from provisioner.service import second_instance
-from provisioner.simulation.scenario import Trouble
+from provisioner.simulation.scenario import FaultKind
 from provisioner.simulation.service import SimulatedService, flavors_of
 from provisioner.simulation.world import LATE_LAUNCH, serves
 from provisioner.state.failures import Fault
 
 FOR_EVER = 10**9
-BREAKS_PILOTS = {Trouble.CRASHING_IMAGE, Trouble.MISSING_IMAGE, Trouble.BLACK_HOLE}
+BREAKS_PILOTS = {FaultKind.CRASHING_IMAGE, FaultKind.MISSING_IMAGE, FaultKind.BLACK_HOLE}
 
 
 class CheckedService(SimulatedService):
@@ -42,7 +42,7 @@ class CheckedService(SimulatedService):
         """The launcher would take a failed assertion for the backend's error, so it is kept for later."""
         try:
             if method in ("launch", "remove"):
-                assert not self.world.has_fault(Trouble.BACKEND_UNREAD, cluster.name)
+                assert not self.world.has_fault(FaultKind.BACKEND_UNREAD, cluster.name)
                 assert self.term
                 (self.quotas_hold if method == "launch" else self.running_pilots_stay)(cluster, argument)
         except Exception as error:
@@ -68,15 +68,15 @@ class CheckedService(SimulatedService):
         """Promise 2: for all pilots in the place, whatever their backend was called."""
         world, new = self.world, launch.pilot
         self._unanswered = [each for each in self._unanswered if world.clock.now - each.created < LATE_LAUNCH]
-        possible = [worker.pilot for worker in world.live.values()]
+        possible = [startd.pilot for startd in world.live.values()]
         possible += [each for each in self._unanswered if each.name not in cluster.stored]
         here = [each for each in (*possible, new) if world.clusters[each.group.backend] is cluster]
         policy = self.settings.policy(new.group.flavor_id)
         assert not policy.paused
         assert not excess(policy.backend.quota, here, new)
         assert not excess(policy.flavor.quota, [p for p in here if p.group.flavor == new.group.flavor], new)
-        refused = world.has_fault(Trouble.REFUSALS, cluster.name)
-        if world.has_fault(Trouble.LOST_REPLIES, cluster.name) and not refused:
+        refused = world.has_fault(FaultKind.REFUSALS, cluster.name)
+        if world.has_fault(FaultKind.LOST_REPLIES, cluster.name) and not refused:
             self._unanswered.append(new)
 
     def unread_is_not_empty(self, cycle):
@@ -84,7 +84,7 @@ class CheckedService(SimulatedService):
         snapshot, world = cycle.snapshot, self.world
         known = {queue.schedd: sum(each.count for each in queue.classes) for queue in snapshot.queues}
         for schedd in {job.kind.schedd for job in world.scenario.jobs}:
-            if not world.has_fault(Trouble.SCHEDD_UNREAD, schedd):
+            if not world.has_fault(FaultKind.SCHEDD_UNREAD, schedd):
                 self._last_demand[schedd] = snapshot.now, known[schedd]
             elif schedd in self._last_demand and snapshot.now - self._last_demand[schedd][0] < 600:
                 assert known[schedd] == self._last_demand[schedd][1]
@@ -115,11 +115,13 @@ class CheckedService(SimulatedService):
         """Promise 5. That the sound ones' jobs also run is checked at the end of a run."""
         world = self.world
         names = self.settings.backends
-        down = {name for name in names if world.has_fault(Trouble.BACKEND_UNREAD, world.clusters[name].name)}
+        down = {
+            name for name in names if world.has_fault(FaultKind.BACKEND_UNREAD, world.clusters[name].name)
+        }
         assert cycle.snapshot.unread == down
         read = {each.key: each.count for queue in cycle.snapshot.queues if queue.ok for each in queue.classes}
         for kind, idle in world.pool.idle.items():
-            assert world.has_fault(Trouble.SCHEDD_UNREAD, kind.schedd) or read[kind.name] == len(idle)
+            assert world.has_fault(FaultKind.SCHEDD_UNREAD, kind.schedd) or read[kind.name] == len(idle)
 
     def each_job_has_one_reason(self, cycle):
         """Promise 6."""
@@ -164,7 +166,7 @@ class CheckedService(SimulatedService):
         """Whether the settings, and the faults that never end, leave a way to run such a job."""
         world = self.world
         faults = (fault for some in world.faults.values() for fault in some)
-        lost = {f.where for f in faults if f.end >= FOR_EVER and f.trouble is not Trouble.BLACK_HOLE}
+        lost = {f.where for f in faults if f.end >= FOR_EVER and f.kind is not FaultKind.BLACK_HOLE}
         flavors = (f for f in flavors_of(self.settings) if world.clusters[f.backend].name not in lost)
         has_room = any(serves(flavor, kind) and self._has_room(flavor, kind) for flavor in flavors)
         return kind.matchable and kind.schedd not in lost and has_room

@@ -27,7 +27,7 @@ def _is_read(request: Request) -> bool:
     return request.method == "GET"
 
 
-def _not_hammered(fault: proxy.Fault) -> str:
+def _limits_its_requests(fault: proxy.Fault) -> str:
     before, began = fault.hits, time.monotonic()
     time.sleep(WINDOW)
     rate = (fault.hits - before) / (time.monotonic() - began)
@@ -40,7 +40,7 @@ def _refuse_creates(stage: Stage, spoil: proxy.Spoiler, reason: str) -> str:
     with stage.proxy.inject(spoil, _is_create) as fault:
         stage.park(GROUPS, size=size)
         wait_for(lambda: fault.hits, "a launch")
-        figure = _not_hammered(fault)
+        figure = _limits_its_requests(fault)
         stage.expect_reason(reason)
     return figure
 
@@ -68,7 +68,7 @@ def _unread(stage: Stage) -> None:
 def reads_get_500(stage: Stage) -> str:
     with stage.proxy.inject(proxy.refuse(500), _is_read) as fault:
         _unread(stage)
-        return _not_hammered(fault)
+        return _limits_its_requests(fault)
 
 
 def watch_and_list_get_410(stage: Stage) -> None:
@@ -111,7 +111,7 @@ def connections_are_cut(stage: Stage) -> str:
     with stage.proxy.inject(proxy.hang_up) as fault:
         stage.proxy.end_watches()
         _unread(stage)
-        return _not_hammered(fault)
+        return _limits_its_requests(fault)
 
 
 def fill_resource_quota(stage: Stage) -> None:
@@ -128,7 +128,7 @@ def fill_resource_quota(stage: Stage) -> None:
 
 
 def rotate_cluster_token(stage: Stage) -> None:
-    """The one in use goes bad before the new one comes."""
+    """The token in use stops working before the new one is written."""
     stage.sign_in(stage.secrets[-1][::-1])
     _unread(stage)
     stage.sign_in(stage.namespace.account_token())

@@ -10,7 +10,7 @@ from benchmarks.chaos.stage import Stage
 from lab.sandbox import Sandbox
 
 Fault = Callable[[Stage], str | None]
-"""Breaks something, checks the service meanwhile, and mends it. It may return a figure."""
+"""Breaks something, checks the service meanwhile, and repairs it. It may return a figure."""
 
 # These touch only their own sandbox, so they can run beside other tests.
 SHORT: tuple[Fault, ...] = (
@@ -52,10 +52,12 @@ def play(sandbox: Sandbox, faults: Sequence[Fault], seed: int) -> None:
             stage.feed()
             began = time.monotonic()
             figure = fault(stage) or ""
-            mended = time.monotonic()
+            repaired = time.monotonic()
             stage.settle()
-            after = time.monotonic() - mended
-            print(f"lasted {mended - began:4.1f} s, served again after {after:4.1f} s  {figure}", flush=True)
+            after = time.monotonic() - repaired
+            print(
+                f"lasted {repaired - began:4.1f} s, served again after {after:4.1f} s  {figure}", flush=True
+            )
         stage.finish()
         print(
             f"All {stage.submitted} jobs completed, on {stage.ledger.made('real')} pilots, at most"

@@ -12,7 +12,7 @@ from lab.host import wait_for
 from lab.pool import PILOT_SCOPES
 
 WITHDRAWAL = 6  # cycles: more than `withdraw_after`, so a wrong withdrawal would show
-FREEZE_SECONDS = 6  # longer than every deadline, which all fall due at the thaw
+FREEZE_SECONDS = 6  # longer than every deadline, so all have passed when the process resumes
 
 
 def kill_service(stage: Stage) -> None:
@@ -24,7 +24,7 @@ def kill_service(stage: Stage) -> None:
         time.sleep(stage.random.uniform(0, 0.05))
         stage.service.kill()
     wait_for(lambda: not any(map(processes.is_alive, workers)), "its workers to end")
-    wait_for(lambda: not stage.proxy.writes, "its calls in flight, by which it may overshoot, to land")
+    wait_for(lambda: not stage.proxy.writes, "its calls in flight, by which it may overshoot, to finish")
     stage.start_service()
 
 
@@ -51,7 +51,7 @@ def kill_workers(stage: Stage) -> None:
 
 
 def freeze_workers(stage: Stage) -> None:
-    """They are never thawed. A new job class is waiting, and must not get the blame."""
+    """They are never resumed. A new job class is waiting, and must not be set aside."""
     workers = _signal_workers(stage, signal.SIGSTOP)
     try:
         stage.park(size="request_cpus = 3")
@@ -121,8 +121,10 @@ def slow_job(stage: Stage) -> None:
     slow = "true"
     for _ in range(7):
         slow = f"countMatches({slow}, {{{', '.join(['[a = 1]'] * 30)}}}) > 0"
-    on_paper = "TARGET.Memory isnt undefined && TARGET.MyType is undefined"
-    cluster = stage.pool.submit(f"executable = /bin/true\nrequirements = {on_paper} && {slow}\nqueue", "bob")
+    predicted_ad = "TARGET.Memory isnt undefined && TARGET.MyType is undefined"
+    cluster = stage.pool.submit(
+        f"executable = /bin/true\nrequirements = {predicted_ad} && {slow}\nqueue", "bob"
+    )
     stage.cycles(2)
     stage.park(size="request_cpus = 4")
     stage.expect_served()
@@ -141,4 +143,4 @@ def step_clock(stage: Stage) -> None:
         stage.expect_served()
         stage.read_afresh()
         blamed = [row for row in stage.service.status()["live"] if row["problem"]]
-        require(not blamed, f"with the clock {ahead} s ahead, sound pilots are blamed: {blamed}")
+        require(not blamed, f"with the clock {ahead} s ahead, healthy pilots are blamed: {blamed}")

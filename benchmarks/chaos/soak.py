@@ -31,7 +31,7 @@ def _sample(stage: Stage) -> Sample:
 
 
 def _cycles(stage: Stage) -> int:
-    """At least so many: a cycle lists the quotas once at most."""
+    """A lower bound, since a cycle lists the quotas once at most."""
     return sum("/resourcequotas" in request.target for request in stage.proxy.requests)
 
 

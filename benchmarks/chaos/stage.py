@@ -23,7 +23,7 @@ from lab.service import BACKEND
 QUOTA = 3
 POLL_SECONDS = 0.5
 DEADLINE = 3  # of each call
-# Claims and leases are short, so that HTCondor itself gets over a crashed schedd in seconds.
+# Claims and leases are short, so that HTCondor itself recovers from a crashed schedd in seconds.
 HTCONDOR = {"ALIVE_INTERVAL": 5, "MAX_CLAIM_ALIVES_MISSED": 4, "JOB_DEFAULT_LEASE_DURATION": 20}
 SETTINGS = {
     "service": {"poll_interval": f"{POLL_SECONDS}s"},
@@ -120,7 +120,7 @@ class Stage:
         return {row["name" if row["kind"] == "schedd" else "kind"]: row["ok"] for row in rows}
 
     def expect_unread(self, source: str) -> None:
-        """Health tells the truth: alive, and ready unless no collector or no backend answers."""
+        """The service must be healthy, and ready unless no collector or no backend answers."""
         ready = 503 if source in ("collector", "backend") else 200
         wait_for(lambda: self.sources().get(source) is False, f"{source} to be shown as unread")
         wait_for(lambda: self.service.get("/readyz").status_code == ready, f"/readyz to give {ready}")
@@ -147,7 +147,7 @@ class Stage:
         wait_for(passed, f"{count} cycles")
 
     def read_afresh(self) -> None:
-        """Until a plan rests on a reading of the backend begun after now. A cycle waits for no slow one."""
+        """Waits until a plan uses a reading of the backend that began after now."""
         sent = len(self.proxy.requests)
 
         def readings() -> int:  # each begins with this request, once the one before it is over

@@ -62,7 +62,7 @@ class Cycles:
             baseline["wall"] / ours["wall"],
             least=20,
         )
-        target("the same, grouping only new jobs", baseline["wall"] / ours["resting"], least=20)
+        target("the same, grouping only new jobs", baseline["wall"] / ours["new_jobs_only"], least=20)
         target("the same, as the mean of both kinds", baseline["wall"] / ours["mean"], least=20)
         target("cycles that missed new jobs", ours["unseen"], most=0)
         target("times faster than the baseline, CPU", baseline["cpu"] / ours["cpu"], least=20)

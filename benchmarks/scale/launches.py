@@ -71,7 +71,7 @@ def _just_after_a_cycle(service: Service) -> None:
 
 
 def latency(sandbox: Sandbox, results: Results, _: float) -> None:
-    """At the worst moment, and each time with a job class that is new."""
+    """Each job is submitted at the worst moment of the cycle, and has a new job class."""
     pool = sandbox.pool()
     namespace = sandbox.namespace(pool)
     service = sandbox.service(pool, namespace)

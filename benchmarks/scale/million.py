@@ -1,4 +1,4 @@
-"""Ten times the jobs. There are no pilots, whose fixed cost would flatter the ratio."""
+"""Ten times the jobs. There are no pilots, whose fixed cost would make the ratio look better."""
 
 from benchmarks.scale import load
 from benchmarks.scale.cycles import CLASSES, HTCONDOR, JOBS

@@ -1,4 +1,4 @@
-"""The service's own cycles, with all that watches them, timed in a process of their own."""
+"""The service's own cycles, with their reports and metrics, timed in a process of their own."""
 
 import asyncio
 import json
@@ -47,7 +47,7 @@ async def _cycle(daemon: Daemon) -> Cycle:
 
 
 async def _timed(daemon: Daemon, share: float = math.inf) -> tuple[float, float]:
-    """Wall and CPU time. Unless it is given a share, the whole queue is read even if a rest is due."""
+    """Wall and CPU time. Unless it is given a share, the whole queue is read in every cycle."""
     host.run(*sys.argv[4:])  # the slot updates that would have come since the last cycle
     cpu, began = sum(map(processes.cpu_seconds, _family())), time.monotonic()
     with patch.object(read_schedule, "SCHEDD_SHARE", share):
@@ -91,7 +91,7 @@ async def compared(daemon: Daemon) -> Figures:
 
 
 async def _share(daemon: Daemon) -> float:
-    """From one whole reading to the next, with a poll so short that only the rests hold us back."""
+    """Our share of the schedd's time from one whole reading to the next, with a very short poll interval."""
     pool = daemon.provisioner.pool
     [first] = readings = list(pool.queues())
     while (last := pool.queues()[0]).read_at == first.read_at:
@@ -103,9 +103,9 @@ async def _share(daemon: Daemon) -> float:
 
 
 async def _polled(daemon: Daemon) -> Figures:
-    """Cycles as the service runs them, through two rests. Jobs arrive before each, and none leaves."""
+    """Cycles as the service runs them, until two whole readings. New jobs arrive before each cycle."""
     pool, schedd = daemon.provisioner.pool, Schedd(Path(sys.argv[3]))
-    resting: list[float] = []
+    new_jobs_only: list[float] = []
     whole: list[float] = []
     unseen, jobs = 0, sum(each.count for each in pool.queues()[0].classes)
     while len(whole) < 2:
@@ -115,12 +115,12 @@ async def _polled(daemon: Daemon) -> Figures:
         await asyncio.sleep(due - time.monotonic())
         wall, _ = await _timed(daemon, read_schedule.SCHEDD_SHARE)
         [queue] = pool.queues()
-        (resting if queue.read_at == before.read_at else whole).append(wall)
+        (new_jobs_only if queue.read_at == before.read_at else whole).append(wall)
         unseen += sum(each.count for each in queue.classes) != jobs
     return {
-        "resting": statistics.median(resting or whole),  # a short queue needs no rest
-        "mean": statistics.mean(resting + whole),
-        "cycles": len(resting + whole),
+        "new_jobs_only": statistics.median(new_jobs_only or whole),  # a short queue is always read whole
+        "mean": statistics.mean(new_jobs_only + whole),
+        "cycles": len(new_jobs_only + whole),
         "unseen": unseen,
     }
 

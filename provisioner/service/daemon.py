@@ -1,10 +1,11 @@
-"""The poll loop, its signals and its health."""
+"""The poll loop, its signals and its health checks."""
 
 import asyncio
 import contextlib
 import logging
 import signal
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from provisioner.backend import make_backend
@@ -63,9 +64,9 @@ class Daemon:
             latest and self.is_healthy() and latest.answered("collector") and latest.answered("backend")
         )
 
-    def publish(self, cycle: Cycle) -> None:
-        """Makes the cycle's report, once for all outputs."""
-        self.latest, self.report = cycle, make_report(cycle)
+    def publish(self, cycle: Cycle, report: Report | None = None) -> None:
+        """Gives the cycle's report to all outputs."""
+        self.latest, self.report = cycle, report or make_report(cycle)
         for observer in self.observers:
             observer(self.report)
 
@@ -116,7 +117,8 @@ class Daemon:
                 wait_timeout = FIRST_WAIT_TIMEOUT
             began, interval = self._monotonic(), self.provisioner.settings.service.poll_interval
             try:
-                self.publish(await self.provisioner.cycle(wait_timeout))
+                cycle = await self.provisioner.cycle(wait_timeout)
+                self.publish(cycle, await self.provisioner.runtime.run(partial(make_report, cycle)))
                 self._progress = self._monotonic()
             except Exception as error:  # health fails if this goes on, and the service is then restarted
                 log.error("the cycle failed: %s", error_text(error), exc_info=error)

@@ -68,7 +68,7 @@ class Election:
             self.error = error_text(error)
             return
         self.error = None
-        # After any gap another may have led, so a new term begins, in which the backends are listed afresh.
+        # After any gap another replica may have led. So a new term begins, and backends are read again.
         term = self.term() or self._held[0] + 1
         self._held = (term, self._began + LEASE_DURATION - MARGIN if held else 0)
 

@@ -12,14 +12,14 @@ from pathlib import Path
 from provisioner import files, sizes
 from provisioner.model import Shape
 from provisioner.pool import ads, matching
-from provisioner.simulation.scenario import Job, Kind
+from provisioner.simulation.scenario import Job, JobKind
 
 LARGEST_FILE = 512 * 2**20
 MOST_JOBS = 200_000
 LONGEST_SPAN = 366 * 86400
 REMEDY = "save the output of `condor_history -json` or `condor_history -long`"
 
-_ON_THE_ACCESS_POINT_OR_A_GRID = {7, 9, 12}  # universes
+_UNIVERSES_WITHOUT_A_SLOT = {7, 9, 12}  # scheduler, grid and local
 _RUN_TIMES = ("committedtime", "lastremotewallclocktime", "remotewallclocktime")
 _PROVISIONED = ("cpusprovisioned", "memoryprovisioned", "diskprovisioned", "gpusprovisioned")
 _UNBOUNDED = Shape(*[2**60] * 4)
@@ -42,19 +42,21 @@ class History:
 
 def read_history(path: Path) -> History:
     text = _read(path)
-    found: list[tuple[float, float, Kind]] = []
-    kinds: dict[tuple[str, Shape], Kind] = {}
+    found: list[tuple[float, float, JobKind]] = []
+    kinds: dict[tuple[str, Shape], JobKind] = {}
     skipped: Counter[str] = Counter()
     for where, ad in _json_ads(text) if text.lstrip()[:1] in ("[", "{") else _long_ads(text):
         try:
             submitted, seconds = _submitted(ad), _run_time(ad)
-            if _number(ad, "jobuniverse") in _ON_THE_ACCESS_POINT_OR_A_GRID:
+            if _number(ad, "jobuniverse") in _UNIVERSES_WITHOUT_A_SLOT:
                 skipped["needed no slot"] += 1
             elif not seconds:
                 skipped["never ran"] += 1
             else:
                 key = (_text(ad.get("owner")), _need(ad))
-                kind = kinds.setdefault(key, Kind(f"class-{len(kinds)}", key[1], submitter=key[0] or "user"))
+                kind = kinds.setdefault(
+                    key, JobKind(f"class-{len(kinds)}", key[1], submitter=key[0] or "user")
+                )
                 found.append((submitted, seconds, kind))
         except matching.Unsizable:
             skipped["has a request that is no number"] += 1
@@ -150,7 +152,7 @@ def _submitted(ad: _Ad) -> float:
 
 
 def _run_time(ad: _Ad) -> float:
-    """Of the run that counted, if that is known."""
+    """The run time of the job's last run, if that is known."""
     if seconds := next(filter(None, (_number(ad, name) for name in _RUN_TIMES)), None):
         return seconds
     started, completed = _number(ad, "jobcurrentstartdate"), _number(ad, "completiondate")

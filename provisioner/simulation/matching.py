@@ -8,7 +8,7 @@ from provisioner.expressions import literal
 from provisioner.model import Fit, FlavorId, GpuModel, SlotAd, SlotTemplate
 from provisioner.pool.fitting import FlavorDescription, fit_all
 from provisioner.simulation.pool import UNDECLARED_CAPABILITY
-from provisioner.simulation.scenario import Asks, Kind
+from provisioner.simulation.scenario import Asks, JobKind
 
 # A simulated job has none of the attributes that an operator's filters and START read, so those are left out.
 _TEMPLATE = SlotTemplate({"requirements": "true", "arch": '"X86_64"'})
@@ -19,7 +19,7 @@ _REQUIREMENTS = {
 }
 
 
-def _job_ad(kind: Kind) -> str:
+def _job_ad(kind: JobKind) -> str:
     cpus, memory, disk, gpus = kind.need
     gpu = f"; RequireGPUs = Capability >= {kind.capability}" if kind.capability else ""
     return (
@@ -41,12 +41,12 @@ class SimulatedMatching:
     """Remembers the fits until a flavor or its real slot ads change."""
 
     def __init__(self) -> None:
-        self._known: dict[Kind, dict[FlavorId, Fit]] = {}
+        self._known: dict[JobKind, dict[FlavorId, Fit]] = {}
         self._made_for: object = None
 
     def fits(
-        self, kinds: Sequence[Kind], flavors: Sequence[FlavorDescription]
-    ) -> Mapping[Kind, Mapping[FlavorId, Fit]]:
+        self, kinds: Sequence[JobKind], flavors: Sequence[FlavorDescription]
+    ) -> Mapping[JobKind, Mapping[FlavorId, Fit]]:
         version = [
             (each.flavor, each.lifetime, each.retirement, {ad.id for ad in each.ads}) for each in flavors
         ]

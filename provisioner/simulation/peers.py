@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from provisioner.model import Cause, Group, Pilot, Shape
-from provisioner.simulation.pool import PilotRules, Worker
-from provisioner.simulation.scenario import Asks, Kind
+from provisioner.simulation.pool import PilotRules, Startd
+from provisioner.simulation.scenario import Asks, JobKind
 from provisioner.simulation.world import World, serves
 
 DEFAULT_IDLE_TIMEOUT = 1200  # the original's, and GlideinWMS's
@@ -17,8 +17,8 @@ DEFAULT_IDLE_TIMEOUT = 1200  # the original's, and GlideinWMS's
 class _Group:
     """The jobs of one size, and their pilots."""
 
-    kinds: set[Kind] = field(default_factory=set)
-    live: list[Worker] = field(default_factory=list)
+    kinds: set[JobKind] = field(default_factory=set)
+    live: list[Startd] = field(default_factory=list)
     failed: int = 0
     unclaimed_exits: int = 0  # in a row
     pauses: int = 0
@@ -27,11 +27,11 @@ class _Group:
     @property
     def pending(self) -> int:
         """A pilot that has not yet joined the pool counts as pending, so the peer does not overshoot."""
-        return sum(not worker.registered for worker in self.live)
+        return sum(not startd.registered for startd in self.live)
 
     @property
     def claimed(self) -> int:
-        return sum(bool(worker.running) for worker in self.live)
+        return sum(bool(startd.running) for startd in self.live)
 
 
 class Peer(ABC):
@@ -50,7 +50,7 @@ class Peer(ABC):
     def shape(self, need: Shape) -> Shape:
         return need
 
-    def counts(self, kind: Kind) -> bool:
+    def counts(self, kind: JobKind) -> bool:
         return True
 
     @abstractmethod
@@ -61,7 +61,7 @@ class Peer(ABC):
         self._groups.clear()
 
     def observe(self, group: _Group) -> None:
-        group.live = [worker for worker in group.live if not worker.pilot.ending]
+        group.live = [startd for startd in group.live if not startd.pilot.ending]
 
     def cycle(self) -> None:
         world = self._world
@@ -107,10 +107,10 @@ class Successor(Original):
 
     def observe(self, group: _Group) -> None:
         now = self._world.clock.now
-        for worker in group.live:
-            if ending := worker.pilot.ending:
+        for startd in group.live:
+            if ending := startd.pilot.ending:
                 group.failed += ending.cause is Cause.FAILED
-                if worker.jobs_run:
+                if startd.jobs_run:
                     group.unclaimed_exits = group.pauses = 0
                 elif ending.cause is Cause.IDLE and now >= group.paused_until:
                     group.unclaimed_exits += 1
@@ -134,7 +134,7 @@ class GlideinWMS(Peer):
 
     interval = 60
 
-    def counts(self, kind: Kind) -> bool:
+    def counts(self, kind: JobKind) -> bool:
         return kind.asks is not Asks.OTHER_ARCH
 
     def wanted(self, idle: int, group: _Group) -> int:

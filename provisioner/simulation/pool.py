@@ -10,7 +10,7 @@ from itertools import chain, zip_longest
 from provisioner import sizes
 from provisioner.model import GpuModel, Shape
 from provisioner.simulation.clock import Clock
-from provisioner.simulation.scenario import Job, Kind, Scenario
+from provisioner.simulation.scenario import Job, JobKind, Scenario
 from provisioner.testing.fake import StoredPilot
 
 CLAIM_WORKLIFE = 1200  # HTCondor's default
@@ -26,11 +26,11 @@ class PilotRules:
     retirement: float = 86400
     wait: float = 0  # for its first job, if that is longer than the idle limit
     reserve_above: Shape | None = None
-    only: frozenset[Kind] | None = None  # a static slot that starts no other jobs
+    only: frozenset[JobKind] | None = None  # a static slot that starts no other jobs
 
 
 @dataclass(eq=False, slots=True)
-class Entry:
+class QueuedJob:
     """A job in the queue."""
 
     number: int
@@ -38,13 +38,13 @@ class Entry:
     since: float  # when it became idle, or began to run
     waited: float = 0
 
-    def __lt__(self, other: "Entry") -> bool:
+    def __lt__(self, other: "QueuedJob") -> bool:
         return self.number < other.number
 
 
 @dataclass(eq=False, slots=True)
-class Worker(StoredPilot):
-    """A pilot as it really is. `pilot` is what its backend reports."""
+class Startd(StoredPilot):
+    """The true state of a pilot. Its backend reports only `pilot`."""
 
     rules: PilotRules
     free: Shape
@@ -54,47 +54,47 @@ class Worker(StoredPilot):
     idle_since: float = 0
     jobs_run: int = 0
     busy_seconds: float = 0
-    running: dict[Entry, float] = field(default_factory=dict)  # with the time of the claim
+    running: dict[QueuedJob, float] = field(default_factory=dict)  # with the time of the claim
 
 
-def gpu_serves(model: GpuModel, kind: Kind) -> bool:
+def gpu_serves(model: GpuModel, kind: JobKind) -> bool:
     return (model.capability or UNDECLARED_CAPABILITY) >= kind.capability
 
 
-class Pool:
-    def __init__(self, clock: Clock, scenario: Scenario, on_idle: Callable[[Worker], None]) -> None:
+class SimulatedPool:
+    def __init__(self, clock: Clock, scenario: Scenario, on_idle: Callable[[Startd], None]) -> None:
         self._clock, self._scenario, self._on_idle = clock, scenario, on_idle
-        self.idle: dict[Kind, list[Entry]] = {}  # heaps, the oldest job first
-        self.workers: dict[str, Worker] = {}  # those in the collector
-        self.completed: Counter[Kind] = Counter()
+        self.idle: dict[JobKind, list[QueuedJob]] = {}  # heaps, the oldest job first
+        self.startds: dict[str, Startd] = {}  # those in the collector
+        self.completed: Counter[JobKind] = Counter()
         self.waits: list[float] = []  # of completed jobs
         self.used_core_seconds = self.used_gpu_seconds = 0.0
         self.progressed = clock.now  # when a job was last submitted or completed
-        self._open: dict[Worker, None] = {}  # with a free CPU
+        self._open: dict[Startd, None] = {}  # with a free CPU
         self._last_cycle, self._next_cycle = -math.inf, math.inf
 
     def submit(self, number: int, job: Job) -> None:
-        self._enqueue(Entry(number, job, 0))
+        self._enqueue(QueuedJob(number, job, 0))
         self.progressed = self._clock.now
         self.negotiate_by(max(self._clock.now, self._last_cycle + self._scenario.negotiation_delay))
 
-    def _enqueue(self, entry: Entry) -> None:
+    def _enqueue(self, entry: QueuedJob) -> None:
         entry.since = self._clock.now
         heapq.heappush(self.idle.setdefault(entry.job.kind, []), entry)
 
-    def join(self, worker: Worker) -> None:
-        worker.registered = True
-        self.workers[worker.pilot.name] = worker
-        self._open[worker] = None
-        self._on_idle(worker)
+    def join(self, startd: Startd) -> None:
+        startd.registered = True
+        self.startds[startd.pilot.name] = startd
+        self._open[startd] = None
+        self._on_idle(startd)
 
-    def leave(self, worker: Worker) -> None:
+    def leave(self, startd: Startd) -> None:
         """Its jobs go back to the queue, and will start from the beginning."""
-        self.workers.pop(worker.pilot.name, None)
-        self._open.pop(worker, None)
-        worker.registered = False
-        for entry in list(worker.running):
-            self._stop(worker, entry)
+        self.startds.pop(startd.pilot.name, None)
+        self._open.pop(startd, None)
+        startd.registered = False
+        for entry in list(startd.running):
+            self._stop(startd, entry)
             self._enqueue(entry)
 
     def negotiate_by(self, time: float) -> None:
@@ -111,8 +111,8 @@ class Pool:
             self._negotiate_within(self._scenario.match_limit)
         elif kinds := [kind for kind in self.idle if kind.matchable]:
             by_room = defaultdict(list)
-            for worker in self._open:
-                by_room[worker.free].append(worker)
+            for startd in self._open:
+                by_room[startd.free].append(startd)
             # Submitters take turns, and each is given the slot that it fits most tightly.
             rooms = sorted(by_room.items())
             turns = [self._matches(kind, rooms) for kind in kinds]
@@ -130,69 +130,69 @@ class Pool:
         ]
         for entry in filter(None, chain.from_iterable(zip_longest(*offers))):  # submitters take turns
             kind = entry.job.kind
-            fitting = (worker for worker in self._open if kind.matchable and self._accepts(worker, kind))
-            if worker := min(fitting, key=lambda worker: worker.free, default=None):
+            fitting = (startd for startd in self._open if kind.matchable and self._accepts(startd, kind))
+            if startd := min(fitting, key=lambda startd: startd.free, default=None):
                 if kind in self.idle:
-                    self._start(worker, kind, self._clock.now)
-                self._fill(worker, kinds[kind.schedd, kind.submitter])
+                    self._start(startd, kind, self._clock.now)
+                self._fill(startd, kinds[kind.schedd, kind.submitter])
 
-    def _fill(self, worker: Worker, kinds: list[Kind]) -> None:
+    def _fill(self, startd: Startd, kinds: list[JobKind]) -> None:
         """The schedd claims the rest of a matched slot itself, which the limit does not count."""
-        while fitting := [k for k in kinds if k.matchable and k in self.idle and self._accepts(worker, k)]:
-            self._start(worker, min(fitting, key=lambda kind: self.idle[kind][0].number), self._clock.now)
+        while fitting := [k for k in kinds if k.matchable and k in self.idle and self._accepts(startd, k)]:
+            self._start(startd, min(fitting, key=lambda kind: self.idle[kind][0].number), self._clock.now)
 
-    def _matches(self, kind: Kind, rooms: list[tuple[Shape, list[Worker]]]) -> Iterator[bool]:
-        for room, workers in rooms:
-            for worker in workers if room.holds(kind.need) else ():
-                while kind in self.idle and self._accepts(worker, kind):
-                    self._start(worker, kind, self._clock.now)
+    def _matches(self, kind: JobKind, rooms: list[tuple[Shape, list[Startd]]]) -> Iterator[bool]:
+        for room, startds in rooms:
+            for startd in startds if room.holds(kind.need) else ():
+                while kind in self.idle and self._accepts(startd, kind):
+                    self._start(startd, kind, self._clock.now)
                     yield True
                 if kind not in self.idle:
                     return
 
-    def _accepts(self, worker: Worker, kind: Kind) -> bool:
-        rules, now = worker.rules, self._clock.now
-        if now >= worker.retires or not worker.free.holds(kind.need):
+    def _accepts(self, startd: Startd, kind: JobKind) -> bool:
+        rules, now = startd.rules, self._clock.now
+        if now >= startd.retires or not startd.free.holds(kind.need):
             return False
-        if worker.gpu and not (kind.need.gpus and gpu_serves(worker.gpu, kind)):
+        if startd.gpu and not (kind.need.gpus and gpu_serves(startd.gpu, kind)):
             return False
         if rules.only is not None:
-            return kind in rules.only and not worker.running
-        reserved_for = sizes.reserved_for(rules.idle_timeout, after_a_job=bool(worker.jobs_run))
-        if rules.reserve_above and not worker.running and now < worker.idle_since + reserved_for:
+            return kind in rules.only and not startd.running
+        reserved_for = sizes.reserved_for(rules.idle_timeout, after_a_job=bool(startd.jobs_run))
+        if rules.reserve_above and not startd.running and now < startd.idle_since + reserved_for:
             return all(size > low for size, low in zip(kind.need, rules.reserve_above, strict=True) if low)
         return True
 
-    def _start(self, worker: Worker, kind: Kind, claimed: float) -> None:
+    def _start(self, startd: Startd, kind: JobKind, claimed: float) -> None:
         entry = heapq.heappop(self.idle[kind])
         if not self.idle[kind]:
             del self.idle[kind]
         entry.waited += self._clock.now - entry.since
         entry.since = self._clock.now
-        worker.running[entry] = claimed
-        worker.jobs_run += 1
-        worker.free = worker.free.minus(kind.need)
-        if not worker.free.cpus:
-            self._open.pop(worker, None)
-        self._clock.after(entry.job.seconds, self._complete, worker, entry)
+        startd.running[entry] = claimed
+        startd.jobs_run += 1
+        startd.free = startd.free.minus(kind.need)
+        if not startd.free.cpus:
+            self._open.pop(startd, None)
+        self._clock.after(entry.job.seconds, self._complete, startd, entry)
 
-    def _stop(self, worker: Worker, entry: Entry) -> float:
+    def _stop(self, startd: Startd, entry: QueuedJob) -> float:
         seconds, need = self._clock.now - entry.since, entry.job.kind.need
         self.used_core_seconds += seconds * need.cpus
         self.used_gpu_seconds += seconds * need.gpus
-        worker.busy_seconds += seconds
-        worker.free = worker.free.minus(need, -1)
-        return worker.running.pop(entry)
+        startd.busy_seconds += seconds
+        startd.free = startd.free.minus(need, -1)
+        return startd.running.pop(entry)
 
-    def _complete(self, worker: Worker, entry: Entry) -> None:
-        if entry not in worker.running:
+    def _complete(self, startd: Startd, entry: QueuedJob) -> None:
+        if entry not in startd.running:
             return
-        claimed, kind, now = self._stop(worker, entry), entry.job.kind, self._clock.now
+        claimed, kind, now = self._stop(startd, entry), entry.job.kind, self._clock.now
         self.completed[kind] += 1
         self.waits.append(entry.waited)
         self.progressed = now
-        self._open[worker] = None
-        if kind in self.idle and now - claimed < CLAIM_WORKLIFE and now < worker.retires:
-            self._start(worker, kind, claimed)
-        elif not worker.running:
-            self._on_idle(worker)
+        self._open[startd] = None
+        if kind in self.idle and now - claimed < CLAIM_WORKLIFE and now < startd.retires:
+            self._start(startd, kind, claimed)
+        elif not startd.running:
+            self._on_idle(startd)

@@ -9,8 +9,8 @@ from provisioner.pool.fitting import FlavorDescription
 from provisioner.pool.known_demand import KnownDemand, LastReading, known_demand
 from provisioner.pool.schedd import JobQuery
 from provisioner.simulation.matching import SimulatedMatching, slot_ad
-from provisioner.simulation.pool import Worker
-from provisioner.simulation.scenario import Kind, Trouble
+from provisioner.simulation.pool import Startd
+from provisioner.simulation.scenario import FaultKind, JobKind
 from provisioner.simulation.world import World
 from provisioner.sources import SourceState
 
@@ -19,11 +19,11 @@ class SimulatedPoolReader:
     def __init__(self, world: World) -> None:
         self.match_limit = world.scenario.match_limit  # as the service has read it
         self._world = world
-        self._kinds: dict[str, Kind] = {}
+        self._kinds: dict[str, JobKind] = {}
         self._schedds = sorted({job.kind.schedd for job in world.scenario.jobs})
         self._matching = SimulatedMatching()
         self._last_queues: dict[str, Queue] = {}
-        self._slots: dict[Worker, tuple[object, Slot]] = {}  # each with the state that it was made from
+        self._slots: dict[Startd, tuple[object, Slot]] = {}  # each with the state that it was made from
         self._began, self._steady_since = world.clock.now, 0.0
         self._view, self._demand = PoolView(ok=False), KnownDemand((), False)
 
@@ -40,25 +40,25 @@ class SimulatedPoolReader:
 
     def _read_collector(self) -> PoolView:
         world = self._world
-        if world.has_fault(Trouble.COLLECTOR_UNREAD):
+        if world.has_fault(FaultKind.COLLECTOR_UNREAD):
             self._steady_since = world.clock.now
             return replace(self._view, ok=False)
         slots, before, self._slots = {}, self._slots, {}
-        for name, worker in world.pool.workers.items():
-            state, last = (worker.jobs_run, len(worker.running)), before.get(worker)
+        for name, startd in world.pool.startds.items():
+            state, last = (startd.jobs_run, len(startd.running)), before.get(startd)
             if not last or last[0] != state:
-                last = state, _slot(worker)
-            self._slots[worker], slots[name] = last, last[1]
+                last = state, _slot(startd)
+            self._slots[startd], slots[name] = last, last[1]
         return PoolView(slots, True, self._steady_since, world.scenario.negotiation_period)
 
     def _read_schedd(self, schedd: str, classes: Sequence[JobClass]) -> LastReading:
         now = self._world.clock.now
-        if ok := not self._world.has_fault(Trouble.SCHEDD_UNREAD, schedd):
+        if ok := not self._world.has_fault(FaultKind.SCHEDD_UNREAD, schedd):
             self._last_queues[schedd] = Queue(schedd, now, tuple(classes), match_limit=self.match_limit)
         queue = self._last_queues.get(schedd)
         return LastReading(queue, now - (queue.read_at if queue else self._began), ok)
 
-    def _job_class(self, kind: Kind, waits: Sequence[float]) -> JobClass:
+    def _job_class(self, kind: JobKind, waits: Sequence[float]) -> JobClass:
         idle, now = self._world.pool.idle[kind], self._world.clock.now
         self._kinds[kind.name] = kind
         return JobClass(
@@ -96,14 +96,14 @@ class SimulatedPoolReader:
         return None
 
 
-def _slot(worker: Worker) -> Slot:
+def _slot(startd: Startd) -> Slot:
     return Slot(
-        slot_ad(worker.gpu),
-        worker.free,
-        len(worker.running),
-        worker.jobs_run,
-        worker.retires,
-        worker.retires + worker.rules.retirement,
-        tuple((at, entry.job.kind.need) for entry, at in worker.running.items()),
-        worker.idle_since,
+        slot_ad(startd.gpu),
+        startd.free,
+        len(startd.running),
+        startd.jobs_run,
+        startd.retires,
+        startd.retires + startd.rules.retirement,
+        tuple((at, entry.job.kind.need) for entry, at in startd.running.items()),
+        startd.idle_since,
     )

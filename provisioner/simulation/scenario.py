@@ -21,7 +21,7 @@ class Asks(StrEnum):
 
 
 @dataclass(frozen=True, eq=False)
-class Kind:
+class JobKind:
     """Jobs of one submitter that differ only in their run time."""
 
     name: str
@@ -29,7 +29,7 @@ class Kind:
     asks: Asks = Asks.NOTHING
     capability: float = 0  # the least that its GPU must have
     schedd: str = "ap1"
-    submitter: str = "user"  # matters only to a match limit
+    submitter: str = "user"  # submitters take turns under a quota, and each has its own match limit
 
     @property
     def matchable(self) -> bool:
@@ -39,7 +39,7 @@ class Kind:
 class Job(NamedTuple):
     submitted: float  # seconds from the start
     seconds: float
-    kind: Kind
+    kind: JobKind
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Site:
     preempted_after: float | None = None  # a pilot's mean life
 
 
-class Trouble(StrEnum):
+class FaultKind(StrEnum):
     SCHEDD_UNREAD = "schedd_unread"
     COLLECTOR_UNREAD = "collector_unread"
     BACKEND_UNREAD = "backend_unread"
@@ -65,7 +65,7 @@ class Trouble(StrEnum):
 
 
 class Fault(NamedTuple):
-    trouble: Trouble
+    kind: FaultKind
     start: float
     end: float
     where: str = ""  # a backend or a schedd; empty for all

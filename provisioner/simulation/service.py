@@ -9,7 +9,7 @@ from provisioner.engine import Cycle, Engine
 from provisioner.model import Flavor
 from provisioner.service.backends import BackendSet
 from provisioner.simulation.pool_reader import SimulatedPoolReader
-from provisioner.simulation.scenario import Trouble
+from provisioner.simulation.scenario import FaultKind
 from provisioner.simulation.world import World
 from provisioner.testing import FakeBackend
 from provisioner.testing.runtime import VirtualRuntime
@@ -57,7 +57,7 @@ class SimulatedService:
         self.settings = settings
 
     def cycle(self) -> None:
-        if self.world.has_fault(Trouble.RESTART):
+        if self.world.has_fault(FaultKind.RESTART):
             self.restart()
         elif not (self._skip_quiet_cycles and self._is_quiet()):
             self.latest = self._loop.run_until_complete(self._step())
@@ -73,7 +73,7 @@ class SimulatedService:
         return (
             latest is not None
             and not (world.pool.idle or latest.plan.waiting)
-            and len(world.live) == len(world.pool.workers)
+            and len(world.live) == len(world.pool.startds)
             and world.clock.now - latest.snapshot.now < QUIET_INTERVAL
         )
 

@@ -7,15 +7,18 @@ from random import Random
 from typing import NamedTuple
 
 from provisioner.model import Shape
-from provisioner.simulation.scenario import Asks, Fault, Job, Kind, Scenario, Site, Trouble
+from provisioner.simulation.scenario import Asks, Fault, FaultKind, Job, JobKind, Scenario, Site
 
 MINUTE, HOUR = 60, 3600
 SPREAD = 0.5  # run times are log-normal, with this sigma
 
-_Mix = Sequence[tuple[Kind, float]]
+_Mix = Sequence[tuple[JobKind, float]]
 _SIZES = ((1, 2048, 55), (1, 5000, 20), (2, 4096, 12), (4, 8192, 8), (8, 16384, 5))  # CPUs, MiB, percent
-_MIXED = [(Kind(f"{cpus}x{memory}", Shape(cpus, memory, 4096)), share) for cpus, memory, share in _SIZES]
-_SESSIONS = [(Kind("gpu", Shape(2, 8192, 8192, 1)), 80), (Kind("large-gpu", Shape(4, 16384, 8192, 1)), 20)]
+_MIXED = [(JobKind(f"{cpus}x{memory}", Shape(cpus, memory, 4096)), share) for cpus, memory, share in _SIZES]
+_SESSIONS = [
+    (JobKind("gpu", Shape(2, 8192, 8192, 1)), 80),
+    (JobKind("large-gpu", Shape(4, 16384, 8192, 1)), 20),
+]
 
 
 def _jobs(random: Random, times: Iterable[float], mean: float, mix: _Mix = _MIXED) -> list[Job]:
@@ -75,7 +78,7 @@ WORKLOADS = {
     "broken-image": Workload(
         "500 twenty-minute jobs at once; for two hours every pilot crashes as it starts",
         lambda r: Scenario(
-            _jobs(r, [0] * 500, 20 * MINUTE), faults=[Fault(Trouble.CRASHING_IMAGE, 0, 2 * HOUR)]
+            _jobs(r, [0] * 500, 20 * MINUTE), faults=[Fault(FaultKind.CRASHING_IMAGE, 0, 2 * HOUR)]
         ),
     ),
 }

@@ -13,8 +13,8 @@ from provisioner.backend import BackendError, Rejected
 from provisioner.model import Cause, Ending, Flavor, Launch, Pilot, State
 from provisioner.service.launches import DetailedLaunch
 from provisioner.simulation.clock import Clock
-from provisioner.simulation.pool import PilotRules, Pool, Worker, gpu_serves
-from provisioner.simulation.scenario import Fault, Kind, Scenario, Site, Trouble
+from provisioner.simulation.pool import PilotRules, SimulatedPool, Startd, gpu_serves
+from provisioner.simulation.scenario import Fault, FaultKind, JobKind, Scenario, Site
 from provisioner.testing import FakeSite
 
 NODES = [f"node-{index}" for index in range(50)]
@@ -52,17 +52,17 @@ class Cluster(FakeSite):
     def __init__(self, name: str, site: Site, world: "World") -> None:
         super().__init__(lambda: world.clock.now)
         self.name, self.site, self._world = name, site, world
-        self.queued: dict[Worker, tuple[Sequence[str], Sequence[str]]] = {}  # with avoided and suspect nodes
+        self.queued: dict[Startd, tuple[Sequence[str], Sequence[str]]] = {}  # with avoided and suspect nodes
         self.used_cpus = 0
         self.intercept = self._fail_by_scenario
 
     def _fail_by_scenario(self, method: str, argument: Any) -> None:
         world = self._world
-        if method == "observe" and world.has_fault(Trouble.BACKEND_UNREAD, self.name):
+        if method == "observe" and world.has_fault(FaultKind.BACKEND_UNREAD, self.name):
             raise BackendError("the cluster does not answer")
-        if method == "launch" and world.has_fault(Trouble.REFUSALS, self.name):
+        if method == "launch" and world.has_fault(FaultKind.REFUSALS, self.name):
             raise Rejected("the cluster refuses every pilot")
-        if method == "launch" and world.has_fault(Trouble.LOST_REPLIES, self.name):
+        if method == "launch" and world.has_fault(FaultKind.LOST_REPLIES, self.name):
             if world.random.random() < 0.5:
                 world.clock.after(world.random.uniform(0, LATE_LAUNCH), self.create, argument, world.service)
             raise BackendError("the reply was lost")
@@ -75,8 +75,8 @@ class Cluster(FakeSite):
         self._world.launch(launch.pilot, rules, launch.avoid_nodes, launch.suspect_nodes)
 
     def delete(self, name: str) -> None:
-        if worker := self._world.live.get(name):
-            self._world.end(worker, Cause.WITHDRAWN)
+        if startd := self._world.live.get(name):
+            self._world.end(startd, Cause.WITHDRAWN)
         super().delete(name)
 
 
@@ -87,41 +87,41 @@ class World:
         self.scenario, self.flavors = scenario, {flavor.id: flavor for flavor in flavors}
         self.random = random.Random(seed)
         self.clock = Clock(scenario.start)
-        self.pool = Pool(self.clock, scenario, self._idle)
+        self.pool = SimulatedPool(self.clock, scenario, self._idle)
         self.clusters = {
             f.backend: Cluster(f.backend, scenario.sites.get(f.backend, scenario.site), self) for f in flavors
         }
         self.service = ""  # the name of the service that owns the pilots
-        self.live: dict[str, Worker] = {}
+        self.live: dict[str, Startd] = {}
         self.spares = 0  # live pilots that wait for a first job beyond their idle limit
-        self.faults: dict[Trouble, list[Fault]] = defaultdict(list)
+        self.faults: dict[FaultKind, list[Fault]] = defaultdict(list)
         for fault in scenario.faults:
-            self.faults[fault.trouble].append(fault)
+            self.faults[fault.kind].append(fault)
         self._started = self._useless = 0
         self._held_core_seconds = self._held_gpu_seconds = 0.0
 
-    def has_fault(self, trouble: Trouble, where: str = "") -> bool:
-        if trouble not in self.faults:
+    def has_fault(self, fault_kind: FaultKind, where: str = "") -> bool:
+        if fault_kind not in self.faults:
             return False
         elapsed = self.clock.now - self.scenario.start
-        return any(f.start <= elapsed < f.end and f.where in ("", where) for f in self.faults[trouble])
+        return any(f.start <= elapsed < f.end and f.where in ("", where) for f in self.faults[fault_kind])
 
-    def can_run(self, kind: Kind) -> bool:
+    def can_run(self, kind: JobKind) -> bool:
         return kind.matchable and any(serves(flavor, kind) for flavor in self.flavors.values())
 
     def launch(
         self, pilot: Pilot, rules: PilotRules, avoid: Sequence[str] = (), suspect: Sequence[str] = ()
-    ) -> Worker:
-        worker = Worker(pilot, self.service, rules, pilot.group.shape)
+    ) -> Startd:
+        startd = Startd(pilot, self.service, rules, pilot.group.shape)
         cluster = self.clusters[pilot.group.backend]
-        self.live[pilot.name] = cluster.stored[pilot.name] = worker
+        self.live[pilot.name] = cluster.stored[pilot.name] = startd
         self.spares += bool(rules.wait)
-        if not self._place(worker, avoid, suspect):
-            cluster.queued[worker] = (avoid, suspect)
-        return worker
+        if not self._place(startd, avoid, suspect):
+            cluster.queued[startd] = (avoid, suspect)
+        return startd
 
-    def _place(self, worker: Worker, avoid: Sequence[str], suspect: Sequence[str]) -> bool:
-        pilot = worker.pilot
+    def _place(self, startd: Startd, avoid: Sequence[str], suspect: Sequence[str]) -> bool:
+        pilot = startd.pilot
         cluster = self.clusters[pilot.group.backend]
         site = cluster.site
         if site.cpus is not None and cluster.used_cpus + pilot.group.shape.cpus > site.cpus:
@@ -132,69 +132,69 @@ class World:
             if not (nodes := [node for node in allowed if node not in suspect] or allowed):
                 return False
         # A node on which pilots die at once is always the emptiest.
-        on_black_hole = BLACK_HOLE in nodes and self.has_fault(Trouble.BLACK_HOLE, cluster.name)
+        on_black_hole = BLACK_HOLE in nodes and self.has_fault(FaultKind.BLACK_HOLE, cluster.name)
         node = BLACK_HOLE if on_black_hole else self.random.choice(nodes)
         cluster.used_cpus += pilot.group.shape.cpus
-        worker.update(state=State.STARTING, placed=self.clock.now, node=node)
+        startd.update(state=State.STARTING, placed=self.clock.now, node=node)
         models = self.flavors[pilot.group.flavor_id].gpus
         if models := tuple(m for m in models if not pilot.gpu_models or m.id in pilot.gpu_models):
-            worker.gpu = self.random.choice(models)
-        self.clock.after(site.start_up * self.random.uniform(0.5, 1.5), self._start, worker)
+            startd.gpu = self.random.choice(models)
+        self.clock.after(site.start_up * self.random.uniform(0.5, 1.5), self._start, startd)
         if site.preempted_after:
             life = self.random.expovariate(1 / site.preempted_after)
-            self.clock.after(life, self.end, worker, Cause.PREEMPTED)
+            self.clock.after(life, self.end, startd, Cause.PREEMPTED)
         return True
 
-    def _start(self, worker: Worker) -> None:
-        pilot, rules, now = worker.pilot, worker.rules, self.clock.now
+    def _start(self, startd: Startd) -> None:
+        pilot, rules, now = startd.pilot, startd.rules, self.clock.now
         cluster = self.clusters[pilot.group.backend]
         if pilot.ending:
             return
-        if self.has_fault(Trouble.MISSING_IMAGE, cluster.name):
-            worker.update(stuck=True, detail="the image cannot be pulled")
-            self.clock.after(300, self._start, worker)  # the kubelet's longest back-off
+        if self.has_fault(FaultKind.MISSING_IMAGE, cluster.name):
+            startd.update(stuck=True, detail="the image cannot be pulled")
+            self.clock.after(300, self._start, startd)  # the kubelet's longest back-off
             return
-        worker.update(started=now, stuck=False, detail="")
-        on_black_hole = pilot.node == BLACK_HOLE and self.has_fault(Trouble.BLACK_HOLE, cluster.name)
-        if on_black_hole or self.has_fault(Trouble.CRASHING_IMAGE, cluster.name):
-            self.clock.after(CRASH_AFTER, self.end, worker, Cause.FAILED)
+        startd.update(started=now, stuck=False, detail="")
+        on_black_hole = pilot.node == BLACK_HOLE and self.has_fault(FaultKind.BLACK_HOLE, cluster.name)
+        if on_black_hole or self.has_fault(FaultKind.CRASHING_IMAGE, cluster.name):
+            self.clock.after(CRASH_AFTER, self.end, startd, Cause.FAILED)
             return
-        worker.retires = now + rules.lifetime
-        self.clock.after(cluster.site.registration, self._register, worker)
-        self.clock.after(rules.lifetime + rules.retirement, self.end, worker, Cause.LIFETIME)
+        startd.retires = now + rules.lifetime
+        self.clock.after(cluster.site.registration, self._register, startd)
+        self.clock.after(rules.lifetime + rules.retirement, self.end, startd, Cause.LIFETIME)
 
-    def _register(self, worker: Worker) -> None:
-        if not worker.pilot.ending:
-            self.pool.join(worker)
+    def _register(self, startd: Startd) -> None:
+        if not startd.pilot.ending:
+            self.pool.join(startd)
 
-    def _idle(self, worker: Worker) -> None:
-        rules, now = worker.rules, self.clock.now
-        worker.idle_since = now
-        wait = max(rules.idle_timeout, 0 if worker.jobs_run else rules.wait)
-        cause = Cause.IDLE if now + wait < worker.retires else Cause.LIFETIME
-        delay = min(wait, max(0, worker.retires - now))
-        self.clock.after(delay, self._end_if_unused, worker, worker.jobs_run, cause)
+    def _idle(self, startd: Startd) -> None:
+        rules, now = startd.rules, self.clock.now
+        startd.idle_since = now
+        wait = max(rules.idle_timeout, 0 if startd.jobs_run else rules.wait)
+        cause = Cause.IDLE if now + wait < startd.retires else Cause.LIFETIME
+        delay = min(wait, max(0, startd.retires - now))
+        self.clock.after(delay, self._end_if_unused, startd, startd.jobs_run, cause)
 
-    def _end_if_unused(self, worker: Worker, jobs_run: int, cause: Cause) -> None:
-        if worker.jobs_run == jobs_run:
-            self.end(worker, cause)
+    def _end_if_unused(self, startd: Startd, jobs_run: int, cause: Cause) -> None:
+        if startd.jobs_run == jobs_run:
+            self.end(startd, cause)
 
-    def end(self, worker: Worker, cause: Cause) -> None:
-        pilot, now = worker.pilot, self.clock.now
+    def end(self, startd: Startd, cause: Cause) -> None:
+        pilot, now = startd.pilot, self.clock.now
         if pilot.ending:
             return
         cluster, shape = self.clusters[pilot.group.backend], pilot.group.shape
-        self.pool.leave(worker)
+        self.pool.leave(startd)
         del self.live[pilot.name]
-        self.spares -= bool(worker.rules.wait)
-        record = worker.jobs_run if pilot.started is not None else None
-        ending = Ending(cause, now, "", record, worker.busy_seconds)
-        worker.update(state=State.ENDED, ending=ending)
+        self.spares -= bool(startd.rules.wait)
+        record = startd.jobs_run if pilot.started is not None else None
+        ending = Ending(cause, now, "", record, startd.busy_seconds)
+        startd.update(state=State.ENDED, ending=ending)
         if pilot.placed is None:
-            del cluster.queued[worker]
+            del cluster.queued[startd]
             return
         self._started += 1
-        self._useless += not worker.jobs_run
+        self._useless += not startd.jobs_run
         self._held_core_seconds += (now - pilot.placed) * shape.cpus
         self._held_gpu_seconds += (now - pilot.placed) * shape.gpus
         cluster.used_cpus -= shape.cpus
@@ -243,8 +243,8 @@ class World:
         deadline = clock.now + 86400
         while len(self.live) > self.spares and clock.now < deadline:
             clock.step()
-        for worker in reversed(list(self.live.values())):
-            self.end(worker, Cause.SIGTERM)
+        for startd in reversed(list(self.live.values())):
+            self.end(startd, Cause.SIGTERM)
         return self._outcome(waits)
 
     def _outcome(self, waits: Sequence[float]) -> Outcome:
@@ -262,7 +262,7 @@ class World:
         )
 
 
-def serves(flavor: Flavor, kind: Kind) -> bool:
+def serves(flavor: Flavor, kind: JobKind) -> bool:
     """Whether some pilot of a flavor is large enough for a job, and has the right GPU or none."""
     if not any(shape.holds(kind.need) for shape in flavor.shapes or [flavor.max]):
         return False

@@ -68,7 +68,7 @@ class BackendContract:
         return wait_for(find, f"pilot {name} to be observed as expected", self._site.patience)
 
     def clear(self, backend: Backend[Any], name: str) -> None:
-        """Remove a pilot as the service does: look again after `Changed`, and maintain in between."""
+        """Remove a pilot as the service does: read again after `Changed`, and maintain in between."""
 
         def gone() -> bool:
             backend.maintain()

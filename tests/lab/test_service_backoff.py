@@ -61,10 +61,10 @@ def exits_with(code):
     "fault", [bad_image, bad_token, exits_with(0), exits_with(1)], ids=["image", "token", "exit 0", "exit 1"]
 )
 def test_failing_pilots_fall_to_probes_move_their_demand_and_recover(pool, namespace, service, fault):
-    # The second backend takes one pilot, which never starts: only the mended first can run the jobs.
+    # The second backend takes one pilot, which never starts: only the repaired first can run the jobs.
     second = backend_settings(namespace) | NOWHERE | {"preference": 1, "quota": {"pilots": 1}}
     service.configure(QUICK | {"backends": {"second": second}})
-    named, mend = fault(service, namespace, pool)
+    named, repair = fault(service, namespace, pool)
     wait_for_readings(service.start())  # or demand could move because the first is unread
     pool.submit(jobs(4))
 
@@ -77,7 +77,7 @@ def test_failing_pilots_fall_to_probes_move_their_demand_and_recover(pool, names
     wait_for(lambda: "probe" in purposes(namespace), "a probe")
     assert purposes(namespace).count("demand") <= 5
 
-    mend()
+    repair()
     wait_for_history(pool, 4)
 
 
@@ -146,7 +146,7 @@ def test_with_a_slow_negotiator_pilots_stay_for_their_first_match_and_are_not_bl
 ):
     service.configure({"pilot": {"idle_timeout": "3s"}}).start()
     assert wait_for(lambda: service.status()["negotiation_period_s"], "the period") == 600
-    pool.freeze("negotiator")  # or each submission would set off a cycle
+    pool.freeze("negotiator")  # or each submission would start a cycle
     pool.submit(jobs(1))
     first = wait_for(lambda: pilots(namespace, "Succeeded"), "a pilot to leave before any cycle")[0]
     assert exit_record(first)["jobs_run"] == 0
@@ -171,7 +171,7 @@ def test_with_a_slow_negotiator_pilots_stay_for_their_first_match_and_are_not_bl
     assert set(purposes(namespace)) == {"demand"}
 
 
-def test_a_class_whose_first_job_lasts_may_leap(pool, namespace, service):
+def test_a_class_whose_first_job_lasts_scales_up_fast(pool, namespace, service):
     service.configure({"scaling": {"first_burst": 1}})
     pool.submit(jobs(100, seconds=600))
     service.start("--dry-run")  # so that it shows its grant, and starts no more than the one pilot below

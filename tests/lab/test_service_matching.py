@@ -176,7 +176,7 @@ def test_gpu_jobs_go_to_the_smallest_gpu_that_serves(pool, namespace, service):
     assert unserved["idle_jobs"] == 4
     assert "Capability >= GPUsMinCapability, with GPUsMinCapability = 9" in unserved["detail"]
 
-    # In one flavor of both models, the pod of the choosy job may land only on the larger.
+    # In one flavor of both models, the pod of the job that needs the larger GPU may run only there.
     service.configure(backend(flavors={"a100": None, "t4": None, "both": {"gpu": [T4, A100]}}))
     service.json("run", "--once")
     required = [

@@ -14,7 +14,7 @@ from promises import FOR_EVER, CheckedService
 from provisioner.config.loading import validate
 from provisioner.model import Purpose, Shape
 from provisioner.reasons import Reason
-from provisioner.simulation.scenario import Asks, Fault, Job, Kind, Scenario, Site, Trouble
+from provisioner.simulation.scenario import Asks, Fault, FaultKind, Job, JobKind, Scenario, Site
 from provisioner.simulation.service import flavors_of
 from provisioner.simulation.world import World
 
@@ -98,7 +98,7 @@ class Operation(RuleBasedStateMachine):
         self.names = {place: place for place in self.tables}  # what each place's backend is called now
         self.first_burst, self.numbers, self.submitted = first_burst, count(), Counter()
         # These jobs are never submitted. They only give the pool its schedds.
-        jobs = [Job(0, 1, Kind(schedd, Shape(1), schedd=schedd)) for schedd in SCHEDDS]
+        jobs = [Job(0, 1, JobKind(schedd, Shape(1), schedd=schedd)) for schedd in SCHEDDS]
         site_of = {name: site for name, (_, site) in zip(PLACES, places, strict=False)}
         scenario = Scenario(jobs, Site(), site_of, period, period)
         self.world = World(scenario, flavors_of(self.config()), seed=1)
@@ -136,7 +136,7 @@ class Operation(RuleBasedStateMachine):
         then=minutes,
     )
     def submit(self, need, asks, capability, schedd, submitter, jobs, longest, then):
-        kind = Kind(f"kind-{next(self.numbers)}", need, asks, capability * need.gpus, schedd, submitter)
+        kind = JobKind(f"kind-{next(self.numbers)}", need, asks, capability * need.gpus, schedd, submitter)
         self.add_jobs(kind, jobs, longest)
         self.run_for(then)
 
@@ -144,7 +144,7 @@ class Operation(RuleBasedStateMachine):
     def submit_many_classes_that_never_run(self, asks, then):
         for _ in range(8):
             self.add_jobs(
-                Kind(f"kind-{next(self.numbers)}", Shape(1, 1024, 1024), asks, submitter="eve"), 1, 30
+                JobKind(f"kind-{next(self.numbers)}", Shape(1, 1024, 1024), asks, submitter="eve"), 1, 30
             )
         self.run_for(then)
 
@@ -156,20 +156,20 @@ class Operation(RuleBasedStateMachine):
         self.run_for(then)
 
     @rule(
-        trouble=one_of([each for each in Trouble if each is not Trouble.RESTART]),
+        fault_kind=one_of([each for each in FaultKind if each is not FaultKind.RESTART]),
         which=one_of([None, 0, 1]),
         lasts=one_of([500, 50, 1300, FOR_EVER]),
         need=needs,
         then=minutes,
     )
-    def begin_a_fault(self, trouble, which, lasts, need, then):
+    def begin_a_fault(self, fault_kind, which, lasts, need, then):
         """Jobs come with it, since most faults do nothing to an empty pool."""
-        places = SCHEDDS if trouble is Trouble.SCHEDD_UNREAD else PLACES
-        where = "" if which is None or trouble is Trouble.COLLECTOR_UNREAD else places[which]
+        places = SCHEDDS if fault_kind is FaultKind.SCHEDD_UNREAD else PLACES
+        where = "" if which is None or fault_kind is FaultKind.COLLECTOR_UNREAD else places[which]
         start = self.world.clock.now - self.world.scenario.start
         end = start + (lasts if where else min(lasts, 1300))
-        self.world.faults[trouble].append(Fault(trouble, start, end, where))
-        self.add_jobs(Kind(f"kind-{next(self.numbers)}", need), 6, 400)
+        self.world.faults[fault_kind].append(Fault(fault_kind, start, end, where))
+        self.add_jobs(JobKind(f"kind-{next(self.numbers)}", need), 6, 400)
         self.run_for(then)
 
     @rule(then=minutes)
@@ -234,7 +234,7 @@ TestOperation.settings = settings(
 )
 
 
-@pytest.mark.parametrize("trouble", Trouble)
+@pytest.mark.parametrize("fault_kind", FaultKind)
 @pytest.mark.parametrize("start", [0, 50, 550])
 @pytest.mark.parametrize(
     "places",
@@ -245,13 +245,13 @@ TestOperation.settings = settings(
     ],
     ids=["a tight quota", "a small cluster", "a full cluster and a free one"],
 )
-def test_each_fault_at_the_worst_moments(trouble, start, places):
+def test_each_fault_at_the_worst_moments(fault_kind, start, places):
     """A random run seldom has a fault begin just as pilots are launched or queued."""
     tables = {name: {"type": "kubernetes", "quota": quota} for name, (quota, _) in places.items()}
-    small, large = Kind("small", Shape(1, 1024, 1024)), Kind("large", Shape(4, 1024, 1024))
+    small, large = JobKind("small", Shape(1, 1024, 1024)), JobKind("large", Shape(4, 1024, 1024))
     jobs = [Job(0, 400, large)] * 4 + [Job(45, 400, small)] * 10
     sites = {name: site for name, (_, site) in places.items()}
-    faults = [Fault(trouble, start, start + 700)]
+    faults = [Fault(fault_kind, start, start + 700)]
     config = settings_for(tables, 20)
     world = World(Scenario(jobs, sites=sites, faults=faults), flavors_of(config), seed=1)
     service = CheckedService(world, config)

@@ -14,13 +14,13 @@ from provisioner.config.loading import validate
 from provisioner.model import Shape
 from provisioner.simulation import runs
 from provisioner.simulation.peers import PEERS
-from provisioner.simulation.scenario import Asks, Fault, Job, Kind, Scenario, Site, Trouble
+from provisioner.simulation.scenario import Asks, Fault, FaultKind, Job, JobKind, Scenario, Site
 from provisioner.simulation.service import SimulatedService, flavors_of
 from provisioner.simulation.workloads import WORKLOADS
 from provisioner.simulation.world import World
 
 SETTINGS = runs.default_settings()
-SMALL = Kind("small", Shape(1, 1024, 1024))
+SMALL = JobKind("small", Shape(1, 1024, 1024))
 
 
 def outcome(scenario, peer=None, idle_timeout=1200):
@@ -34,7 +34,7 @@ def provisioner(*arguments):
 
 
 def test_one_job_wastes_its_pilots_start_up_and_idle_limit():
-    found = outcome(Scenario([Job(0, 3600, Kind("gpu", Shape(4, 1024, 1024, 1)))], Site(100, 20)))
+    found = outcome(Scenario([Job(0, 3600, JobKind("gpu", Shape(4, 1024, 1024, 1)))], Site(100, 20)))
     assert (found.pilots_started, found.useless_pilots, found.used_core_hours) == (1, 0, pytest.approx(4))
     assert 50 + 20 <= found.mean_wait_s <= 15 + 150 + 20 + 60
     # The pilot was launched within a poll interval of the submission.
@@ -87,7 +87,7 @@ def test_the_successor_pauses_for_one_two_and_four_hours():
     "scenario",
     [
         Scenario([Job(0, 600, replace(SMALL, asks=Asks.EXHAUSTED_LIMIT))] * 100, lasts=6 * 3600),
-        Scenario([Job(0, 600, SMALL)] * 100, faults=[Fault(Trouble.CRASHING_IMAGE, 0, 7200)]),
+        Scenario([Job(0, 600, SMALL)] * 100, faults=[Fault(FaultKind.CRASHING_IMAGE, 0, 7200)]),
     ],
     ids=["jobs that never start", "a broken image"],
 )
@@ -101,7 +101,7 @@ def test_a_shape_that_finds_no_node_does_not_keep_the_quota_from_others():
     document = SETTINGS.model_dump(exclude_unset=True)
     document["backends"] = {"cluster": {"type": "kubernetes", "quota": {"pilots": 3}}}
     settings = validate(document, Path("test"))
-    jobs = [Job(0, 60, Kind("huge", Shape(16, 1024, 1024)))] * 3 + [Job(60, 60, SMALL)]
+    jobs = [Job(0, 60, JobKind("huge", Shape(16, 1024, 1024)))] * 3 + [Job(60, 60, SMALL)]
     world = World(Scenario(jobs, Site(cpus=8)), flavors_of(settings), 1)
     world.give_up_after = 1800
     world.run(SimulatedService(world, settings))
