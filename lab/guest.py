@@ -37,10 +37,11 @@ def run(command: Sequence[str]) -> int:
         SHARE.mkdir(parents=True)
         (SHARE / "command").write_text(script(command))
         (SHARE / "output").touch()
-        kvm = os.access("/dev/kvm", os.R_OK | os.W_OK)
+        # Only on request: some virtual machines have a /dev/kvm on which the guest hangs as it boots.
+        kvm = os.environ.get("PROVISIONER_LAB_KVM") == "1"
         try:
             _make_disk(tree)
-            host.say("starting the guest" + ("" if kvm else "; this host has no KVM, so it will be slow"))
+            host.say("starting the guest" + ("" if kvm else " on an emulated CPU, which is slow"))
             began = time.monotonic()
             _follow(_qemu(tree, kvm))
         finally:
