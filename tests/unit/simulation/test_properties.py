@@ -4,9 +4,10 @@ import os
 from collections import Counter
 from itertools import count
 from pathlib import Path
+from random import Random
 
 import pytest
-from hypothesis import HealthCheck, Phase, settings
+from hypothesis import HealthCheck, Phase, note, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 
@@ -20,18 +21,14 @@ from provisioner.simulation.world import World
 
 PLACES, SCHEDDS = ["a", "b"], ["ap1", "ap2"]
 PAUSES = (Reason.PILOTS_FAILING, Reason.PILOTS_UNCLAIMED)
-
-one_of = st.sampled_from
-quotas = st.fixed_dictionaries(
-    {},
-    optional={
-        "pilots": st.integers(1, 12),
-        "cpus": st.integers(4, 40),
-        "memory": one_of(["16Gi", "64Gi"]),
-        "gpus": st.integers(1, 4),
-        "pilots_per_group": st.integers(1, 6),
-    },
-)
+FAULTS = [kind for kind in FaultKind if kind is not FaultKind.RESTART]
+QUOTAS = {
+    "pilots": [1, 2, 3, 5, 12],
+    "cpus": [4, 9, 40],
+    "memory": ["16Gi", "64Gi"],
+    "gpus": [1, 2, 4],
+    "pilots_per_group": [1, 2, 6],
+}
 T4, A100 = (
     {"name": n, "capability": c, "memory": m} for n, c, m in [("T4", 7.5, "16Gi"), ("A100", 8, "80Gi")]
 )
@@ -44,70 +41,67 @@ FLAVORS = {
 }
 
 
-def rarely(value):
-    return one_of([{}, {}, {}, {}, value])
+# Hypothesis chooses the steps and their seeds. The details come from the seed, evenly, because
+# Hypothesis prefers simple values, and a short search would then seldom meet a fault under load.
+seeds = st.builds(Random, st.integers(0, 2**32))
 
 
-@st.composite
-def backends(draw):
+def random_quota(random):
+    keys = random.sample(list(QUOTAS), random.choice([0, 1, 1, 2])) + ["pilots"] * random.randint(0, 1)
+    return {key: random.choice(QUOTAS[key]) for key in keys}
+
+
+def random_backend(random):
+    def rarely(**options):
+        return {key: value for key, value in options.items() if random.random() < 0.15}
+
     flavors = {
-        name: FLAVORS[name]
-        | draw(rarely({"spares": {"count": 2}}))
-        | draw(rarely({"paused": True}))
-        | draw(rarely({"quota": draw(quotas)}))
-        for name in draw(st.lists(one_of(list(FLAVORS)), min_size=1, max_size=4, unique=True))
+        name: FLAVORS[name] | rarely(spares={"count": 2}, paused=True, quota=random_quota(random))
+        for name in dict.fromkeys([random.choice(["sized", "blocks"]), *random.sample(list(FLAVORS), 2)])
     }
-    return (
-        {"type": "kubernetes", "flavors": flavors, "quota": draw(quotas)}
-        | draw(rarely({"withdraw": False}))
-        | draw(rarely({"min_job_wait": "3m"}))
-        | draw(rarely({"pilot": {"lifetime": "10m"}}))
-    )
+    table = {"type": "kubernetes", "flavors": flavors, "quota": random_quota(random), "start_timeout": "6m"}
+    return table | rarely(withdraw=False, min_job_wait="3m", pilot={"lifetime": "10m"})
 
 
-def settings_for(tables, first_burst):
+def random_site(random):
+    cpus, life = random.choice([None, None, 4, 20]), random.choice([None, None, 900])
+    return Site(random.choice([45, 200]), cpus=cpus, preempted_after=life)
+
+
+def settings_for(tables, first_burst, image="pilot"):
     document = {
         "service": {"poll_interval": "30s"},
         "pool": {"collectors": ["cm"]},
-        "pilot": {"image": "pilot"},
+        "pilot": {"image": image},
         "scaling": {"first_burst": first_burst, "max_pause": "8m"},
         "backends": tables,
     }
     return validate(document, Path("test"))
 
 
-sites = st.builds(
-    Site, one_of([45, 200]), cpus=one_of([None, None, 4, 20]), preempted_after=one_of([None, None, 900])
-)
-needs = st.builds(Shape, one_of([1, 2, 7]), one_of([1024, 2048, 5000]), st.just(1024), one_of([0, 0, 1]))
-minutes = one_of([0.5, 2, 6, 20])
-
-
 class Operation(RuleBasedStateMachine):
-    """Each rule changes something and lets time pass. `CheckedService` checks every cycle."""
+    """After each rule, jobs arrive, a fault may begin, and time passes. Every cycle is checked."""
 
     service = None
 
-    @initialize(
-        places=st.lists(st.tuples(backends(), sites), min_size=1, max_size=len(PLACES)),
-        first_burst=one_of([20, 2]),
-        period=one_of([60, 60, 300]),
-    )
-    def start(self, places, first_burst, period):
-        self.tables = {name: table for name, (table, _) in zip(PLACES, places, strict=False)}
+    @initialize(random=seeds)
+    def start(self, random):
+        self.tables = {place: random_backend(random) for place in PLACES[: random.randint(1, 2)]}
         self.names = {place: place for place in self.tables}  # what each place's backend is called now
-        self.first_burst, self.numbers, self.submitted = first_burst, count(), Counter()
+        self.first_burst, self.image = random.choice([20, 2]), "pilot"
+        self.numbers, self.submitted, self.is_sound = count(), Counter(), True
         # These jobs are never submitted. They only give the pool its schedds.
         jobs = [Job(0, 1, JobKind(schedd, Shape(1), schedd=schedd)) for schedd in SCHEDDS]
-        site_of = {name: site for name, (_, site) in zip(PLACES, places, strict=False)}
-        scenario = Scenario(jobs, Site(), site_of, period, period)
-        self.world = World(scenario, flavors_of(self.config()), seed=1)
+        sites, period = {place: random_site(random) for place in self.tables}, random.choice([60, 60, 300])
+        note(f"{self.tables=}, {self.first_burst=}, {sites=}, {period=}")
+        self.world = World(Scenario(jobs, Site(), sites, period, period), flavors_of(self.config()), seed=1)
         self.world.pool.negotiate_by(self.world.clock.now)
         self.service = CheckedService(self.world, self.config())
-        self.is_sound = True
+        self.go_on(random)
 
     def config(self):
-        return settings_for({self.names[p]: table for p, table in self.tables.items()}, self.first_burst)
+        tables = {self.names[place]: table for place, table in self.tables.items()}
+        return settings_for(tables, self.first_burst, self.image)
 
     def cycle(self):
         self.is_sound = False  # so that `teardown` adds no second failure
@@ -115,98 +109,100 @@ class Operation(RuleBasedStateMachine):
         self.is_sound = True
         return self.service.latest
 
-    def run_for(self, minutes):
-        for _ in range(int(minutes * 60 / self.service.interval)):
+    def run_for(self, seconds):
+        for _ in range(int(seconds / self.service.interval)):
             self.cycle()
             self.world.clock.advance(self.service.interval)
 
     def add_jobs(self, kind, jobs, longest):
+        note(f"  {jobs} jobs of {kind}")
         self.submitted[kind] += jobs
         for _ in range(jobs):
             self.world.pool.submit(next(self.numbers), Job(0, self.world.random.uniform(5, longest), kind))
 
-    @rule(
-        need=needs,
-        asks=one_of([Asks.NOTHING] * 4 + list(Asks)),
-        capability=one_of([0, 8.0]),
-        schedd=one_of(SCHEDDS),
-        submitter=one_of(["alice", "bob"]),
-        jobs=one_of([12, 1, 3, 25]),
-        longest=one_of([400, 30]),
-        then=minutes,
-    )
-    def submit(self, need, asks, capability, schedd, submitter, jobs, longest, then):
-        kind = JobKind(f"kind-{next(self.numbers)}", need, asks, capability * need.gpus, schedd, submitter)
-        self.add_jobs(kind, jobs, longest)
-        self.run_for(then)
+    def add_fault(self, random, kind):
+        where = random.choice(["", *(SCHEDDS if kind is FaultKind.SCHEDD_UNREAD else self.tables)])
+        where = "" if kind is FaultKind.COLLECTOR_UNREAD else where
+        start = self.world.clock.now - self.world.scenario.start
+        lasts = random.choice([50, 50, 300, 300, 700, 1300] + [FOR_EVER] * bool(where))
+        self.world.faults[kind].append(Fault(kind, start, start + lasts, where))
+        note(f"  {self.world.faults[kind][-1]}")
 
-    @rule(asks=one_of([Asks.OTHER_ARCH, Asks.MISSING_FEATURE, Asks.EXHAUSTED_LIMIT]), then=minutes)
-    def submit_many_classes_that_never_run(self, asks, then):
-        for _ in range(8):
-            self.add_jobs(
-                JobKind(f"kind-{next(self.numbers)}", Shape(1, 1024, 1024), asks, submitter="eve"), 1, 30
-            )
-        self.run_for(then)
+    def go_on(self, random):
+        pick = random.choice
+        if random.random() < 0.6:
+            need = Shape(pick([1, 1, 2, 7]), pick([1024, 2048, 5000]), 1024, pick([0, 0, 0, 1]))
+            asks, capability = pick([Asks.NOTHING] * 6 + list(Asks)), pick([0, 8.0]) * need.gpus
+            name, submitter = f"kind-{next(self.numbers)}", pick(["alice", "bob"])
+            kind = JobKind(name, need, asks, capability, pick(SCHEDDS), submitter)
+            self.add_jobs(kind, pick([1, 3, 12, 25]), pick([30, 400]))
+        if random.random() < 0.4:
+            self.add_fault(random, pick(FAULTS))
+        seconds = pick([30, 30, 120, 360, 720])
+        note(f"  {seconds} s pass")
+        self.run_for(seconds)
 
-    @rule(then=minutes)
-    def remove_idle_jobs(self, then):
+    @rule(random=seeds, kind=st.sampled_from(FAULTS))
+    def begin_a_fault(self, random, kind):
+        self.add_fault(random, kind)
+        self.go_on(random)
+
+    @rule(random=seeds)
+    def submit_many_classes_that_never_run(self, random):
+        asks = random.choice([Asks.OTHER_ARCH, Asks.MISSING_FEATURE, Asks.EXHAUSTED_LIMIT])
+        for _ in range(5):
+            kind = JobKind(f"kind-{next(self.numbers)}", Shape(1, 1024, 1024), asks, submitter="eve")
+            self.add_jobs(kind, 1, 30)
+        self.go_on(random)
+
+    @rule(random=seeds)
+    def remove_idle_jobs(self, random):
         for kind, idle in self.world.pool.idle.items():
             self.submitted[kind] -= len(idle)
         self.world.pool.idle.clear()
-        self.run_for(then)
+        self.go_on(random)
 
-    @rule(
-        fault_kind=one_of([each for each in FaultKind if each is not FaultKind.RESTART]),
-        which=one_of([None, 0, 1]),
-        lasts=one_of([500, 50, 1300, FOR_EVER]),
-        need=needs,
-        then=minutes,
-    )
-    def begin_a_fault(self, fault_kind, which, lasts, need, then):
-        """Jobs come with it, since most faults do nothing to an empty pool."""
-        places = SCHEDDS if fault_kind is FaultKind.SCHEDD_UNREAD else PLACES
-        where = "" if which is None or fault_kind is FaultKind.COLLECTOR_UNREAD else places[which]
-        start = self.world.clock.now - self.world.scenario.start
-        end = start + (lasts if where else min(lasts, 1300))
-        self.world.faults[fault_kind].append(Fault(fault_kind, start, end, where))
-        self.add_jobs(JobKind(f"kind-{next(self.numbers)}", need), 6, 400)
-        self.run_for(then)
-
-    @rule(then=minutes)
-    def kill_and_restart(self, then):
-        """Promise 4: the new process grants only probes where the old one had a pause."""
-        before = self.cycle()
-        paused = {g for g, row in before.plan.groups.items() if row.why and row.why.reason in PAUSES}
-        waiting = {(w.job_class.key, w.group) for w in before.plan.waiting if w.why.reason in PAUSES}
+    @rule(random=seeds)
+    def kill_and_restart(self, random):
+        """Promise 4: the new process grants only probes to the jobs that the old one had paused."""
+        paused = {(w.job_class.key, w.group) for w in self.cycle().plan.waiting if w.why.reason in PAUSES}
         self.service.restart()
         for pilot in (grant.pilot for grant in self.cycle().plan.grants):
-            if pilot.group in paused and (pilot.job_class, pilot.group) in waiting:
+            if (pilot.job_class, pilot.group) in paused:
                 assert pilot.purpose is Purpose.PROBE, "a restart lost a pause"
-        self.run_for(then)
+        self.go_on(random)
 
-    @rule(then=minutes)
-    def lose_and_regain_the_lease(self, then):
+    @rule(random=seeds)
+    def lose_and_regain_the_lease(self, random):
         term, self.service.term = self.service.term, None
-        self.run_for(then)
+        self.go_on(random)
         self.service.term = term + 1
 
-    @rule(place=one_of(PLACES), quota=quotas, then=minutes)
-    def change_a_quota(self, place, quota, then):
-        if place in self.tables:
-            self.tables[place] = self.tables[place] | {"quota": quota}
+    @rule(random=seeds)
+    def change_a_quota(self, random):
+        place, quota = random.choice(list(self.tables)), random_quota(random)
+        note(f"  {place}: {quota}")
+        self.tables[place] = self.tables[place] | {"quota": quota}
         self.service.reload(self.config())
-        self.run_for(then)
+        self.go_on(random)
 
-    @rule(place=one_of(PLACES), restart=st.booleans(), then=minutes)
-    def rename_a_backend(self, place, restart, then):
-        if place in self.tables:
-            name = self.names[place] = f"{place}-{next(self.numbers)}"
-            self.world.clusters[name] = self.world.clusters[place]
-            self.world.flavors |= {flavor.id: flavor for flavor in flavors_of(self.config())}
+    @rule(random=seeds)
+    def change_the_image(self, random):
+        self.image = f"pilot:{next(self.numbers)}"
+        self.service.reload(self.config())
+        self.go_on(random)
+
+    @rule(random=seeds, restart=st.booleans())
+    def rename_a_backend(self, random, restart):
+        place = random.choice(list(self.tables))
+        name = self.names[place] = f"{place}-{next(self.numbers)}"
+        note(f"  {place} is now {name}")
+        self.world.clusters[name] = self.world.clusters[place]
+        self.world.flavors |= {flavor.id: flavor for flavor in flavors_of(self.config())}
         self.service.reload(self.config())
         if restart:
             self.service.restart()
-        self.run_for(then)
+        self.go_on(random)
 
     def teardown(self):
         """Promises 3 and 5: whatever else is broken, every job that has a way to run does."""
@@ -220,15 +216,15 @@ class Operation(RuleBasedStateMachine):
             began = clock.now
             while self.is_sound and (left := servable - pool.completed):
                 assert clock.now < max(began, pool.progressed) + 3 * 3600, f"these jobs starve: {left}"
-                self.run_for(2)
+                self.run_for(120)
         finally:
             self.service.close()
 
 
 TestOperation = Operation.TestCase
 TestOperation.settings = settings(
-    max_examples=int(os.environ.get("PROPERTY_EXAMPLES", 40)),
-    stateful_step_count=10,
+    max_examples=int(os.environ.get("PROPERTY_EXAMPLES", 30)),
+    stateful_step_count=15,
     phases=[Phase.generate],  # shrinking would take many minutes, and a run is short anyway
     suppress_health_check=list(HealthCheck),
 )
