@@ -19,7 +19,7 @@ BREAKS_PILOTS = {FaultKind.CRASHING_IMAGE, FaultKind.MISSING_IMAGE, FaultKind.BL
 class CheckedService(SimulatedService):
     def __init__(self, world, settings):
         super().__init__(world, settings, skip_quiet_cycles=False)
-        self.broken = None
+        self.broken, self._collector_read_at = None, 0
         for cluster in set(world.clusters.values()):
             cluster.intercept = partial(self._check_call, cluster, cluster.intercept)
 
@@ -29,9 +29,12 @@ class CheckedService(SimulatedService):
         self._last_demand = {}  # schedd -> when it was last read, and its idle jobs then
 
     async def _step(self):
+        now = self.world.clock.now
+        unanswered = {pilot.name for pilot in self._unanswered if now - pilot.created < LATE_LAUNCH}
         cycle = await super()._step()
+        self.unanswered_launches_count(cycle, unanswered)
         self.unread_is_not_empty(cycle)
-        self.no_collector_proves_nothing(cycle)
+        self.an_unread_collector_proves_nothing(cycle)
         self.a_fault_costs_only_its_source(cycle)
         self.each_job_has_one_reason(cycle)
         self.no_job_gets_two_pilots(cycle)
@@ -79,6 +82,14 @@ class CheckedService(SimulatedService):
         if world.has_fault(FaultKind.LOST_REPLIES, cluster.name) and not refused:
             self._unanswered.append(new)
 
+    def unanswered_launches_count(self, cycle, unanswered):
+        """Promise 2: as long as they may still make a pilot, and not for ever."""
+        snapshot = cycle.snapshot
+        stored = {name for cluster in self.world.clusters.values() for name in cluster.stored}
+        assert unanswered <= cycle.evidence.pilots.active.keys() | stored
+        for pilot in snapshot.launching:
+            assert pilot.group.backend in snapshot.unread or snapshot.now - pilot.created < 120
+
     def unread_is_not_empty(self, cycle):
         """Promise 3, for schedds. `_check_call` has it for backends."""
         snapshot, world = cycle.snapshot, self.world
@@ -92,8 +103,10 @@ class CheckedService(SimulatedService):
         active = cycle.evidence.pilots.active
         surplus = [active[name].pilot for name in cycle.plan.surplus]
         if all(queue.ok or not queue.classes for queue in snapshot.queues):
-            # Those that find no room may give their quota to another group.
-            surplus = [p for p in surplus if snapshot.now - p.created <= self.settings.scaling.spill_after]
+            # Where pilots find no room, they may give their place to another group or submitter.
+            queued = (each.pilot for each in active.values() if each.state is State.QUEUED)
+            full = {p.group for p in queued if snapshot.now - p.created > self.settings.scaling.spill_after}
+            surplus = [pilot for pilot in surplus if pilot.group not in full]
         surplus = [pilot for pilot in surplus if cycle.evidence.pilots.is_current(pilot)]
         for job_class in (each for queue in snapshot.queues for each in queue.classes):
             for pilot in surplus:
@@ -105,8 +118,20 @@ class CheckedService(SimulatedService):
             if reason == "surplus":
                 assert cycle.plan.surplus[pilot.name] >= self.settings.scaling.withdraw_after
 
-    def no_collector_proves_nothing(self, cycle):
-        """Promise 3, for the collector."""
+    def an_unread_collector_proves_nothing(self, cycle):
+        """Promise 3, for the collector. While it is unread, one new pilot at a time tests the pool."""
+        snapshot, pilots = cycle.snapshot, cycle.evidence.pilots
+        if snapshot.pool.ok:
+            self._collector_read_at = snapshot.now
+        elif cycle.plan.grants:
+            probes = [
+                each
+                for each in pilots.active.values()
+                if each.pilot.created > self._collector_read_at
+                and pilots.is_current(each.pilot)
+                and not each.problem
+            ]
+            assert len(probes) + len(cycle.plan.grants) == 1
         if not BREAKS_PILOTS & self.world.faults.keys():
             failures = cycle.evidence.failures.by_pilot.values()
             assert not [each for each in failures if each.fault is Fault.BROKEN]

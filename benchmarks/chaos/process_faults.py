@@ -86,8 +86,9 @@ def kill_collector(stage: Stage) -> None:
     stage.pool.stop("collector")
     stage.expect_unread("collector")
     stage.park()
-    stage.expect_served()  # the schedds are still known
+    stage.expect_reason("collector_unread")  # the schedds are still read, but new pilots could not join
     stage.pool.start("collector")
+    stage.expect_served()
     stage.cycles(WITHDRAWAL)  # of a collector that knows no schedd and no pilot
 
 

@@ -79,6 +79,10 @@ def settings_for(tables, first_burst, image="pilot"):
     return validate(document, Path("test"))
 
 
+def paused(cycle):
+    return {(each.job_class.key, each.group) for each in cycle.plan.waiting if each.why.reason in PAUSES}
+
+
 class Operation(RuleBasedStateMachine):
     """After each rule, jobs arrive, a fault may begin, and time passes. Every cycle is checked."""
 
@@ -141,6 +145,18 @@ class Operation(RuleBasedStateMachine):
         seconds = pick([30, 30, 120, 360, 720])
         note(f"  {seconds} s pass")
         self.run_for(seconds)
+        if self.service.term and paused(self.service.latest) and random.random() < 0.5:
+            note("  a restart during a pause")
+            self.restart()
+
+    def restart(self):
+        """Promise 4: the new process grants only probes to the jobs that the old one had paused."""
+        before = paused(self.cycle())
+        self.service.restart()
+        new = [grant.pilot for grant in self.cycle().plan.grants]
+        lost = [p for p in new if (p.job_class, p.group) in before and p.purpose is not Purpose.PROBE]
+        self.is_sound = not lost
+        assert not lost, "a restart lost a pause"
 
     @rule(random=seeds, kind=st.sampled_from(FAULTS))
     def begin_a_fault(self, random, kind):
@@ -164,12 +180,7 @@ class Operation(RuleBasedStateMachine):
 
     @rule(random=seeds)
     def kill_and_restart(self, random):
-        """Promise 4: the new process grants only probes to the jobs that the old one had paused."""
-        paused = {(w.job_class.key, w.group) for w in self.cycle().plan.waiting if w.why.reason in PAUSES}
-        self.service.restart()
-        for pilot in (grant.pilot for grant in self.cycle().plan.grants):
-            if (pilot.job_class, pilot.group) in paused:
-                assert pilot.purpose is Purpose.PROBE, "a restart lost a pause"
+        self.restart()
         self.go_on(random)
 
     @rule(random=seeds)
