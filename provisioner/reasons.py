@@ -44,6 +44,7 @@ class Reason(StrEnum):
     BILLING = "billing"
     LAUNCH_FAILED = "launch_failed"
     BACKEND_UNREAD = "backend_unread"
+    COLLECTOR_UNREAD = "collector_unread"
     SCHEDD_UNREAD = "schedd_unread"
     NO_FLAVOR = "no_flavor"
     PILOTS_FAILING = "pilots_failing"
@@ -171,6 +172,11 @@ WORDING: dict[str, Wording] = {
     Reason.LAUNCH_FAILED: Wording(Kind.FAULT, "Launches get an error or no answer.", operator=_CHECK),
     Reason.BACKEND_UNREAD: Wording(
         Kind.FAULT, "The backend cannot be read, so it gets no launches.", operator=_CHECK
+    ),
+    Reason.COLLECTOR_UNREAD: Wording(
+        Kind.FAULT,
+        "No collector answers, so new pilots could not join the pool. Only one probe is started at a time.",
+        operator=_CHECK,
     ),
     Reason.SCHEDD_UNREAD: Wording(
         Kind.FAULT, "The schedd cannot be read. These are the jobs that it had last.", operator=_CHECK

@@ -166,7 +166,7 @@ def _grant(situation: Situation, group: Group, request: PilotRequest) -> Grant:
     pilot = Pilot(
         "",
         group,
-        request.purpose,
+        request.purpose if situation.snapshot.pool.ok or not first else Purpose.PROBE,
         request.job_class,
         situation.settings.policy(flavor).revision,
         request.gpu_models,

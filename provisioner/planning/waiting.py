@@ -12,6 +12,7 @@ from provisioner.reasons import CLOSEST_FIRST, Reason, Why
 from provisioner.state.failures import Fault, OfClass
 
 _SCHEDD_POLICY = "MY.START_VANILLA_UNIVERSE"  # how a schedd's own rule shows in a job's Requirements
+_EXPECTING = (Reason.PILOT_ON_ITS_WAY, Reason.TRIAL)  # a pilot is to join the pool
 _PILOT_STATES: dict[str, str] = {Reason.PILOT_READY: "ready", Reason.PILOT_ON_ITS_WAY: "on its way"}
 
 
@@ -26,6 +27,8 @@ def of_demand(situation: Situation, demand: Demand) -> Iterator[Waiting]:
     totals: dict[tuple[Group | None, Why, str], int] = {}
     idle = job_class.count
     for number, group, why, example in (*demand.ineligible, *_assigned(demand)):
+        if why.reason in _EXPECTING and not situation.snapshot.pool.ok:
+            why = Why(Reason.COLLECTOR_UNREAD)
         totals[group, why, example] = totals.get((group, why, example), 0) + min(number, idle)
         idle -= min(number, idle)
     for (group, why, example), number in totals.items():

@@ -9,12 +9,14 @@ from provisioner.planning.rules import (
     short_jobs,
     trials,
     unread_backend,
+    unread_collector,
 )
 
 # When several rules stop a pilot, the first of them gives the reason.
 RULES = (
     paused.limits,
     unread_backend.limits,
+    unread_collector.limits,
     launch_errors.limits,
     probes.limits,
     trials.limits,

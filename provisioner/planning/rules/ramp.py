@@ -46,9 +46,7 @@ def _ramp(
     situation: Situation, group: Group, models: tuple[str, ...], requests: Sequence[PilotRequest]
 ) -> Iterator[Limit]:
     scaling, slow = situation.settings.scaling, group in situation.slow
-    # An unread collector does not show that pilots still get jobs.
-    members = situation.pilots_of(group) if situation.snapshot.pool.ok else ()
-    busy = [each for each in members if each.state is State.BUSY]
+    busy = [each for each in situation.pilots_of(group) if each.state is State.BUSY]
     unclaimed, ignored = _unclaimed(situation, group, models)
     usual = scaling.first_burst + UNCLAIMED_PER_BUSY_PILOT * len(busy) - unclaimed
     cpus = int(FAST_SCALE_UP_FACTOR * scaling.first_burst / max(1, scaling.work_per_pilot))

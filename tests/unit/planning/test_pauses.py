@@ -13,7 +13,7 @@ from provisioner.model import (
     Slot,
     State,
 )
-from scenes import AD, SMALL, Scene
+from scenes import AD, BIG, SMALL, Scene
 
 
 def test_pauses_double_to_a_cap_with_one_probe_at_a_time_and_end_with_a_success():
@@ -154,3 +154,19 @@ def test_only_a_probe_blocks_a_probe_and_its_job_ends_the_pause():
     scene.slots[probe] = Slot(AD, Shape(), 1, 1)
     scene.jobs(499)
     assert scene.cycle(after=15).plan.pauses == ()
+
+
+def test_one_probe_at_a_time_while_no_collector_answers():
+    scene = Scene(flavors={"f": {"spares": {"count": 3}}, "g": {}})
+    scene.running(5)
+    scene.cycle().jobs(50)
+    scene.jobs(50, BIG)
+    for _ in range(3):
+        [probe] = scene.cycle(pool={"ok": False}).plan.grants
+        assert (probe.pilot.purpose, scene.reasons) == ("probe", {"collector_unread": 100})
+        [name] = scene.add(1, probe.pilot.group.shape, state=State.STARTING, started=scene.now)
+        assert scene.cycle(after=300, pool={"ok": False}).granted == {}
+        assert scene.reasons == {"collector_unread": 100}
+        del scene.pilots[name]
+        scene.ended(1, Cause.NO_COLLECTOR, lived=300, jobs_run=0, purpose=Purpose.PROBE)
+    assert scene.cycle(after=15, pool={"steady_since": scene.now}).granted.total() == 40 + 20 + 3

@@ -21,13 +21,12 @@ def test_an_unproven_flavor_shares_its_first_burst_but_every_group_may_have_one(
     assert scene.reasons == {"pilot_on_its_way": 21, "first_burst": 179}
 
 
-def test_each_busy_pilot_earns_four_unless_the_collector_is_unread():
+def test_each_busy_pilot_earns_four():
     scene = Scene()
     scene.running(5)
     scene.add(3)
     scene.jobs(1000)
     assert scene.cycle().granted == {SMALL: 20 + 4 * 5 - 3}
-    assert scene.cycle(pool={"ok": False}).granted == {SMALL: 20 - 3}
 
 
 @pytest.mark.parametrize(("shape", "extra"), [(SMALL, 600), (BIG, 75), (Shape(2, 1024, 1024, 2), 37)])
@@ -37,7 +36,6 @@ def test_a_class_scales_up_fast_once_a_job_has_lasted_ten_seconds_and_no_other_w
     scene.jobs(5000, shape, key="new")
     granted = Counter(grant.pilot.job_class for grant in scene.cycle(after=1).plan.grants)
     assert (granted.total(), granted["new"]) == (20 + 4 + extra, 20 + 4)
-    assert scene.cycle(pool={"ok": False}).granted == {shape: 20}
 
 
 @pytest.mark.parametrize(("work_per_pilot", "extra"), [(0, 1200), (1, 1200), (8, 150)])
