@@ -99,6 +99,12 @@ class Situation:
         return queued and not each.pilot.inherited and self._is_late(each.pilot)
 
     @cached_property
+    def stuck(self) -> Mapping[Group, Sequence[ActivePilot]]:
+        """The pilots that cannot start, or do not join the pool, the oldest first."""
+        by_group = self.evidence.pilots.by_group.items()
+        return {group: some for group, members in by_group if (some := [m for m in members if m.problem])}
+
+    @cached_property
     def usage(self) -> Mapping[FlavorId, Sequence[int]]:
         """What the pilots of each flavor use of each `Resource`."""
         usage: dict[FlavorId, list[int]] = defaultdict(lambda: [0] * len(Resource))

@@ -77,3 +77,31 @@ def test_a_job_that_the_next_flavor_takes_is_wanted_there():
     scene.jobs(7)
     rows = {group.flavor: row for group, row in scene.cycle().plan.groups.items()}
     assert rows == {"f": (5, 3, ("quota.pilots", "flavor b/f may have 3")), "g": (2, 2, None)}
+
+
+@pytest.mark.parametrize(("busy", "stuck"), [(0, 10), (0, 2), (0, 1), (1, 1), (50, 3)])
+@pytest.mark.parametrize("quota", ["pilots", "cpus", "pilots_per_group"])
+def test_a_broken_image_is_named_when_its_pilots_hold_the_quota(quota, busy, stuck):
+    scene = Scene(quota={quota: busy + stuck})
+    scene.running(busy)
+    newest = scene.stuck(stuck - 1, age=10), scene.stuck(1)
+    scene.jobs(30)
+    for after in (0, 61, 300):
+        assert scene.cycle(after).reasons == {"pilots_failing": 30}
+        assert scene.details("pilots_failing")[0].startswith(f"pilot {newest[1][0]}: ErrImagePull")
+
+
+def test_a_few_stuck_pilots_among_many_are_named_beside_the_quota():
+    scene = Scene(quota={"pilots": 5})
+    scene.running(3)
+    scene.stuck(2)
+    scene.jobs(30)
+    detail = "backend b may have 5; a part is held by pilot p004: ErrImagePull"
+    assert scene.cycle().details("quota.pilots") == [detail]
+
+
+def test_stuck_pilots_outside_a_quota_are_not_blamed_for_it():
+    scene = Scene(flavors={"f": {"quota": {"pilots": 0}}, "g": {"paused": True}})
+    scene.stuck(2, flavor=FlavorId("b", "g"))
+    scene.jobs(30)
+    assert scene.cycle().details("quota.pilots") == ["flavor b/f may have 0"]
