@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from provisioner.reasons import Why
 
+CPUS_PER_GPU = 8  # where sizes are compared
 COLLECTOR_REFILL = 300  # a restarted collector has heard from every daemon after this long
 
 
@@ -45,6 +46,11 @@ class Shape(NamedTuple):
     def cost(self) -> tuple[int, int, int, int]:
         """What a pilot of this shape uses of each `Resource`."""
         return 1, self.cpus, self.memory_mib, self.gpus
+
+    @property
+    def weight(self) -> int:
+        """Its size as one number, in CPUs."""
+        return max(1, self.cpus, CPUS_PER_GPU * self.gpus)
 
     def __str__(self) -> str:
         text = f"{self.cpus} CPU, {self.memory_mib} MiB memory, {self.disk_mib} MiB disk"

@@ -1,13 +1,13 @@
 """Grants pilots one at a time, in fair order, under the limits of all rules."""
 
-import heapq
-from collections import Counter, defaultdict, deque
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from provisioner.model import FlavorId, Group, Pilot, Resource
 from provisioner.planning.limits import Limit, PilotRequest, Scope, Wanted
 from provisioner.planning.situation import Situation
+from provisioner.planning.turns import Turns
 
 Rule = Callable[[Situation, Wanted], Iterable[Limit]]
 _Count = tuple[int, Scope, Resource]  # the first is the rule's position
@@ -38,35 +38,27 @@ class Allocator:
     def __init__(self, situation: Situation, rules: Sequence[Rule]) -> None:
         self._situation, self._rules = situation, rules
         self._used: Counter[_Count] = Counter()
-        self._granted: Counter[Group] = Counter()
+        self._turns = Turns(situation)
         # Quotas that are kept for a pilot that does not fit yet, with what a group's first pilot lacks.
         self._kept: dict[_Count, int] = {}
         self._used_up: set[_Count] = set()  # limits that will stop every further request in their scope
 
     def allocate(self, wanted: Sequence[Wanted]) -> Allocation:
-        """The group with the lowest dominant share goes first. Its requests take turns."""
         limits = {each.group: self._limits(each) for each in wanted}
-        queues = {each.group: deque(each.requests) for each in wanted}
-        heap = [(self._turn(group, limits[group]), index, group) for index, group in enumerate(queues)]
-        heapq.heapify(heap)
+        quotas = {group: [quota for _, quota in each.quotas] for group, each in limits.items()}
         order: list[tuple[Group, PilotRequest]] = []
         granted: Counter[tuple[Group, int]] = Counter()
         stopped_by: dict[tuple[Group, int], Limit] = {}
-        while heap:
-            _, index, group = heapq.heappop(heap)
-            queue = queues[group]
-            while queue:
+        for group, queue in self._turns.order(wanted, quotas):
+            while queue and (limit := self._obstacle(group, queue[0], limits[group])):
+                stopped_by[group, queue.popleft().number] = limit
+            if queue:
                 request = queue.popleft()
-                if limit := self._obstacle(group, request, limits[group]):
-                    stopped_by[group, request.number] = limit
-                    continue
                 self._charge(group, request, limits[group])
                 order.append((group, request))
                 granted[group, request.number] += 1
                 if granted[group, request.number] < request.pilots:
                     queue.append(request)
-                heapq.heappush(heap, (self._turn(group, limits[group]), index, group))
-                break
         outcomes = [
             Outcome(group, request, granted[group, request.number], stopped_by.get((group, request.number)))
             for group, requests, _ in wanted
@@ -88,19 +80,9 @@ class Allocator:
                         found.of_request[number].append(counted)
         return found
 
-    def _pilots(self, group: Group) -> int:
-        return len(self._situation.pilots_of(group)) + self._granted[group]
-
-    def _turn(self, group: Group, limits: _Limits) -> tuple[float, int, float, tuple[int, ...]]:
-        """Ties go to the fewest CPUs, then the longest wait, then the larger shape."""
-        costs, pilots = group.shape.cost, self._pilots(group)
-        shares = (pilots * costs[each.resource] / max(1, each.quota or 0) for _, each in limits.quotas)
-        last_created = self._situation.evidence.flavors.last_created.get(group, 0)
-        return max(shares, default=0), pilots * group.shape.cpus, last_created, tuple(-n for n in costs[::-1])
-
     def _obstacle(self, group: Group, request: PilotRequest, limits: _Limits) -> Limit | None:
         """The limit that stops the next pilot. Of several, it is the one that tells the operator most."""
-        costs, first = group.shape.cost, not self._granted[group]
+        costs, first = group.shape.cost, not self._turns.granted(group)
         stop = None
         for count, limit in limits.of_request[request.number]:
             if self._used[count] + costs[limit.resource] > limit.amount and not (
@@ -123,7 +105,7 @@ class Allocator:
         # Quota is kept only for a pilot that nothing else stops, and that an empty quota could hold.
         if not (stop or count in self._kept) and all(costs[q.resource] <= (q.quota or 0) for _, q in short):
             lacking = self._used[count] + costs[narrowest.resource] - narrowest.amount
-            self._kept[count] = 0 if self._pilots(group) else lacking
+            self._kept[count] = 0 if self._turns.pilots(group) else lacking
         self._used_up.update(c for c, quota in short if c in self._kept or self._used[c] >= quota.amount)
         return narrowest
 
@@ -131,7 +113,7 @@ class Allocator:
         costs = group.shape.cost
         for count, limit in (*limits.of_request[request.number], *limits.quotas):
             self._used[count] += costs[limit.resource]
-        self._granted[group] += 1
+        self._turns.count(group, request)
 
     def full_flavors(self) -> set[FlavorId]:
         """Those that are known to get no more pilots in this plan."""

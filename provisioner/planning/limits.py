@@ -33,6 +33,10 @@ class PilotRequest(NamedTuple):
         return self.loads[0].demand.job_class.key if self.loads else ""
 
     @property
+    def submitter(self) -> str:
+        return self.loads[0].demand.job_class.submitter if self.loads else ""
+
+    @property
     def gpu_models(self) -> tuple[str, ...]:
         return self.loads[0].fit.gpu_models if self.loads else ()
 

@@ -1,7 +1,7 @@
 """The steps of a plan, in order: demand, less supply, gives requests, which the allocator grants."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence, Set
 
 from provisioner.config.settings import Settings
@@ -20,8 +20,11 @@ from provisioner.state import Evidence
 def plan(snapshot: Snapshot, settings: Settings, evidence: Evidence, previous: Plan) -> Plan:
     situation = Situation(snapshot, settings, evidence)
     read, unread = _demands(situation)
+    jobs_of: Counter[str] = Counter()
+    for demand in read:
+        jobs_of[demand.job_class.submitter] += demand.left
     line = sorted(
-        (i for i, each in enumerate(read) if each.flavors), key=lambda i: _place(situation, read[i])
+        (i for i, each in enumerate(read) if each.flavors), key=lambda i: _place(situation, read[i], jobs_of)
     )
     spares_wanted = spares.wanted(situation)
     # The jobs of an unread schedd get no new pilots, but they keep queued ones from being withdrawn.
@@ -74,14 +77,16 @@ def _demands(situation: Situation) -> tuple[list[Demand], list[Demand]]:
     return read, unread
 
 
-def _place(situation: Situation, demand: Demand) -> tuple[object, ...]:
+def _place(situation: Situation, demand: Demand, jobs_of: Mapping[str, int]) -> tuple[object, ...]:
     """Classes that are sure to start come first. Then come those with the fewest choices, and the largest."""
     flavor, key = demand.flavors[0], demand.job_class.key
     fit = demand.fit(flavor)
     doubtful = fit.verdict is not Verdict.YES or bool(situation.pauses.on(demand.group(flavor), key, fit))
     models = len(fit.gpu_models or situation.flavors[flavor].gpus)
     # A deferred job can count on few pilots, so other jobs must not be given those that wait for it.
-    return doubtful, not demand.early, len(demand.flavors), models, [-size for size in fit.need or ()], key
+    urgency = doubtful, not demand.early, len(demand.flavors), models, [-size for size in fit.need or ()]
+    # Of equal jobs, those of a small submitter come first. The negotiator will also serve them early.
+    return *urgency, jobs_of[demand.job_class.submitter], key
 
 
 def _ask(

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from provisioner.config.settings import Settings
 from provisioner.model import Snapshot
-from provisioner.state import progress
+from provisioner.state import progress, submitters
 from provisioner.state.failures import FailureHistory
 from provisioner.state.flavors import FlavorHistory
 from provisioner.state.launch_errors import LaunchErrors
@@ -23,10 +23,15 @@ class Evidence:
     pilots: PilotInventory = field(default_factory=PilotInventory)
     flavors: FlavorHistory = field(default_factory=FlavorHistory)
     progress: Mapping[str, QueueProgress] = field(default_factory=dict)  # by job class
+    submitters: Mapping[str, str] = field(default_factory=dict)  # by job class
     failures: FailureHistory = field(default_factory=FailureHistory)
     launch_errors: LaunchErrors = field(default_factory=LaunchErrors)
     run_times: RunTimes = field(default_factory=RunTimes)
     slot_ads: SeenSlotAds = field(default_factory=SeenSlotAds)
+
+    def submitter_of(self, job_class: str) -> str:
+        """Empty if it is not known."""
+        return self.submitters.get(job_class, "")
 
 
 def learn(snapshot: Snapshot, settings: Settings, before: Evidence) -> Evidence:
@@ -40,6 +45,7 @@ def learn(snapshot: Snapshot, settings: Settings, before: Evidence) -> Evidence:
         pilots,
         flavors.update(now, pilots),
         queues,
+        submitters.update(before.submitters, snapshot, pilots),
         before.failures.update(snapshot, pilots, queues),
         before.launch_errors.update(snapshot, settings),
         before.run_times.update(now, before.pilots, pilots, flavors.last_created),

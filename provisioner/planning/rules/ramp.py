@@ -12,7 +12,6 @@ from provisioner.state.pilots import CLOCK_TOLERANCE, ActivePilot
 
 UNCLAIMED_PER_BUSY_PILOT = 4
 FAST_SCALE_UP_FACTOR = 60  # a fast scale-up adds this many times `first_burst / work_per_pilot` CPUs
-CPUS_PER_GPU = 8  # what a GPU counts as in a fast scale-up
 
 
 def limits(situation: Situation, wanted: Wanted) -> Iterator[Limit]:
@@ -50,9 +49,18 @@ def _ramp(
     unclaimed, ignored = _unclaimed(situation, group, models)
     usual = scaling.first_burst + UNCLAIMED_PER_BUSY_PILOT * len(busy) - unclaimed
     cpus = int(FAST_SCALE_UP_FACTOR * scaling.first_burst / max(1, scaling.work_per_pilot))
-    extra = cpus // max(1, group.shape.cpus, CPUS_PER_GPU * group.shape.gpus)
+    extra = cpus // group.shape.weight
     fast = extra and _can_scale_up_fast(situation, group, busy)
-    ordinary = {r.number for r in requests if not (fast and _has_had_a_job(situation, group, r.job_class))}
+    # Pilots that left unclaimed show a limit on their submitter's jobs, which more pilots would also meet.
+    failures = situation.pauses.unclaimed.get(group, ())
+    limited = {situation.evidence.submitter_of(each.pilot.job_class) for each in failures}
+    ordinary = {
+        request.number
+        for request in requests
+        if not fast
+        or limited & {"", request.submitter}
+        or not _has_had_a_job(situation, group, request.job_class)
+    }
     why = Why(Reason.RAMP)
     yield Limit(Scope.of(group, (ignored, "usual")), usual, why, ordinary, slow)
     yield Limit(Scope.of(group, (ignored, "fast")), usual + extra, why, {r.number for r in requests}, slow)
@@ -71,8 +79,7 @@ def _unclaimed(
 
 
 def _can_scale_up_fast(situation: Situation, group: Group, busy: Sequence[ActivePilot]) -> bool:
-    # Pilots that left unclaimed, or that find no room, show a limit which more pilots would also meet.
-    if group in situation.pauses.unclaimed or group in situation.slow:
+    if group in situation.slow:  # more pilots would find no room either
         return False
     if situation.evidence.run_times.of(group).run_time is not None:  # the rule for short jobs then applies
         return bool(busy)

@@ -1,0 +1,88 @@
+"""Submitters take equal turns, and one cannot crowd out another."""
+
+import pytest
+
+from provisioner.model import (
+    Cause,
+    FlavorId,
+    Shape,
+)
+from scenes import BIG, SMALL, Scene, one_of_many_started
+
+
+def proven(**backend):
+    scene = Scene({"first_burst": 1000}, **backend)
+    scene.ended(1, Cause.IDLE, jobs_run=1, busy=9000, job_class="")
+    return scene
+
+
+@pytest.mark.parametrize("names", ["ab", "ba"])
+@pytest.mark.parametrize("sizes", [1, 40])
+def test_many_classes_or_sizes_get_no_more_than_one_class(names, sizes):
+    scene, (many, one) = proven(quota={"pilots": 50}), names
+    for index in range(1000):
+        scene.jobs(1, Shape(1, 1024, 1024 * (1 + index % sizes)), f"{many}{index}", many)
+    scene.jobs(100, key=one, submitter=one)
+    assert scene.cycle().granted_to == {many: 25, one: 25}
+
+
+def test_what_a_small_submitter_does_not_need_goes_to_the_others():
+    scene = proven(quota={"pilots": 21})
+    for name, jobs in {"a": 100, "b": 1, "c": 100}.items():
+        scene.jobs(jobs, key=name, submitter=name)
+    assert scene.cycle().granted_to == {"a": 10, "b": 1, "c": 10}
+
+
+@pytest.mark.parametrize(("quota", "small", "big"), [({"cpus": 64}, 32, 4), ({"pilots": 10}, 5, 5)])
+def test_shares_are_of_the_resource_that_is_limited(quota, small, big):
+    scene = proven(quota=quota)
+    scene.jobs(100, SMALL, submitter="a")
+    scene.jobs(100, BIG, submitter="b")
+    assert scene.cycle().granted_to == {"a": small, "b": big}
+
+
+def test_pilots_count_for_their_submitter_after_their_class_has_left_the_queue():
+    scene = proven(quota={"pilots": 30})
+    scene.jobs(10, key="first", submitter="a")
+    scene.cycle().running(10, job_class="first")
+    scene.classes.clear()
+    scene.jobs(100, key="second", submitter="a")
+    scene.jobs(100, key="other", submitter="b")
+    assert scene.cycle().granted_to == {"a": 5, "b": 15}
+
+
+def test_pilots_under_another_quota_do_not_count_against_a_share():
+    scene = proven(flavors={"f": {"quota": {"pilots": 10}}, "g": {"paused": True}})
+    scene.running(30, flavor=FlavorId("b", "g"), job_class="a")
+    for name in "ab":
+        scene.jobs(100, key=name, submitter=name)
+    assert scene.cycle().granted_to == {"a": 5, "b": 5}
+
+
+def test_without_a_quota_submitters_share_the_first_burst_by_size():
+    scene = Scene({"first_burst": 18})
+    scene.jobs(100, SMALL, submitter="a")
+    scene.jobs(100, BIG, submitter="b")
+    assert scene.cycle().granted_to == {"a": 16, "b": 2}
+
+
+@pytest.mark.parametrize("key", ["!", "~"])
+def test_a_single_job_gets_one_of_the_pilots_that_a_large_submitter_has_queued(key):
+    scene = Scene()
+    scene.running(64)
+    scene.add(276)
+    scene.jobs(5000, submitter="a")
+    scene.jobs(1, key=key, submitter="b")
+    waiting = {each.job_class.submitter: each.why.reason for each in scene.cycle().plan.waiting}
+    assert waiting == {"a": "ramp", "b": "pilot_on_its_way"}
+
+
+@pytest.mark.parametrize(("owner", "pilots"), [("a", 24), ("b", 624)])
+def test_unclaimed_pilots_of_another_submitter_do_not_prevent_a_fast_scale_up(owner, pilots):
+    scene = one_of_many_started()
+    scene.jobs(5000, submitter="a")
+    scene.jobs(1, key="hopeless", submitter=owner)
+    scene.cycle(after=15)
+    scene.jobs(4999, submitter="a")
+    scene.ended(1, Cause.IDLE, lived=300, jobs_run=0, job_class="hopeless", first_job="1.0")
+    assert scene.cycle(after=15).granted == {SMALL: pilots}
