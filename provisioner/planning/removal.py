@@ -11,12 +11,14 @@ from provisioner.state.pilots import MAX_AGE, ActivePilot
 
 
 def surplus(
-    situation: Situation, used: Set[str], to_withdraw: Set[str], before: Mapping[str, int]
+    situation: Situation, used: Set[str], for_others: Set[str], before: Mapping[str, int]
 ) -> dict[str, int]:
     """Unstarted pilots that nothing needs, each with the number of cycles for which that has been so."""
     if not situation.snapshot.complete:
         return {}
     pilots, names = situation.evidence.pilots, []
+    shares = (share for by_submitter in situation.queue_shares.values() for share in by_submitter.values())
+    to_withdraw = {*for_others, *(pilot.name for share in shares for pilot in share.pilots[share.most :])}
     alike: dict[object, list[Pilot]] = defaultdict(list)
     for each in filter(_is_unstarted, pilots.active.values()):
         outdated = situation.is_obsolete(each) or (each.problem and not pilots.is_current(each.pilot))

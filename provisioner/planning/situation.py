@@ -7,7 +7,7 @@ from functools import cached_property
 
 from provisioner.config.settings import Settings
 from provisioner.model import Flavor, FlavorId, Group, Pilot, Purpose, Resource, Snapshot, State
-from provisioner.planning import pauses
+from provisioner.planning import pauses, queue_shares
 from provisioner.state import Evidence
 from provisioner.state.pilots import ActivePilot
 
@@ -97,6 +97,12 @@ class Situation:
     def is_long_queued(self, each: ActivePilot) -> bool:
         queued = each.state is State.QUEUED and each.pilot.name in self.on_their_way
         return queued and not each.pilot.inherited and self._is_late(each.pilot)
+
+    @cached_property
+    def queue_shares(self) -> Mapping[Group, Mapping[str, queue_shares.QueueShare]]:
+        queued = (each.pilot for each in self.on_their_way.values() if each.state is State.QUEUED)
+        total = self.settings.scaling.first_burst
+        return queue_shares.find(queued, self.long_queued, self.evidence.submitters, total)
 
     @cached_property
     def stuck(self) -> Mapping[Group, Sequence[ActivePilot]]:

@@ -6,6 +6,7 @@ from provisioner.model import (
     Cause,
     FlavorId,
     Shape,
+    State,
 )
 from scenes import BIG, SMALL, Scene, one_of_many_started
 
@@ -86,3 +87,45 @@ def test_unclaimed_pilots_of_another_submitter_do_not_prevent_a_fast_scale_up(ow
     scene.jobs(4999, submitter="a")
     scene.ended(1, Cause.IDLE, lived=300, jobs_run=0, job_class="hopeless", first_job="1.0")
     assert scene.cycle(after=15).granted == {SMALL: pilots}
+
+
+def full_cluster(age=301, **backend):
+    """Submitter a has filled it, and has queued all the pilots that the ramp allows."""
+    scene = Scene(**backend)
+    scene.running(64)
+    queued = scene.add(276, age=age)
+    scene.jobs(5000, submitter="a")
+    return scene, queued
+
+
+def test_a_long_queue_of_pilots_is_cut_to_a_share_when_another_submitter_waits_behind_it():
+    scene, queued = full_cluster()
+    assert scene.cycle().plan.surplus == {}
+    scene.jobs(1, BIG, submitter="b")
+    for _ in range(8):
+        scene.cycle(after=15).launch()
+        scene.remove()
+    left = [name for name, pilot in scene.pilots.items() if pilot.state is State.QUEUED]
+    assert (left[:-1], scene.pilots[left[-1]].group.shape) == (queued[:10], BIG)
+    assert scene.cycle().reasons == {"pilot_queued": 10, "no_capacity": 4990, "pilot_on_its_way": 1}
+    del scene.pilots[queued[0]]
+    assert scene.cycle().granted == {SMALL: 1}
+    del scene.pilots[left[-1]], scene.classes[str(BIG)]
+    assert scene.cycle().granted == {SMALL: 276 - 9}
+
+
+def test_pilots_that_may_still_get_a_node_in_time_are_not_cut():
+    scene, _ = full_cluster(age=300)
+    scene.jobs(1, BIG, submitter="b")
+    scene.add(1, BIG)
+    assert scene.cycle().plan.surplus == {}
+
+
+def test_the_share_of_queued_pilots_is_split_among_a_submitters_sizes_that_find_no_room():
+    scene, _ = full_cluster()
+    medium, other = Shape(2, 1024, 1024), Shape(3, 1024, 1024)
+    scene.add(20, medium, age=301)
+    scene.add(1, BIG)
+    for shape, submitter in ((medium, "a"), (other, "a"), (BIG, "b")):
+        scene.jobs(1 if submitter == "b" else 50, shape, submitter=submitter)
+    assert (len(scene.cycle().plan.surplus), scene.granted) == (276 - 5 + 20 - 5, {other: 20})
