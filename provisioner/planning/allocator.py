@@ -39,8 +39,8 @@ class Allocator:
         self._situation, self._rules = situation, rules
         self._used: Counter[_Count] = Counter()
         self._turns = Turns(situation)
-        # Quotas that are kept for a pilot that does not fit yet, with what a group's first pilot lacks.
-        self._kept: dict[_Count, int] = {}
+        self._kept: set[_Count] = set()  # quotas whose remainder is kept for a pilot that does not fit yet
+        self._lacking: dict[_Count, int] = {}  # for the first pilot of a group
         self._used_up: set[_Count] = set()  # limits that will stop every further request in their scope
 
     def allocate(self, wanted: Sequence[Wanted]) -> Allocation:
@@ -82,32 +82,42 @@ class Allocator:
 
     def _obstacle(self, group: Group, request: PilotRequest, limits: _Limits) -> Limit | None:
         """The limit that stops the next pilot. Of several, it is the one that tells the operator most."""
-        costs, first = group.shape.cost, not self._turns.granted(group)
-        stop = None
+        cost, is_first = group.shape.cost, not self._turns.granted(group)
+        rule = None
         for count, limit in limits.of_request[request.number]:
-            if self._used[count] + costs[limit.resource] > limit.amount and not (
-                first and limit.allows_first
-            ):
-                stop = limit
-                if limit.spills:
-                    if limit.only is None and self._used[count] >= limit.amount and not limit.allows_first:
-                        self._used_up.add(count)
-                    return limit
+            if self._lacks(count, limit, cost) > 0 and not (is_first and limit.allows_first):
+                rule = limit
+                self._note_stop(group, count, limit)
                 break
+        if rule and rule.spills:
+            return rule
         short = [
-            (count, limit)
-            for count, limit in limits.quotas
-            if count in self._kept or self._used[count] + costs[limit.resource] > limit.amount
+            (c, quota) for c, quota in limits.quotas if c in self._kept or self._lacks(c, quota, cost) > 0
         ]
         if not short:
-            return stop
+            return rule
         count, narrowest = short[-1]
         # Quota is kept only for a pilot that nothing else stops, and that an empty quota could hold.
-        if not (stop or count in self._kept) and all(costs[q.resource] <= (q.quota or 0) for _, q in short):
-            lacking = self._used[count] + costs[narrowest.resource] - narrowest.amount
-            self._kept[count] = 0 if self._turns.pilots(group) else lacking
+        if not (rule or count in self._kept) and all(cost[q.resource] <= (q.quota or 0) for _, q in short):
+            self._kept.add(count)
+            self._note_stop(group, count, narrowest)
         self._used_up.update(c for c, quota in short if c in self._kept or self._used[c] >= quota.amount)
         return narrowest
+
+    def _lacks(self, count: _Count, limit: Limit, cost: Sequence[int]) -> int:
+        """By how much one more pilot would exceed the limit."""
+        return self._used[count] + cost[limit.resource] - limit.amount
+
+    def _note_stop(self, group: Group, count: _Count, limit: Limit) -> None:
+        if (
+            limit.spills
+            and limit.only is None
+            and not limit.allows_first
+            and self._used[count] >= limit.amount
+        ):
+            self._used_up.add(count)
+        if limit.withdraws and not self._turns.pilots(group):
+            self._lacking.setdefault(count, self._lacks(count, limit, group.shape.cost))
 
     def _charge(self, group: Group, request: PilotRequest, limits: _Limits) -> None:
         costs = group.shape.cost
@@ -124,10 +134,10 @@ class Allocator:
             if scope.covers(flavor.id) and flavor.max.cost[resource]
         }
 
-    def to_withdraw_for_quota(self, long_queued: Sequence[Pilot]) -> set[str]:
-        """The newest of these pilots that hold quota for which a group without any pilot waits."""
+    def pilots_to_withdraw(self, long_queued: Sequence[Pilot]) -> set[str]:
+        """The newest of these pilots that use up a limit for which a group without any pilot waits."""
         names = set()
-        for (_, scope, resource), lacking in self._kept.items():
+        for (_, scope, resource), lacking in self._lacking.items():
             for pilot in reversed(long_queued):
                 if lacking > 0 and scope.covers(pilot.group) and (held := pilot.group.shape.cost[resource]):
                     names.add(pilot.name)

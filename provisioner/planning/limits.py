@@ -1,5 +1,6 @@
 """What the rules and the allocator exchange: requests for pilots, and limits on them."""
 
+from collections import defaultdict
 from collections.abc import Hashable, Sequence, Set
 from typing import NamedTuple
 
@@ -48,6 +49,14 @@ class Wanted(NamedTuple):
     requests: Sequence[PilotRequest]
     jobs_covered: int = 0  # waiting jobs that the group's existing pilots will take
 
+    def by_gpu_models(self) -> dict[tuple[str, ...], list[PilotRequest]]:
+        """The requests for demand and for trials, by the GPU models that their jobs accept."""
+        found = defaultdict(list)
+        for request in self.requests:
+            if request.purpose in (Purpose.DEMAND, Purpose.TRIAL):
+                found[request.gpu_models].append(request)
+        return dict(found)
+
 
 class Scope(NamedTuple):
     """The pilots that count against a limit. An empty field matches all."""
@@ -84,3 +93,4 @@ class Limit(NamedTuple):
     resource: Resource = Resource.PILOTS
     quota: int | None = None  # the whole of a quota, which is shared fairly. `amount` is the unused part
     allows_first: bool = False  # it does not stop the first pilot that the plan grants to the group
+    withdraws: bool = False  # pilots that have long been queued make room in it for a group that has none

@@ -50,8 +50,8 @@ def plan(snapshot: Snapshot, settings: Settings, evidence: Evidence, previous: P
     for index, demand in zip(line, demands, strict=True):
         read[index] = demand
     # A shape that is never placed must not keep the quota from shapes that would be.
-    for_quota = set() if unread else allocator.to_withdraw_for_quota(situation.long_queued)
-    surplus = removal.surplus(situation, coverage.used, for_quota, previous.surplus)
+    for_others = set() if unread else allocator.pilots_to_withdraw(situation.long_queued)
+    surplus = removal.surplus(situation, coverage.used, for_others, previous.surplus)
     outcomes = [outcome for allocation in allocations for outcome in allocation.outcomes]
     return Plan(
         _by_group(outcomes, demands),

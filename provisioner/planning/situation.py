@@ -41,6 +41,16 @@ class Situation:
         """The pilots that were started for jobs, and still wait for their first one."""
         return self._unclaimed.get(scope, ())
 
+    def count_unclaimed(self, scope: FlavorId | Group, models: tuple[str, ...]) -> tuple[int, frozenset[str]]:
+        """Their number without those that have long waited for other GPU models, and those by name."""
+        pilots = self.unclaimed(scope)
+        ignored = frozenset(
+            each.pilot.name
+            for each in (pilots if scope in self.slow else ())
+            if each.pilot.gpu_models != models and self.is_long_queued(each)
+        )
+        return len(pilots) - len(ignored), ignored
+
     @cached_property
     def _unclaimed(self) -> Mapping[FlavorId | Group, Sequence[ActivePilot]]:
         found: dict[FlavorId | Group, list[ActivePilot]] = defaultdict(list)

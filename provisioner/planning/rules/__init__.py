@@ -12,6 +12,7 @@ NAMES = (
     "trials",
     "queued_pilots",
     "short_jobs",
+    "first_burst",
     "ramp",
     "quotas",
 )

@@ -44,7 +44,12 @@ def _limit(situation: Situation, scope: Scope, resource: Resource, total: int, w
     else:
         used = sum(usage[resource] for flavor, usage in situation.usage.items() if scope.covers(flavor))
     return Limit(
-        scope, total - used, _cause(situation, scope, resource, used, why), resource=resource, quota=total
+        scope,
+        total - used,
+        _cause(situation, scope, resource, used, why),
+        resource=resource,
+        quota=total,
+        withdraws=True,
     )
 
 

@@ -1,9 +1,8 @@
-"""Few unclaimed pilots at first, and more as pilots get jobs."""
+"""Once a flavor has run a job, a group may have more unclaimed pilots as its pilots get jobs."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from provisioner.model import FlavorId, Group, Purpose, State
+from provisioner.model import Group, State
 from provisioner.planning.limits import Limit, PilotRequest, Scope, Wanted
 from provisioner.planning.situation import Situation
 from provisioner.reasons import Reason, Why
@@ -15,38 +14,17 @@ FAST_SCALE_UP_FACTOR = 60  # a fast scale-up adds this many times `first_burst /
 
 
 def limits(situation: Situation, wanted: Wanted) -> Iterator[Limit]:
-    group = wanted.group
-    by_models: dict[tuple[str, ...], list[PilotRequest]] = defaultdict(list)
-    for request in wanted.requests:
-        if request.loads and request.purpose is not Purpose.PROBE:
-            by_models[request.gpu_models].append(request)
-    proven = group.flavor_id in situation.evidence.flavors.proven
-    for models, requests in by_models.items():
-        yield from (_ramp if proven else _first_burst)(situation, group, models, requests)
+    if wanted.group.flavor_id in situation.evidence.flavors.proven:
+        for models, requests in wanted.by_gpu_models().items():
+            yield from _limits(situation, wanted.group, models, requests)
 
 
-def _first_burst(
-    situation: Situation, group: Group, models: tuple[str, ...], requests: Sequence[PilotRequest]
-) -> Iterator[Limit]:
-    """The groups of a flavor that has run no job share one burst. A group with no pilot may have one."""
-    flavor = group.flavor_id
-    unclaimed, ignored = _unclaimed(situation, flavor, models)
-    yield Limit(
-        Scope.of(flavor, ignored),
-        situation.settings.scaling.first_burst - unclaimed,
-        Why(Reason.FIRST_BURST),
-        {request.number for request in requests},
-        spills=flavor in situation.slow,
-        allows_first=not situation.unclaimed(group),
-    )
-
-
-def _ramp(
+def _limits(
     situation: Situation, group: Group, models: tuple[str, ...], requests: Sequence[PilotRequest]
 ) -> Iterator[Limit]:
     scaling, slow = situation.settings.scaling, group in situation.slow
     busy = [each for each in situation.pilots_of(group) if each.state is State.BUSY]
-    unclaimed, ignored = _unclaimed(situation, group, models)
+    unclaimed, ignored = situation.count_unclaimed(group, models)
     usual = scaling.first_burst + UNCLAIMED_PER_BUSY_PILOT * len(busy) - unclaimed
     cpus = int(FAST_SCALE_UP_FACTOR * scaling.first_burst / max(1, scaling.work_per_pilot))
     extra = cpus // group.shape.weight
@@ -64,18 +42,6 @@ def _ramp(
     why = Why(Reason.RAMP)
     yield Limit(Scope.of(group, (ignored, "usual")), usual, why, ordinary, slow)
     yield Limit(Scope.of(group, (ignored, "fast")), usual + extra, why, {r.number for r in requests}, slow)
-
-
-def _unclaimed(
-    situation: Situation, scope: FlavorId | Group, models: tuple[str, ...]
-) -> tuple[int, frozenset[str]]:
-    """How many count, and which do not because they have long waited for other GPUs."""
-    ignored = frozenset(
-        each.pilot.name
-        for each in situation.unclaimed(scope)
-        if each.pilot.gpu_models != models and situation.is_long_queued(each)
-    )
-    return len(situation.unclaimed(scope)) - len(ignored), ignored
 
 
 def _can_scale_up_fast(situation: Situation, group: Group, busy: Sequence[ActivePilot]) -> bool:

@@ -81,3 +81,44 @@ def test_pilots_that_wait_for_a_scarce_gpu_hold_back_no_job_that_another_serves(
     scene.jobs(500, shape, key="scarce", gpu_models=("A100",))
     scene.jobs(10, shape, key="modest", gpu_models=models)
     assert Counter(grant.pilot.job_class for grant in scene.cycle().plan.grants) == {"modest": 10}
+
+
+def many_sizes(scene, submitter="a", sizes=400):
+    for index in range(sizes):
+        scene.jobs(1, Shape(1, 1024, 1024 * (1 + index)), f"{submitter}{index}", submitter)
+
+
+@pytest.mark.parametrize(("first_burst", "pilots"), [(20, 30), (3, 5), (1, 2)])
+def test_first_burst_bounds_a_queue_of_many_sizes(first_burst, pilots):
+    scene = Scene({"first_burst": first_burst})
+    many_sizes(scene)
+    for _ in range(3):
+        scene.cycle(after=15).launch()
+    assert (len(scene.pilots), scene.reasons) == (
+        pilots,
+        {"pilot_on_its_way": pilots, "first_burst": 400 - pilots},
+    )
+
+
+def test_each_new_submitter_gets_one_more_pilot_up_to_twice_first_burst():
+    scene = Scene({"first_burst": 4})
+    many_sizes(scene)
+    scene.cycle().launch()
+    scene.jobs(9, BIG, submitter="b")
+    scene.jobs(9, Shape(2, 1024, 1024), submitter="b")
+    assert scene.cycle().granted_to == {"b": 1}
+    scene.launch()
+    for cpus, submitter in enumerate("cde", 3):
+        scene.jobs(9, Shape(cpus, 1024, 1024), submitter=submitter)
+    scene.cycle().launch()
+    assert (len(scene.pilots), scene.cycle().granted) == (8, {})
+
+
+def test_sizes_that_find_no_room_make_way_for_one_that_has_had_no_pilot():
+    scene = Scene({"first_burst": 2})
+    many_sizes(scene, sizes=4)
+    scene.cycle().launch()
+    assert scene.cycle(after=300).plan.surplus == {}
+    for _ in range(5):
+        scene.cycle(after=15).remove()
+    assert scene.granted == {SMALL: 1}
