@@ -10,11 +10,12 @@ from typing import NamedTuple
 
 from provisioner.backoff import Backoff
 from provisioner.config.settings import ScalingSettings
-from provisioner.model import Fit, FlavorId, Group, Purpose, Verdict
+from provisioner.model import Cause, Fit, FlavorId, Group, Purpose, State, Verdict
 from provisioner.planning.results import Pause
 from provisioner.reasons import Reason, Why
 from provisioner.state import Evidence
-from provisioner.state.failures import MAX_FAILURES, FailureHistory, Fault, OfClass, OnNode, PilotFailure
+from provisioner.state.failures import MAX_FAILURES, FailureHistory, OfClass, OnNode
+from provisioner.state.faults import Fault, PilotFailure
 
 FAILURES_TO_PAUSE = 3
 JOB_LEASE = 2400  # HTCondor's default. For so long, the job of a dead pilot still shows as running
@@ -33,7 +34,8 @@ class Pauses:
 
     scaling: ScalingSettings
     evidence: Evidence
-    by_scope: Mapping[FlavorId | Group | OfClass, Pause]
+    by_scope: Mapping[tuple[FlavorId | Group, str], Pause]  # with the job class, if it is for only one
+    recent: Mapping[tuple[Group, str], Sequence[PilotFailure]]  # of a job class, since the last success
     unclaimed: Mapping[Group, Sequence[PilotFailure]]  # the latest last
     avoided: Mapping[FlavorId, tuple[str, ...]]  # nodes that are never used
     suspect: Mapping[FlavorId, tuple[str, ...]]  # nodes that are used only if there is no other
@@ -41,9 +43,10 @@ class Pauses:
     def on(self, group: Group, job_class: str, fit: Fit | None) -> Pause | None:
         """The widest pause that applies to a new pilot. A spare has no job class and no fit."""
         if self.by_scope:
-            for scope in (group.flavor_id, group, OfClass(group, job_class, Fault.JOB)):
-                if scope in self.by_scope:
-                    return self.by_scope[scope]
+            for scope in ((group.flavor_id, ""), (group, ""), (group, job_class)):
+                pause = self.by_scope.get(scope)
+                if pause and pause.submitter in ("", self.evidence.submitter_of(job_class)):
+                    return pause
         return self._if_unclaimed(group, job_class, fit) if fit and group in self.unclaimed else None
 
     def _if_unclaimed(self, group: Group, job_class: str, fit: Fit) -> Pause | None:
@@ -84,13 +87,19 @@ def find(now: float, scaling: ScalingSettings, evidence: Evidence) -> Pauses:
             due_to_nodes.update(each.pilot.name for each in failures)
         if now - failures[-1].at < scaling.max_pause:
             nodes[certain][flavor] = (*nodes[certain].get(flavor, ()), node)
-    by_scope: dict[FlavorId | Group | OfClass, Pause] = {}
-    by_scope.update(_of_broken(scaling, history, [f for f in broken if f.pilot.name not in due_to_nodes]))
-    by_scope.update(_of_jobs(scaling, evidence))
+    unexplained = [failure for failure in broken if failure.pilot.name not in due_to_nodes]
+    pauses = (*_of_broken(scaling, evidence, unexplained), *_of_jobs(scaling, evidence))
+    by_scope = {(pause.where, pause.job_class): pause for pause in pauses}
+    recent = defaultdict(
+        list, {(s.group, s.job_class): list(some) for s, some in history.due_to_jobs.items()}
+    )
+    for failure in broken:
+        if failure.pilot.created > history.last_success(failure.pilot.group):
+            recent[failure.pilot.group, failure.pilot.job_class].append(failure)
     unclaimed = defaultdict(list)
     for failure in history.of_fault(Fault.UNCLAIMED):
         unclaimed[failure.pilot.group].append(failure)
-    return Pauses(scaling, evidence, by_scope, dict(unclaimed), nodes[True], nodes[False])
+    return Pauses(scaling, evidence, by_scope, dict(recent), dict(unclaimed), nodes[True], nodes[False])
 
 
 def _bad_nodes(history: FailureHistory, broken: Sequence[PilotFailure]) -> Iterator[BadNode]:
@@ -107,24 +116,38 @@ def _bad_nodes(history: FailureHistory, broken: Sequence[PilotFailure]) -> Itera
 
 
 def _of_broken(
-    scaling: ScalingSettings, history: FailureHistory, broken: Sequence[PilotFailure]
-) -> Iterator[tuple[FlavorId | Group, Pause]]:
+    scaling: ScalingSettings, evidence: Evidence, broken: Sequence[PilotFailure]
+) -> Iterator[Pause]:
     streaks: dict[FlavorId | Group, list[PilotFailure]] = defaultdict(list)
     for failure in broken:
         for scope in (failure.pilot.group, failure.pilot.group.flavor_id):
-            if failure.pilot.created > history.last_success(scope):
+            if failure.pilot.created > evidence.failures.last_success(scope):
                 streaks[scope].append(failure)
     longest = min(scaling.max_pause, max(scaling.first_pause, scaling.max_failure_pause))
     for scope, streak in streaks.items():
         # The failures of only one group may be due to its shape, so they do not pause the flavor.
         widespread = isinstance(scope, Group) or len({each.pilot.group for each in streak}) > 1
-        if len(streak) >= FAILURES_TO_PAUSE and widespread:
+        if widespread and (len(streak) >= FAILURES_TO_PAUSE or any(each.shows_pause for each in streak)):
             until = streak[-1].at + Backoff(scaling.first_pause, longest).pause(_probes(streak))
             why = Why(Reason.PILOTS_FAILING, str(streak[-1]))
-            yield scope, Pause(scope, why, until, "a new pilot works, or the pilots' settings change")
+            ends_when = "a new pilot works, or the pilots' settings change"
+            yield Pause(scope, why, until, ends_when, submitter=_submitter_to_blame(evidence, streak))
 
 
-def _of_jobs(scaling: ScalingSettings, evidence: Evidence) -> Iterator[tuple[OfClass, Pause]]:
+def _submitter_to_blame(evidence: Evidence, streak: Sequence[PilotFailure]) -> str:
+    """A job may have killed a pilot that left no exit record. We suspect that first, while others work."""
+    endings = [each.pilot.ending if each.pilot.started else None for each in streak]
+    submitters = {evidence.submitter_of(each.pilot.job_class) for each in streak}
+    if len(submitters) > 1 or not all(e and e.cause is Cause.FAILED and e.jobs_run is None for e in endings):
+        return ""
+    flavor = streak[0].pilot.group.flavor_id
+    members = (
+        each for group, some in evidence.pilots.current.items() if group.flavor_id == flavor for each in some
+    )
+    return submitters.pop() if any(each.state is State.BUSY for each in members) else ""
+
+
+def _of_jobs(scaling: ScalingSettings, evidence: Evidence) -> Iterator[Pause]:
     backoff = Backoff(scaling.first_pause, scaling.max_pause)
     for scope, streak in evidence.failures.due_to_jobs.items():
         if len(streak) >= FAILURES_TO_PAUSE:
@@ -133,8 +156,9 @@ def _of_jobs(scaling: ScalingSettings, evidence: Evidence) -> Iterator[tuple[OfC
             begins = min(max(last.at, progress.since if progress else 0), last.at + JOB_LEASE)
             until = begins + backoff.pause(len(streak) - FAILURES_TO_PAUSE)
             ends_when = "a new pilot finishes one of these jobs, or runs twice as long as the failed ones"
-            why = Why(Reason.PILOTS_OVERRUN, str(last))
-            yield scope, Pause(scope.group, why, until, ends_when, scope.job_class)
+            overrun = last.pilot.ending and last.pilot.ending.overrun
+            why = Why(Reason.PILOTS_OVERRUN if overrun else Reason.PILOTS_FAILING, str(last))
+            yield Pause(scope.group, why, until, ends_when, scope.job_class)
 
 
 def _probes(streak: Sequence[PilotFailure]) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Set
 from provisioner.model import FAILURES, Group, Pilot, State
 from provisioner.planning.results import Removal
 from provisioner.planning.situation import Situation
-from provisioner.state.failures import NORMAL_ENDS
+from provisioner.state.faults import NORMAL_ENDS
 from provisioner.state.pilots import MAX_AGE, ActivePilot
 
 

@@ -46,6 +46,7 @@ class Pause(NamedTuple):
     until: float
     ends_when: str
     job_class: str = ""  # if it is for one class only
+    submitter: str = ""  # if it is for one submitter only
 
 
 @dataclass(frozen=True)

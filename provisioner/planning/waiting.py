@@ -9,7 +9,6 @@ from provisioner.planning.demand import Demand, Jobs
 from provisioner.planning.results import Waiting
 from provisioner.planning.situation import Situation
 from provisioner.reasons import CLOSEST_FIRST, Reason, Why
-from provisioner.state.failures import Fault, OfClass
 
 _SCHEDD_POLICY = "MY.START_VANILLA_UNIVERSE"  # how a schedd's own rule shows in a job's Requirements
 _EXPECTING = (Reason.PILOT_ON_ITS_WAY, Reason.TRIAL)  # a pilot is to join the pool
@@ -57,15 +56,11 @@ def _assigned(demand: Demand) -> Iterator[Jobs]:
 
 def _with_last_failure(situation: Situation, job_class: str, group: Group | None, why: Why) -> Why:
     """Jobs whose last pilot failed are told so, before there is any pause."""
-    failures = situation.evidence.failures.due_to_jobs
-    if (
-        failures
-        and group
-        and not why.detail
-        and (streak := failures.get(OfClass(group, job_class, Fault.JOB)))
-    ):
-        return Why(why.reason, f"after {streak[-1]}")
-    return why
+    failures = situation.pauses.recent.get((group, job_class)) if group and not why.detail else None
+    if not failures:
+        return why
+    pilots = "the last pilot" if len(failures) == 1 else f"the last {len(failures)} pilots"
+    return Why(why.reason, f"{pilots} for these jobs failed; {max(failures, key=lambda each: each.at)}")
 
 
 def why_unserved(fits: Mapping[FlavorId, Fit]) -> Why:

@@ -46,7 +46,7 @@ def learn(snapshot: Snapshot, settings: Settings, before: Evidence) -> Evidence:
         flavors.update(now, pilots),
         queues,
         submitters.update(before.submitters, snapshot, pilots),
-        before.failures.update(snapshot, pilots, queues),
+        before.failures.update(snapshot, settings.scaling, pilots, queues),
         before.launch_errors.update(snapshot, settings),
         before.run_times.update(now, before.pilots, pilots, flavors.last_created),
         before.slot_ads.update(now, pilots),

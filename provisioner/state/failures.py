@@ -6,35 +6,20 @@ A restart rebuilds both from the pilots that the backends still list.
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import Enum, auto
 from functools import cached_property
 from typing import NamedTuple
 
-from provisioner.model import FAILURES, Cause, FlavorId, Group, Pilot, Purpose, Snapshot
-from provisioner.state.pilots import CLOCK_TOLERANCE, MAX_AGE, PilotInventory, collector_was_up
+from provisioner.config.settings import ScalingSettings
+from provisioner.model import FlavorId, Group, Pilot, Purpose, Snapshot
+from provisioner.state import faults
+from provisioner.state.faults import NORMAL_ENDS, Fault, PilotFailure
+from provisioner.state.pilots import MAX_AGE, PilotInventory
 from provisioner.state.progress import QueueProgress
 
 STABLE_AFTER = 60  # a registered pilot that has run for so long did not die at once
 MAX_FAILURES = 16  # that are kept for one node or job class of a group: enough to reach the longest pause
-NORMAL_ENDS = (Cause.IDLE, Cause.LIFETIME)
 
 Progress = Mapping[str, QueueProgress]
-
-
-class Fault(Enum):
-    BROKEN = auto()  # it failed, was stuck or never registered
-    UNCLAIMED = auto()  # it left without a job, while the jobs that it was started for waited
-    JOB = auto()  # its job ended it
-
-
-class PilotFailure(NamedTuple):
-    pilot: Pilot
-    fault: Fault
-    at: float
-    detail: str
-
-    def __str__(self) -> str:
-        return f"pilot {self.pilot.name}: {self.detail}"
 
 
 class OnNode(NamedTuple):
@@ -79,7 +64,9 @@ class FailureHistory:
                 found[scope].append(failure)
         return dict(found)
 
-    def update(self, snapshot: Snapshot, pilots: PilotInventory, progress: Progress) -> "FailureHistory":
+    def update(
+        self, snapshot: Snapshot, scaling: ScalingSettings, pilots: PilotInventory, progress: Progress
+    ) -> "FailureHistory":
         now = snapshot.now
         failures = {
             name: failure
@@ -95,16 +82,11 @@ class FailureHistory:
         failed_classes = {failure.pilot.job_class for failure in failures.values()}
         for good in _good_pilots(now, pilots):
             _record(successes, _successes(good, progress, failed_classes))
-        for members in pilots.current.values():
-            for each in members:
-                if each.problem:
-                    failure = PilotFailure(each.pilot, Fault.BROKEN, each.problem_since, each.problem)
-                    failures.setdefault(each.pilot.name, failure)
-                elif each.pilot.started is not None:
-                    failures.pop(each.pilot.name, None)  # it was stuck, but has started after all
-        for pilot in filter(pilots.is_current, pilots.just_ended):
-            if ended := _failure(pilot, snapshot, progress.get(pilot.job_class)):
-                failures.setdefault(pilot.name, ended)
+        for name in [name for name in failures if name in pilots.active]:
+            if pilots.active[name].pilot.started is not None and not pilots.active[name].problem:
+                del failures[name]  # it has started, or joined the pool, after all
+        for failure in faults.find(snapshot, scaling, pilots, progress):
+            failures.setdefault(failure.pilot.name, failure)
         failures = _latest(failures.values())
         for scope, streak in FailureHistory(failures, successes).due_to_jobs.items():
             _record(successes, ((scope, pilot.created) for pilot in _survivors(now, scope, streak, pilots)))
@@ -174,40 +156,6 @@ def _survivors(
         worked = pilot.ending and pilot.ending.jobs_run and pilot.ending.cause in NORMAL_ENDS
         if worked and (pilot.group, pilot.job_class) == (scope.group, scope.job_class):
             yield pilot
-
-
-def _failure(pilot: Pilot, snapshot: Snapshot, progress: QueueProgress | None) -> PilotFailure | None:
-    """Of a pilot that has just ended. `progress` is that of the class that it was started for."""
-    ending = pilot.ending
-    assert ending
-    if _was_ended_by_its_job(pilot, progress):
-        return PilotFailure(pilot, Fault.JOB, ending.at, ending.detail or f"out of {ending.overrun}")
-    if ending.cause in FAILURES:
-        if ending.cause is Cause.NO_COLLECTOR and not collector_was_up(pilot, snapshot):
-            return None
-        return PilotFailure(pilot, Fault.BROKEN, ending.at, ending.detail or ending.cause)
-    if not (progress and ending.cause in NORMAL_ENDS and ending.jobs_run == 0):
-        return None
-    started = pilot.started or pilot.created
-    # After a restart, only a job of the same submission shows that the class has waited all along.
-    cluster = pilot.first_job.partition(".")[0] + "."
-    waited = progress.since <= started or any(job.startswith(cluster) for job in progress.first_jobs)
-    had_time = ending.at - max(started, progress.opened) >= 2 * snapshot.pool.period
-    if waited and had_time and collector_was_up(pilot, snapshot):
-        return PilotFailure(
-            pilot, Fault.UNCLAIMED, ending.at, f"it had no job in {ending.at - started:.0f} s"
-        )
-    return None
-
-
-def _was_ended_by_its_job(pilot: Pilot, progress: QueueProgress | None) -> bool:
-    """Whether it ran out of memory or disk under a job of its own class, as far as we can know."""
-    ending = pilot.ending
-    if not (ending and ending.overrun and pilot.job_class) or ending.jobs_run == 0:
-        return False
-    if progress and progress.since <= pilot.created + CLOCK_TOLERANCE:
-        return progress.has_moved and progress.moved >= pilot.created
-    return True
 
 
 def _latest(failures: Iterable[PilotFailure]) -> dict[str, PilotFailure]:

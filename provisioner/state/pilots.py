@@ -10,7 +10,18 @@ from functools import cached_property
 from typing import NamedTuple
 
 from provisioner.config.settings import Settings
-from provisioner.model import COLLECTOR_REFILL, Cause, Ending, FlavorId, Group, Pilot, Slot, Snapshot, State
+from provisioner.model import (
+    COLLECTOR_REFILL,
+    Cause,
+    Ending,
+    FlavorId,
+    Group,
+    Pilot,
+    Purpose,
+    Slot,
+    Snapshot,
+    State,
+)
 
 MAX_AGE = 86400  # older evidence is forgotten
 CLOCK_TOLERANCE = 5  # backends round a pilot's creation time
@@ -48,6 +59,8 @@ class PilotInventory:
     active: Mapping[str, ActivePilot] = field(default_factory=dict)  # by name
     ended: Mapping[str, Pilot] = field(default_factory=dict)  # those that the backends still list
     just_ended: tuple[Pilot, ...] = ()  # since the last cycle
+    just_found: frozenset[str] = frozenset()  # not known in the last cycle, as after a restart
+    seen_with_a_job: frozenset[str] = frozenset()  # of those that have just ended
     revisions: Mapping[FlavorId, str] = field(default_factory=dict)
     # The flavors whose revision is as in the last cycle. Evidence about the others is dropped, so that a
     # repaired image is tried at once, and a changed one has to prove itself.
@@ -74,6 +87,13 @@ class PilotInventory:
             found[group] = [m for m in members if m.pilot.revision == revision and not m.pilot.inherited]
         return found
 
+    @cached_property
+    def last_probe(self) -> Mapping[Group, float]:
+        """When the newest listed probe of each group was created."""
+        pilots = (*(each.pilot for each in self.active.values()), *self.ended.values())
+        probes = sorted((p for p in pilots if p.purpose is Purpose.PROBE), key=lambda pilot: pilot.created)
+        return {pilot.group: pilot.created for pilot in probes}
+
     def update(self, snapshot: Snapshot, settings: Settings) -> "PilotInventory":
         active, ended = {}, {}
         for observation in snapshot.backends.values():
@@ -96,7 +116,11 @@ class PilotInventory:
         ]
         revisions = {flavor.id: settings.policy(flavor.id).revision for flavor in snapshot.flavors}
         unchanged = frozenset(flavor for flavor, _ in revisions.items() & self.revisions.items())
-        return PilotInventory(active, ended, tuple(just_ended), revisions, unchanged)
+        found = frozenset((active.keys() | ended.keys()) - self.active.keys() - self.ended.keys())
+        had_a_job = frozenset(
+            p.name for p in just_ended if (last := self.active.get(p.name)) and last.claimed
+        )
+        return PilotInventory(active, ended, tuple(just_ended), found, had_a_job, revisions, unchanged)
 
 
 def collector_was_up(pilot: Pilot, snapshot: Snapshot) -> bool:

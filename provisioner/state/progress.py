@@ -24,6 +24,9 @@ class QueueProgress(NamedTuple):
     def has_moved(self) -> bool:
         return self.moved > self.since
 
+    def has_moved_since(self, time: float) -> bool:
+        return self.has_moved and self.moved >= time
+
 
 def update(before: Mapping[str, QueueProgress], snapshot: Snapshot) -> dict[str, QueueProgress]:
     now = snapshot.now

@@ -24,14 +24,11 @@ def limits(situation: Situation, wanted: Wanted) -> Iterator[Limit]:
 
 
 def _is_probed(situation: Situation, group: Group, pause: Pause) -> bool:
-    if (
-        pause.job_class and pause.why.reason != Reason.PILOTS_UNCLAIMED
-    ):  # such a probe is a test until its job has ended
-        pilots = [
-            each.pilot for each in situation.pilots_of(group) if each.pilot.job_class == pause.job_class
-        ]
+    if pause.job_class and pause.why.reason != Reason.PILOTS_UNCLAIMED:
+        # The job is under suspicion, so its probe is a test until the job has ended.
+        pilots = [each for each in situation.pilots_of(group) if each.pilot.job_class == pause.job_class]
     else:
-        pilots = [each.pilot for each in situation.unclaimed(pause.where)]
+        pilots = list(situation.unclaimed(pause.where))
     if isinstance(pause.where, FlavorId):  # a shape that finds no room must not keep others from their turn
-        pilots = [pilot for pilot in pilots if pilot.group not in situation.slow]
-    return any(pilot.purpose is Purpose.PROBE for pilot in pilots)
+        pilots = [each for each in pilots if each.pilot.group not in situation.slow]
+    return any(each.pilot.purpose is Purpose.PROBE and not each.overdue for each in pilots)

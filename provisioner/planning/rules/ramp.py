@@ -6,7 +6,8 @@ from provisioner.model import Group, State
 from provisioner.planning.limits import Limit, PilotRequest, Scope, Wanted
 from provisioner.planning.situation import Situation
 from provisioner.reasons import Reason, Why
-from provisioner.state.failures import Fault, OfClass
+from provisioner.state.failures import OfClass
+from provisioner.state.faults import Fault
 from provisioner.state.pilots import CLOCK_TOLERANCE, ActivePilot
 
 UNCLAIMED_PER_BUSY_PILOT = 4

@@ -41,7 +41,9 @@ def test_two_overruns_pause_nothing_but_show_in_the_reason():
     scene = Scene()
     overrun(scene, 2)
     scene.jobs(1)
-    assert details(scene.cycle()) == {"pilot_on_its_way": "after pilot p001: out of memory: OOMKilled"}
+    assert details(scene.cycle()) == {
+        "pilot_on_its_way": "the last 2 pilots for these jobs failed; pilot p000: out of memory: OOMKilled"
+    }
 
 
 def test_after_overruns_one_probe_runs_at_a_time_until_one_has_finished_a_job():

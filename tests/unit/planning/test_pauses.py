@@ -73,8 +73,8 @@ def test_an_unclaimed_pilot_pauses_only_a_class_that_waited_through_two_cycles(l
     scene = Scene()
     scene.jobs(5)
     scene.jobs(2, key="another")
-    scene.ended(1, Cause.IDLE, lived=lived, jobs_run=0, first_job=first_job)
-    assert scene.cycle(pool={"negotiation_period": 60}).granted == {SMALL: 2 if paused else 7}
+    scene.ended(1, Cause.IDLE, age=60, lived=lived, jobs_run=0, first_job=first_job)
+    assert scene.cycle(pool={"negotiation_period": 60}).granted == {SMALL: 2 + 1 if paused else 7}
 
 
 def test_many_classes_that_never_start_cost_no_more_than_one_and_recover_each_by_itself():
@@ -170,3 +170,89 @@ def test_one_probe_at_a_time_while_no_collector_answers():
         del scene.pilots[name]
         scene.ended(1, Cause.NO_COLLECTOR, lived=300, jobs_run=0, purpose=Purpose.PROBE)
     assert scene.cycle(after=15, pool={"steady_since": scene.now}).granted.total() == 40 + 20 + 3
+
+
+def two_submitters():
+    scene = Scene()
+    scene.running(10, job_class="good")
+    scene.jobs(3, key="killer", submitter="a")
+    scene.jobs(100, key="good", submitter="b")
+    return scene
+
+
+@pytest.mark.parametrize("jobs_run", [1, None])
+def test_a_job_that_kills_its_pilots_costs_other_submitters_nothing(jobs_run):
+    scene = two_submitters()
+    scene.ended(3, Cause.FAILED, lived=50, jobs_run=jobs_run, job_class="killer")
+    for _ in range(2):
+        assert (scene.cycle().granted_to, scene.reasons["pilots_failing"]) == ({"b": 60}, 3)
+        scene.restart()
+    assert scene.cycle(after=3000).granted_to == {"a": 1, "b": 60}
+
+
+def test_a_pilot_that_was_seen_with_a_job_needs_no_exit_record():
+    scene = Scene()
+    names = scene.running(3, age=0, job_class="killer")
+    scene.cycle().slots.clear()
+    for name in names:
+        scene.pilots[name] = replace(
+            scene.pilots[name], ending=Ending(Cause.FAILED, scene.now + 15, "killed")
+        )
+    scene.jobs(3, key="killer")
+    [pause] = scene.cycle(after=15).plan.pauses
+    assert (pause.job_class, pause.why) == ("killer", ("pilots_failing", "pilot p002: killed"))
+
+
+@pytest.mark.parametrize(
+    "failures",
+    [
+        [{"job_class": "killer", "jobs_run": 0}] * 3,
+        [{"job_class": "killer"}, {"job_class": "killer"}, {"job_class": "good"}],
+        [
+            {"job_class": "killer"},
+            {"job_class": "killer"},
+            {"job_class": "killer", "cause": Cause.NO_COLLECTOR},
+        ],
+    ],
+)
+def test_failures_that_no_job_explains_pause_every_submitter(failures):
+    scene = two_submitters()
+    for fields in failures:
+        scene.ended(1, **{"cause": Cause.FAILED, **fields})
+    assert scene.cycle().reasons == {"pilots_failing": 103}
+
+
+def test_no_submitter_is_suspected_if_no_pilot_works():
+    scene = two_submitters()
+    scene.pilots.clear()
+    scene.ended(3, Cause.FAILED, job_class="killer")
+    assert scene.cycle().reasons == {"pilots_failing": 103}
+
+
+@pytest.mark.parametrize(("lived", "paused"), [(1800, 3), (1801, 0)])
+def test_pilots_that_fail_after_a_long_run_pause_nothing(lived, paused):
+    scene = two_submitters()
+    scene.ended(3, Cause.FAILED, lived=lived, jobs_run=1, job_class="killer")
+    assert scene.cycle().reasons["pilots_failing"] == paused
+
+
+def test_a_class_whose_jobs_never_started_is_not_blamed_for_its_pilots():
+    scene = two_submitters().cycle()
+    scene.now += 100
+    scene.ended(3, Cause.FAILED, lived=50, jobs_run=1, job_class="good")
+    assert scene.cycle().plan.pauses == ()
+
+
+@pytest.mark.parametrize(("failed", "words"), [(1, "the last pilot"), (2, "the last 2 pilots")])
+def test_a_job_is_told_of_its_failed_pilots_before_any_pause(failed, words):
+    scene = Scene()
+    scene.jobs(1)
+    scene.jobs(1, key="another")
+    scene.ended(failed - 1, Cause.FAILED, age=20)
+    [last] = scene.ended(1, Cause.FAILED, age=10)
+    assert scene.cycle().details("pilot_on_its_way") == [
+        f"{words} for these jobs failed; pilot {last}: why",
+        "",
+    ]
+    scene.running(1, age=0)
+    assert scene.cycle().details("pilot_on_its_way") == ["", ""]
