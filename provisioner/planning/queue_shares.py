@@ -18,7 +18,7 @@ class QueueShare(NamedTuple):
 def find(
     queued: Iterable[Pilot], long_queued: Iterable[Pilot], submitters: Mapping[str, str], total: int
 ) -> dict[Group, dict[str, QueueShare]]:
-    """By group and submitter. There is a bound only where the submitter's own pilots have long been queued."""
+    """By group and submitter. A bound applies only where the submitter's pilots have long been queued."""
     pilots: dict[tuple[Group, str], list[Pilot]] = defaultdict(list)
     waiting: dict[str, set[str]] = defaultdict(set)
     for pilot in queued:

@@ -39,9 +39,12 @@ def _is_unstarted(each: ActivePilot) -> bool:
     return not (has_run or pilot.terminating or pilot.inherited)
 
 
-def removals(situation: Situation, surplus_for: Mapping[str, int]) -> Iterator[Removal]:
+def removals(
+    situation: Situation, surplus_for: Mapping[str, int], paused: Mapping[Group, bool]
+) -> Iterator[Removal]:
+    """`paused` has the groups whose jobs wait for a probe, each with whether a quota stops that probe."""
     found = {pilot.name: Removal(pilot, "surplus") for pilot in _withdrawn(situation, surplus_for)}
-    for pilot in _stuck(situation):
+    for pilot in _stuck(situation, paused):
         found.setdefault(pilot.name, Removal(pilot, "stuck"))
     by_backend = defaultdict(list)
     for removal in (*found.values(), *(Removal(pilot, "ended") for pilot in _ended(situation))):
@@ -60,9 +63,14 @@ def _withdrawn(situation: Situation, surplus_for: Mapping[str, int]) -> Iterator
             yield each.pilot
 
 
-def _stuck(situation: Situation) -> list[Pilot]:
-    active = situation.evidence.pilots.active.values()
-    return [each.pilot for each in active if each.overdue and _is_unstarted(each)]
+def _stuck(situation: Situation, paused: Mapping[Group, bool]) -> Iterator[Pilot]:
+    """The newest of a paused group stays. After a restart, it is the only sign of the pause."""
+    for group, stuck in situation.stuck.items():
+        # If it is the only one, it may hold the quota that its probe needs.
+        keep = group in paused and not (paused[group] and len(stuck) == 1)
+        for each in stuck[:-1] if keep else stuck:
+            if each.overdue and _is_unstarted(each):
+                yield each.pilot
 
 
 def _ended(situation: Situation) -> Iterator[Pilot]:

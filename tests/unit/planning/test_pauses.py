@@ -256,3 +256,51 @@ def test_a_job_is_told_of_its_failed_pilots_before_any_pause(failed, words):
     ]
     scene.running(1, age=0)
     assert scene.cycle().details("pilot_on_its_way") == ["", ""]
+
+
+@pytest.mark.parametrize("quota", [2, 3, 100])
+@pytest.mark.parametrize("restart_every", [1, 7, 1000])
+@pytest.mark.parametrize("start_timeout", ["20s", "15m"])
+def test_a_pause_for_stuck_pilots_survives_restarts(quota, restart_every, start_timeout):
+    scene = Scene(quota={"pilots": quota}, start_timeout=start_timeout)
+    scene.jobs(500)
+    scene.stuck(3)
+    purposes = []
+    for cycle in range(1, 200):
+        purposes += [grant.pilot.purpose for grant in scene.cycle(after=15).plan.grants]
+        assert scene.reasons.keys() <= {"pilots_failing", "pilot_on_its_way"}
+        scene.remove()
+        scene.launch(state=State.STARTING, placed=scene.now, stuck=True)
+        if cycle % restart_every == 0:
+            scene.restart()
+    assert set(purposes) == {"probe"} and 2 <= len(purposes) <= 200 * 15 / 120 + 1
+
+
+def test_a_stuck_pilot_is_not_kept_if_its_probe_needs_the_quota_or_no_job_waits():
+    for quota, jobs, kept in ((1, 5, False), (9, 0, False), (9, 5, True)):
+        scene = Scene(quota={"pilots": quota})
+        scene.jobs(jobs)
+        stuck = scene.stuck(1, age=901)
+        assert scene.cycle().removed("stuck") == (set() if kept else set(stuck))
+
+
+def test_one_stuck_pilot_that_was_seen_all_along_pauses_nothing():
+    scene = Scene()
+    scene.jobs(5)
+    [name] = scene.add(1)
+    scene.cycle()
+    scene.pilots[name] = replace(scene.pilots[name], state=State.STARTING, placed=scene.now, stuck=True)
+    assert (scene.cycle(after=901).granted, scene.removed("stuck")) == ({SMALL: 5}, {name})
+
+
+@pytest.mark.parametrize("probe", [None, "on its way", "left unclaimed"])
+def test_a_pause_for_unclaimed_pilots_survives_a_restart_after_the_first_cluster_has_gone(probe):
+    scene = left_unclaimed(3)
+    scene.classes[str(SMALL)] = replace(scene.classes[str(SMALL)], first_job="2.0")
+    scene.now += 400 if probe else 59
+    if probe == "on its way":
+        scene.add(1, purpose=Purpose.PROBE)
+    elif probe:
+        scene.ended(1, Cause.IDLE, age=70, lived=250, jobs_run=0, purpose=Purpose.PROBE, first_job="1.0")
+    scene.restart()
+    assert (scene.cycle().granted, len(scene.plan.pauses)) == ({}, 1)
