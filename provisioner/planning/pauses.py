@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from provisioner.backoff import Backoff
 from provisioner.config.settings import ScalingSettings
-from provisioner.model import Cause, Fit, FlavorId, Group, Purpose, State, Verdict
+from provisioner.model import Cause, Fit, FlavorId, Group, Pilot, Purpose, State, Verdict
 from provisioner.planning.results import Pause
 from provisioner.reasons import Reason, Why
 from provisioner.state import Evidence
@@ -87,6 +87,9 @@ def find(now: float, scaling: ScalingSettings, evidence: Evidence) -> Pauses:
             due_to_nodes.update(each.pilot.name for each in failures)
         if now - failures[-1].at < scaling.max_pause:
             nodes[certain][flavor] = (*nodes[certain].get(flavor, ()), node)
+    for pilot, is_bad in _nodes_that_may_end_jobs(evidence):
+        if pilot.node and pilot.node not in (known := nodes[is_bad].get(pilot.group.flavor_id, ())):
+            nodes[is_bad][pilot.group.flavor_id] = (*known, pilot.node)
     unexplained = [failure for failure in broken if failure.pilot.name not in due_to_nodes]
     pauses = (*_of_broken(scaling, evidence, unexplained), *_of_jobs(scaling, evidence))
     by_scope = {(pause.where, pause.job_class): pause for pause in pauses}
@@ -113,6 +116,14 @@ def _bad_nodes(history: FailureHistory, broken: Sequence[PilotFailure]) -> Itera
             # This node has had no success since the first failure, so the flavor's was on another node.
             works_elsewhere = history.last_success(flavor) >= min(each.pilot.created for each in streak)
             yield BadNode(flavor, node, works_elsewhere, streak)
+
+
+def _nodes_that_may_end_jobs(evidence: Evidence) -> Iterator[tuple[Pilot, bool]]:
+    """A pilot on each, and whether the node is known to be bad."""
+    yield from ((hole.pilot, hole.node_is_bad) for hole in evidence.black_holes.found.values())
+    for only, *others in evidence.pilots.by_group.values():
+        if not others and evidence.black_holes.is_suspicious(only.pilot.name):
+            yield only.pilot, False  # a peer on another node will tell
 
 
 def _of_broken(

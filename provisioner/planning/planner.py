@@ -66,6 +66,7 @@ def plan(snapshot: Snapshot, settings: Settings, evidence: Evidence, previous: P
         surplus,
         tuple(dict.fromkeys(each.request.pause for each in outcomes if each.request.pause)),
         situation.pauses.avoided,
+        tuple(_warnings(situation)),
     )
 
 
@@ -157,6 +158,20 @@ def _by_group(outcomes: Sequence[Outcome], demands: Sequence[Demand]) -> dict[Gr
             why = last.why or (limit.why if limit and refused else None)
             groups[group] = GroupPlan(last.wanted + granted + refused, last.granted + granted, why)
     return groups
+
+
+def _warnings(situation: Situation) -> Iterator[str]:
+    """One for each node. The text stays the same from cycle to cycle, so that it is logged once."""
+    holes = reversed(list(situation.evidence.black_holes.found.values()))
+    for pilot, _, _, node_is_bad in {
+        (hole.pilot.group.backend, hole.pilot.node): hole for hole in holes
+    }.values():
+        where = f" on node {pilot.node}" if pilot.node else ""
+        yield (
+            f"backend {pilot.group.backend}: jobs end within seconds on pilot {pilot.name}{where}, but not on"
+            f" other pilots. {'New pilots avoid the node. ' * node_is_bad}Check its jobs with condor_history;"
+            " if they fail, delete the pilot and repair the node"
+        )
 
 
 def _grants(situation: Situation, allocations: Sequence[Allocation]) -> Iterator[Grant]:

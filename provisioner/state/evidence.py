@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from provisioner.config.settings import Settings
 from provisioner.model import Snapshot
 from provisioner.state import progress, submitters
+from provisioner.state.black_holes import BlackHoles
 from provisioner.state.failures import FailureHistory
 from provisioner.state.flavors import FlavorHistory
 from provisioner.state.launch_errors import LaunchErrors
@@ -26,6 +27,7 @@ class Evidence:
     submitters: Mapping[str, str] = field(default_factory=dict)  # by job class
     failures: FailureHistory = field(default_factory=FailureHistory)
     launch_errors: LaunchErrors = field(default_factory=LaunchErrors)
+    black_holes: BlackHoles = field(default_factory=BlackHoles)
     run_times: RunTimes = field(default_factory=RunTimes)
     slot_ads: SeenSlotAds = field(default_factory=SeenSlotAds)
 
@@ -40,6 +42,7 @@ def learn(snapshot: Snapshot, settings: Settings, before: Evidence) -> Evidence:
     pilots = before.pilots.update(snapshot, settings)
     flavors = before.flavors.recent(now, pilots)
     queues = progress.update(before.progress, snapshot)
+    black_holes = before.black_holes.update(now, before.pilots, pilots, settings.scaling.max_pause)
     return Evidence(
         now,
         pilots,
@@ -48,6 +51,7 @@ def learn(snapshot: Snapshot, settings: Settings, before: Evidence) -> Evidence:
         submitters.update(before.submitters, snapshot, pilots),
         before.failures.update(snapshot, settings.scaling, pilots, queues),
         before.launch_errors.update(snapshot, settings),
-        before.run_times.update(now, before.pilots, pilots, flavors.last_created),
+        black_holes,
+        before.run_times.update(now, before.pilots, pilots, flavors.last_created, black_holes.found),
         before.slot_ads.update(now, pilots),
     )

@@ -4,7 +4,7 @@ A restart loses all but what the exit records of the listed pilots say.
 """
 
 from collections import defaultdict
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -37,7 +37,12 @@ class RunTimes:
         return self.by_group.get(group, Work())
 
     def update(
-        self, now: float, before: PilotInventory, pilots: PilotInventory, keep: Container[Group]
+        self,
+        now: float,
+        before: PilotInventory,
+        pilots: PilotInventory,
+        keep: Container[Group],
+        black_holes: Iterable[str],
     ) -> "RunTimes":
         """Running jobs add time and no count, so that short jobs do not hide long ones."""
         weight = _weight(now - self.at)
@@ -68,6 +73,9 @@ class RunTimes:
             busy_seconds, jobs = work[group].busy_seconds + seconds[group], max(0, work[group].jobs + count)
             kept = MAX_JOBS / max(jobs, MAX_JOBS)
             work[group] = Work(busy_seconds * kept, jobs * kept, work[group].start_up)
+        # The jobs that a black hole ends are not short jobs. Its group's run time is unknown while it runs.
+        for group in {pilots.active[name].pilot.group for name in black_holes if name in pilots.active}:
+            work[group] = Work(start_up=work[group].start_up)
         return RunTimes(now, dict(work))
 
 

@@ -30,6 +30,9 @@ def limits(situation: Situation, wanted: Wanted) -> Iterator[Limit]:
     amount = math.ceil(sum(request.pilots for request in requests) * (at_once - under_way) / jobs)
     if work.jobs < MIN_JOBS:
         amount = max(amount, scaling.first_burst - len(situation.unclaimed(group)))
+    pilots = situation.pilots_of(group)
+    if len(pilots) == 1 and situation.evidence.black_holes.is_suspicious(pilots[0].pilot.name):
+        amount = max(amount, 1)  # only a second pilot can show whether the first is a black hole
     why = Why(Reason.SHORT_JOBS, f"jobs take about {work.run_time:.0f} s")
     # The amount is for these very jobs. Others, which ask in a later round, have a count of their own.
     scope = Scope.of(group, frozenset(load.position for load in loads))
