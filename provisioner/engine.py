@@ -12,7 +12,7 @@ from provisioner.model import Flavor, LaunchResult, Observation, Pilot, PoolView
 from provisioner.planning import Plan, plan
 from provisioner.pool.fitting import FlavorDescription
 from provisioner.pool.schedd import JobQuery
-from provisioner.reasons import Reason
+from provisioner.reasons import Reason, Why
 from provisioner.runtime import Runtime, Term
 from provisioner.sources import SourceState
 from provisioner.state import Evidence, learn
@@ -163,8 +163,9 @@ class Engine:
     async def _fit(self, snapshot: Snapshot, wait_timeout: float | None) -> Snapshot:
         flavors = self._flavor_ads.descriptions(_flavors(snapshot.backends.values()), self._evidence)
         queues = await self._pool.fit(snapshot.queues, flavors, wait_timeout)
-        blocked = {each.blocked.reason for queue in queues for each in queue.classes if each.blocked}
-        complete = snapshot.complete and Reason.NOT_EVALUATED not in blocked
+        # Jobs beyond the limit on classes have this reason with a detail. They must not stop withdrawals.
+        pending = Why(Reason.NOT_EVALUATED)
+        complete = snapshot.complete and all(each.blocked != pending for q in queues for each in q.classes)
         return replace(snapshot, queues=queues, complete=complete)
 
 
