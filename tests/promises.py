@@ -10,7 +10,7 @@ from provisioner.service import second_instance
 from provisioner.simulation.scenario import FaultKind
 from provisioner.simulation.service import SimulatedService, flavors_of
 from provisioner.simulation.world import LATE_LAUNCH, serves
-from provisioner.state.failures import Fault
+from provisioner.state.faults import Fault
 
 FOR_EVER = 10**9
 BREAKS_PILOTS = {FaultKind.CRASHING_IMAGE, FaultKind.MISSING_IMAGE, FaultKind.BLACK_HOLE}

@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from itertools import count
 from pathlib import Path
 
+from engines import Replay
 from provisioner.backend import make_backend
 from provisioner.config.loading import validate
 from provisioner.model import (
@@ -24,8 +25,6 @@ from provisioner.model import (
     State,
     Verdict,
 )
-from provisioner.planning import Plan, plan
-from provisioner.state import Evidence, learn
 
 SMALL, BIG = Shape(1, 1024, 1024), Shape(8, 8192, 8192)
 AD = SlotAd("ad", {}, frozenset())
@@ -45,7 +44,7 @@ class Scene:
         self.restart()
 
     def restart(self):
-        self.evidence, self.plan = Evidence(), Plan()
+        self._service = Replay(self.settings)
 
     def jobs(self, number, shape=SMALL, key=None, submitter="", **fit):
         key = key or str(shape)
@@ -77,8 +76,8 @@ class Scene:
         queues = (replace(Queue("ap", self.now, tuple(self.classes.values())), **(queue or {})),)
         backends = {"b": Observation(self.flavors, tuple(self.pilots.values()), self.ceilings)}
         snapshot = Snapshot(self.now, queues, PoolView(dict(self.slots), **(pool or {})), backends, **fields)
-        self.evidence = learn(snapshot, self.settings, self.evidence)
-        self.plan = plan(snapshot, self.settings, self.evidence, self.plan)
+        cycle = self._service.step(snapshot)
+        self.evidence, self.plan = cycle.evidence, cycle.plan
         assert self.reasons.total() == sum(each.count for each in self.classes.values())
         return self
 

@@ -91,7 +91,7 @@ def _pause(pause: PauseRow, now: float) -> Sequence[object]:
     return (
         pause.flavor_id,
         size_text(pause.shape) if pause.shape else "all",
-        f"like {pause.example or pause.job_class}" if pause.job_class else "all",
+        f"like {pause.example or pause.job_class}" if pause.job_class else f"of {pause.submitter or 'all'}",
         pause.reason,
         f"in {_duration(pause.until - now)}" if pause.until > now else "due",
         pause.ends_when,

@@ -16,6 +16,7 @@ from provisioner.reasons import Reason, Why
 from provisioner.state import Evidence
 from provisioner.state.failures import MAX_FAILURES, FailureHistory, OfClass, OnNode
 from provisioner.state.faults import Fault, PilotFailure
+from provisioner.state.progress import QueueProgress
 
 FAILURES_TO_PAUSE = 3
 JOB_LEASE = 2400  # HTCondor's default. For so long, the job of a dead pilot still shows as running
@@ -40,6 +41,10 @@ class Pauses:
     avoided: Mapping[FlavorId, tuple[str, ...]]  # nodes that are never used
     suspect: Mapping[FlavorId, tuple[str, ...]]  # nodes that are used only if there is no other
 
+    @property
+    def of_broken_pilots(self) -> list[FlavorId | Group]:
+        return [where for where, job_class in self.by_scope if not job_class]
+
     def on(self, group: Group, job_class: str, fit: Fit | None) -> Pause | None:
         """The widest pause that applies to a new pilot. A spare has no job class and no fit."""
         if self.by_scope:
@@ -48,6 +53,15 @@ class Pauses:
                 if pause and pause.submitter in ("", self.evidence.submitter_of(job_class)):
                     return pause
         return self._if_unclaimed(group, job_class, fit) if fit and group in self.unclaimed else None
+
+    def _waited_beside(self, failure: PilotFailure, job_class: str, progress: QueueProgress) -> bool:
+        """Whether no job of the class started while this pilot was idle."""
+        if progress.moved <= (failure.pilot.started or 0):
+            return True
+        # A restart has lost that knowledge. We assume it for the other classes of the same submitter.
+        submitter = self.evidence.submitter_of(job_class)
+        same_submitter = bool(submitter) and submitter == self.evidence.submitter_of(failure.pilot.job_class)
+        return same_submitter and progress.moved <= failure.rebuilt_at
 
     def _if_unclaimed(self, group: Group, job_class: str, fit: Fit) -> Pause | None:
         failures = self.unclaimed[group]
@@ -58,7 +72,7 @@ class Pauses:
             found |= {
                 each.pilot.name: each
                 for each in failures[-MAX_FAILURES - 1 :]
-                if progress.moved <= (each.pilot.started or 0) and each.pilot.gpu_models == fit.gpu_models
+                if self._waited_beside(each, job_class, progress) and each.pilot.gpu_models == fit.gpu_models
             }
         # Pilots of the same burst may have had jobs. So only one that was created after it left counts.
         success = self.evidence.failures.last_success(OfClass(group, job_class, Fault.UNCLAIMED))
@@ -138,6 +152,8 @@ def _of_broken(
     for scope, streak in streaks.items():
         # The failures of only one group may be due to its shape, so they do not pause the flavor.
         widespread = isinstance(scope, Group) or len({each.pilot.group for each in streak}) > 1
+        # Only one stuck pilot is kept as the sign of a pause, and that may have been the flavor's.
+        widespread |= any(each.shows_pause and not each.pilot.ending for each in streak)
         if widespread and (len(streak) >= FAILURES_TO_PAUSE or any(each.shows_pause for each in streak)):
             until = streak[-1].at + Backoff(scaling.first_pause, longest).pause(_probes(streak))
             why = Why(Reason.PILOTS_FAILING, str(streak[-1]))

@@ -50,19 +50,18 @@ def plan(snapshot: Snapshot, settings: Settings, evidence: Evidence, previous: P
     for index, demand in zip(line, demands, strict=True):
         read[index] = demand
     # A shape that is never placed must not keep the quota from shapes that would be.
-    for_others = set() if unread else allocator.pilots_to_withdraw(situation.long_queued)
+    for_others = allocator.pilots_to_withdraw(situation.long_queued)
     surplus = removal.surplus(situation, coverage.used, for_others, previous.surplus)
     outcomes = [outcome for allocation in allocations for outcome in allocation.outcomes]
-    paused = {
-        group: bool(limit and limit.quota is not None)
-        for group, request, _, limit in outcomes
-        if request.pause
-    }
+    probes: dict[FlavorId | Group, bool] = defaultdict(bool)
+    for _, request, _, limit in outcomes:
+        if request.pause:
+            probes[request.pause.where] |= bool(limit and limit.quota is not None)
     return Plan(
         _by_group(outcomes, demands),
         tuple(each for demand in (*read, *unread) for each in waiting.of_demand(situation, demand)),
         tuple(_grants(situation, allocations)),
-        tuple(removal.removals(situation, surplus, paused)),
+        tuple(removal.removals(situation, surplus, probes)),
         surplus,
         tuple(dict.fromkeys(each.request.pause for each in outcomes if each.request.pause)),
         situation.pauses.avoided,

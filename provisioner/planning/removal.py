@@ -1,9 +1,9 @@
 """Which pilots to remove. Never one whose container has run, unless it has ended."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 
-from provisioner.model import FAILURES, Group, Pilot, State
+from provisioner.model import FAILURES, FlavorId, Group, Pilot, Purpose, State
 from provisioner.planning.results import Removal
 from provisioner.planning.situation import Situation
 from provisioner.state.faults import NORMAL_ENDS
@@ -19,6 +19,8 @@ def surplus(
     pilots, names = situation.evidence.pilots, []
     shares = (share for by_submitter in situation.queue_shares.values() for share in by_submitter.values())
     to_withdraw = {*for_others, *(pilot.name for share in shares for pilot in share.pilots[share.most :])}
+    if any(queue.classes and not queue.ok for queue in situation.snapshot.queues):
+        to_withdraw.clear()  # the jobs of an unread schedd could not get new pilots in their place
     alike: dict[object, list[Pilot]] = defaultdict(list)
     for each in filter(_is_unstarted, pilots.active.values()):
         outdated = situation.is_obsolete(each) or (each.problem and not pilots.is_current(each.pilot))
@@ -40,11 +42,11 @@ def _is_unstarted(each: ActivePilot) -> bool:
 
 
 def removals(
-    situation: Situation, surplus_for: Mapping[str, int], paused: Mapping[Group, bool]
+    situation: Situation, surplus_for: Mapping[str, int], probes: Mapping[FlavorId | Group, bool]
 ) -> Iterator[Removal]:
-    """`paused` has the groups whose jobs wait for a probe, each with whether a quota stops that probe."""
+    """`probes` says where a probe is wanted, and whether a quota stops it there."""
     found = {pilot.name: Removal(pilot, "surplus") for pilot in _withdrawn(situation, surplus_for)}
-    for pilot in _stuck(situation, paused):
+    for pilot in _stuck(situation, probes):
         found.setdefault(pilot.name, Removal(pilot, "stuck"))
     by_backend = defaultdict(list)
     for removal in (*found.values(), *(Removal(pilot, "ended") for pilot in _ended(situation))):
@@ -63,14 +65,32 @@ def _withdrawn(situation: Situation, surplus_for: Mapping[str, int]) -> Iterator
             yield each.pilot
 
 
-def _stuck(situation: Situation, paused: Mapping[Group, bool]) -> Iterator[Pilot]:
-    """The newest of a paused group stays. After a restart, it is the only sign of the pause."""
-    for group, stuck in situation.stuck.items():
-        # If it is the only one, it may hold the quota that its probe needs.
-        keep = group in paused and not (paused[group] and len(stuck) == 1)
-        for each in stuck[:-1] if keep else stuck:
-            if each.overdue and _is_unstarted(each):
-                yield each.pilot
+def _stuck(situation: Situation, probes: Mapping[FlavorId | Group, bool]) -> list[Pilot]:
+    overdue = [e.pilot for some in situation.stuck.values() for e in some if e.overdue and _is_unstarted(e)]
+    kept = {_sign_of_pause(situation, where, overdue, probes) for where in situation.pauses.of_broken_pilots}
+    return [pilot for pilot in overdue if pilot.name not in kept]
+
+
+def _sign_of_pause(
+    situation: Situation,
+    where: FlavorId | Group,
+    overdue: Sequence[Pilot],
+    probes: Mapping[FlavorId | Group, bool],
+) -> str | None:
+    """The stuck pilot that stays while jobs wait, so that a restart finds the pause again."""
+    flavor = FlavorId(*where[:2])
+    if where != flavor and flavor in situation.pauses.of_broken_pilots:
+        return None  # the flavor's will do
+    is_probed = any(
+        each.pilot.purpose is Purpose.PROBE and not each.problem for each in situation.unclaimed(where)
+    )
+    if situation.snapshot.complete and where not in probes and not is_probed:
+        return None
+    stuck = sum(len(some) for group, some in situation.stuck.items() if where in (group, group.flavor_id))
+    if probes.get(where) and stuck == 1:
+        return None  # it may hold the quota that the probe needs
+    pilots = (pilot for pilot in overdue if where in (pilot.group, pilot.group.flavor_id))
+    return max(((pilot.created, pilot.name) for pilot in pilots), default=(0, None))[1]
 
 
 def _ended(situation: Situation) -> Iterator[Pilot]:

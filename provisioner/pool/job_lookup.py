@@ -46,7 +46,7 @@ def _not_materialized(schedd: Schedd, cluster: int, proc: int) -> NotMaterialize
     for ad in query(schedd, constraint, projection, "IncludeClusterAd", 1):
         lines = ads.lines(ad)
         total, made, max_idle, limit, paused = (int(ads.number(lines.get(n.lower()))) for n in projection[:5])
-        if made <= proc < total:
+        if made <= proc:
             why = (ads.string(ad, projection[5]).strip() or "no reason is given") if paused else ""
             return NotMaterialized(made, total, why, max_idle or None, limit if 0 < limit < total else None)
     return None

@@ -104,6 +104,7 @@ def pause_rows(plan: Plan) -> tuple[PauseRow, ...]:
             detail=pause.why.detail or None,
             until=pause.until,
             ends_when=pause.ends_when,
+            submitter=pause.submitter or None,
         )
         for pause in pauses
     )

@@ -142,6 +142,7 @@ class PauseRow(OnFlavor):
     detail: str | None
     until: float
     ends_when: str
+    submitter: str | None = None  # None: every submitter
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -25,6 +25,7 @@ class PilotFailure(NamedTuple):
     at: float
     detail: str
     shows_pause: bool = False  # found after a restart, and it would not be there without an earlier pause
+    rebuilt_at: float = 0  # for an unclaimed pilot that was found after a restart: when
 
     def __str__(self) -> str:
         return f"pilot {self.pilot.name}: {self.detail}"
@@ -98,4 +99,6 @@ def _if_unclaimed(
         probed = pilots.last_probe.get(pilot.group, 0) >= pilot.created
         if not (same_submission or (pilot.name in pilots.just_found and (in_first_pause or probed))):
             return None
-    return PilotFailure(pilot, Fault.UNCLAIMED, ending.at, f"it had no job in {ending.at - started:.0f} s")
+    detail = f"it had no job in {ending.at - started:.0f} s"
+    rebuilt_at = snapshot.now if pilot.name in pilots.just_found else 0
+    return PilotFailure(pilot, Fault.UNCLAIMED, ending.at, detail, rebuilt_at=rebuilt_at)

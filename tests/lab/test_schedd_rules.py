@@ -124,7 +124,8 @@ def test_a_job_that_its_factory_has_yet_to_make_is_told_from_one_that_is_gone(po
     wait_for(lambda: len(pool.jobs()) == 3, "the factory's first jobs")
     assert find_job(service, factory, 49) == NotMaterialized(made=2, total=50, max_idle=2)
     assert find_job(service, factory, 1).job_class.count == 1
-    assert find_job(service, factory, 50) is find_job(service, plain, 1) is None
+    assert find_job(service, factory, 50).total == 50  # so it will never be made
+    assert find_job(service, plain, 1) is None
     pool.condor("condor_hold", str(factory))
     assert find_job(service, factory, 49).paused
 

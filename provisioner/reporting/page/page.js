@@ -142,7 +142,7 @@ function showPauses({ pauses, time }) {
   table("pauses", pauses, "None.", [
     ["Flavor", "short", flavor],
     ["Shape", "", (p) => (p.shape ? shape(p.shape) : "all")],
-    ["Jobs", "", (p) => (p.job_class ? ["like ", p.example ? explainLink("job", p.example) : p.job_class] : "all")],
+    ["Jobs", "", (p) => (p.job_class ? ["like ", p.example ? explainLink("job", p.example) : p.job_class] : `of ${p.submitter ?? "all"}`)],
     ["Reason", "", (p) => [tag("fault", p.reason), el("p", "muted", p.detail)]],
     ["Next probe", "short", (p) => (p.until > time ? `in ${duration(p.until - time)}` : "due")],
     ["Ends when", "", (p) => p.ends_when],

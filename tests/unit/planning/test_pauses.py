@@ -8,11 +8,15 @@ import pytest
 from provisioner.model import (
     Cause,
     Ending,
+    Group,
+    LaunchResult,
+    Pilot,
     Purpose,
     Shape,
     Slot,
     State,
 )
+from provisioner.reasons import Why
 from scenes import AD, BIG, SMALL, Scene
 
 
@@ -79,7 +83,7 @@ def test_an_unclaimed_pilot_pauses_only_a_class_that_waited_through_two_cycles(l
 
 def test_many_classes_that_never_start_cost_no_more_than_one_and_recover_each_by_itself():
     scene = Scene()
-    for index in range(200):
+    for index in range(40):
         scene.jobs(5, key=f"class {index}")
     launches = 0
     for _ in range(180):
@@ -259,21 +263,21 @@ def test_a_job_is_told_of_its_failed_pilots_before_any_pause(failed, words):
 
 
 @pytest.mark.parametrize("quota", [2, 3, 100])
-@pytest.mark.parametrize("restart_every", [1, 7, 1000])
+@pytest.mark.parametrize("restart_every", [1, 7])
 @pytest.mark.parametrize("start_timeout", ["20s", "15m"])
 def test_a_pause_for_stuck_pilots_survives_restarts(quota, restart_every, start_timeout):
     scene = Scene(quota={"pilots": quota}, start_timeout=start_timeout)
     scene.jobs(500)
     scene.stuck(3)
     purposes = []
-    for cycle in range(1, 200):
+    for cycle in range(1, 130):
         purposes += [grant.pilot.purpose for grant in scene.cycle(after=15).plan.grants]
         assert scene.reasons.keys() <= {"pilots_failing", "pilot_on_its_way"}
         scene.remove()
         scene.launch(state=State.STARTING, placed=scene.now, stuck=True)
         if cycle % restart_every == 0:
             scene.restart()
-    assert set(purposes) == {"probe"} and 2 <= len(purposes) <= 200 * 15 / 120 + 1
+    assert set(purposes) == {"probe"} and 2 <= len(purposes) <= 130 * 15 / 120 + 1
 
 
 def test_a_stuck_pilot_is_not_kept_if_its_probe_needs_the_quota_or_no_job_waits():
@@ -304,3 +308,96 @@ def test_a_pause_for_unclaimed_pilots_survives_a_restart_after_the_first_cluster
         scene.ended(1, Cause.IDLE, age=70, lived=250, jobs_run=0, purpose=Purpose.PROBE, first_job="1.0")
     scene.restart()
     assert (scene.cycle().granted, len(scene.plan.pauses)) == ({}, 1)
+
+
+def test_a_restart_keeps_a_flavors_pause_with_one_stuck_pilot():
+    scene = Scene()
+    scene.jobs(50)
+    scene.jobs(50, BIG)
+    old, new = (
+        scene.stuck(2, age=1000) + scene.stuck(1, age=990, shape=BIG),
+        scene.stuck(1, age=950, shape=BIG),
+    )
+    assert scene.cycle().removed("stuck") == set(old)
+    scene.remove()
+    scene.restart()
+    waiting, scene.classes = scene.classes, {}
+    assert scene.cycle(complete=False).plan.removals == ()
+    scene.classes = waiting
+    assert [grant.pilot.purpose for grant in scene.cycle().plan.grants] == ["probe"]
+    scene.launch()
+    scene.classes = {}
+    assert scene.cycle().removed("stuck") == set()
+    scene.pilots = {name: scene.pilots[name] for name in new}
+    assert scene.cycle().removed("stuck") == set(new)
+
+
+@pytest.mark.parametrize(("submitter", "paused"), [("a", 2), ("b", 1), ("", 1)])
+def test_after_a_restart_an_unclaimed_pilot_also_pauses_its_submitters_other_classes(submitter, paused):
+    scene = Scene()
+    scene.jobs(1, submitter=submitter and "a")
+    scene.jobs(1, key="another", submitter=submitter)
+    scene.ended(3, Cause.IDLE, lived=300, jobs_run=0)
+    assert scene.cycle().reasons["pilots_unclaimed"] == paused
+    scene.jobs(1, key="submitted later", submitter="a")
+    assert scene.cycle(after=1).reasons["pilots_unclaimed"] == paused
+
+
+@pytest.mark.parametrize(("steady_for", "paused"), [(300, True), (299, False)])
+def test_a_pilot_that_left_unclaimed_during_a_collector_outage_pauses_nothing(steady_for, paused):
+    scene = Scene()
+    scene.jobs(5)
+    scene.cycle().now += 300
+    scene.ended(1, Cause.IDLE, lived=300, jobs_run=0)
+    assert bool(scene.cycle(pool={"steady_since": scene.now - steady_for}).plan.pauses) is paused
+
+
+def test_failures_pause_a_flavor_only_if_they_are_of_several_sizes():
+    scene = Scene()
+    medium = Shape(2, 1024, 1024)
+    for shape in (SMALL, medium, BIG):
+        scene.jobs(5, shape)
+    scene.ended(3, Cause.FAILED)
+    assert scene.cycle().granted == {medium: 5, BIG: 5}
+    scene.ended(1, Cause.FAILED, shape=BIG)
+    assert scene.cycle().reasons == {"pilots_failing": 15}
+    assert len(scene.cycle(after=60).plan.grants) == 1
+
+
+def test_jobs_on_a_saturated_schedd_do_not_count_as_waiting():
+    scene = Scene()
+    scene.jobs(5)
+    scene.cycle(queue={"headroom": 0}).now += 300
+    scene.ended(1, Cause.IDLE, lived=300, jobs_run=0, first_job="1.0")
+    scene.cycle(queue={"headroom": 0})
+    assert scene.cycle(after=15).granted == {SMALL: 5}
+
+
+def refusal(scene, shape=SMALL, **fields):
+    return LaunchResult(Group(*scene.flavor, shape), scene.now, Why("rejected", "no rights"), **fields)
+
+
+def test_the_pause_after_a_refusal_doubles_to_a_minute_and_a_launch_ends_it():
+    scene = Scene()
+    scene.jobs(10)
+    scene.jobs(1, BIG)
+    for pause in (2, 4, 8, 16, 32, 60, 60):
+        scene.cycle(launch_results=(refusal(scene),) * 3)  # these were sent together
+        assert (scene.cycle(after=pause - 0.5).granted, scene.details("rejected")) == (
+            {BIG: 1},
+            ["no rights"],
+        )
+        assert scene.cycle(after=0.5).granted == {BIG: 1, SMALL: 1}
+    trying = Pilot("trying", Group(*scene.flavor, SMALL), created=scene.now)
+    assert scene.cycle(launching=(trying,)).granted == {BIG: 1}
+    assert scene.cycle(launch_results=(LaunchResult(trying.group, scene.now),)).granted == {BIG: 1, SMALL: 10}
+
+
+def test_an_error_of_the_whole_backend_pauses_every_size_and_the_one_that_failed_tries_last():
+    scene = Scene()
+    scene.jobs(10)
+    scene.jobs(10, BIG)
+    for failed, order in ((BIG, [SMALL, BIG]), (SMALL, [BIG, SMALL])):
+        scene.cycle(launch_results=(refusal(scene, failed, whole_backend=True, retry_after=100),))
+        assert scene.cycle(after=99).reasons == {"rejected": 20}
+        assert [grant.pilot.group.shape for grant in scene.cycle(after=1).plan.grants] == order

@@ -1,5 +1,7 @@
 """Which pilots are removed."""
 
+import pytest
+
 from provisioner.model import (
     Cause,
     Slot,
@@ -42,3 +44,10 @@ def test_ended_pilots_are_cleared_at_a_bounded_rate_keeping_the_latest():
         scene.pilots = {name: pilot for name, pilot in scene.pilots.items() if name not in cleared}
     assert (sizes, set(scene.pilots)) == ([10, 10, 10, 5], kept)
     assert scene.cycle(after=86400).removed("ended") == kept
+
+
+@pytest.mark.parametrize("withdraw", [True, False])
+def test_surplus_is_withdrawn_only_where_the_settings_allow(withdraw):
+    scene = Scene(withdraw=withdraw)
+    queued = scene.add(1)
+    assert [scene.cycle().removed("surplus") for _ in range(4)][-1] == set(queued * withdraw)

@@ -1,10 +1,18 @@
 """The planner starts pilots only for the jobs that a schedd will start, and in time for them."""
 
+from collections import Counter
 from dataclasses import replace
 
 import pytest
 
-from provisioner.model import Cause, RunningLimit, Shape, Slot, Timing, Verdict
+from provisioner.model import (
+    Cause,
+    RunningLimit,
+    Shape,
+    Slot,
+    Timing,
+    Verdict,
+)
 from provisioner.planning.timing import date
 from scenes import AD, BIG, SMALL, Scene
 
@@ -149,3 +157,11 @@ def test_jobs_that_never_match_use_up_a_match_limit_for_those_behind_them(unmatc
     )
     assert pilots_by_class(scene) == [3, 0, max(0, pilots - 3)]
     assert f"{unmatchable} jobs that get no pilot are ahead" in details(scene)["match_limit"]
+
+
+def test_classes_together_get_no_more_pilots_than_their_schedd_will_start_jobs():
+    scene = Scene()
+    for key, jobs in {"a": 2, "b": 50, "c": 50}.items():
+        scene.jobs(jobs, key=key)
+    granted = Counter(grant.pilot.job_class for grant in scene.cycle(queue={"headroom": 11}).plan.grants)
+    assert (granted, scene.details("schedd_saturated")) == ({"a": 2, "b": 5, "c": 4}, ["ap", "ap"])

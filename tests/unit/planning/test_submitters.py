@@ -129,3 +129,10 @@ def test_the_share_of_queued_pilots_is_split_among_a_submitters_sizes_that_find_
     for shape, submitter in ((medium, "a"), (other, "a"), (BIG, "b")):
         scene.jobs(1 if submitter == "b" else 50, shape, submitter=submitter)
     assert (len(scene.cycle().plan.surplus), scene.granted) == (276 - 5 + 20 - 5, {other: 20})
+
+
+def test_no_queued_pilot_makes_way_while_a_schedd_with_jobs_is_unread():
+    scene, _ = full_cluster()
+    scene.jobs(1, BIG, submitter="b")
+    scene.add(1, BIG)
+    assert (len(scene.cycle().plan.surplus), scene.cycle(queue={"ok": False}).plan.surplus) == (266, {})

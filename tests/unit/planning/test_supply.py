@@ -2,9 +2,12 @@
 
 from dataclasses import replace
 
+import pytest
+
 from provisioner.model import (
     Shape,
     Slot,
+    State,
 )
 from scenes import AD, BIG, SMALL, Scene
 
@@ -97,3 +100,28 @@ def test_claims_from_before_a_class_was_read_are_no_supply_for_it():
     assert scene.cycle(queue={"read_at": scene.now - 60}).granted == {}
     scene.classes[str(SMALL)] = replace(scene.classes[str(SMALL)], read_at=scene.now)
     assert scene.cycle(queue={"read_at": scene.now - 60}).granted == {SMALL: 1}
+
+
+@pytest.mark.parametrize(("time_left", "granted"), [(3600, {}), (3599, {SMALL: 1})])
+def test_a_pilot_counts_only_for_a_job_that_ends_in_its_time(time_left, granted):
+    scene = Scene()
+    scene.running(1, slot=Slot(AD, SMALL, dies=scene.now + time_left))
+    scene.jobs(1, duration=3600)
+    assert scene.cycle().granted == granted
+
+
+@pytest.mark.parametrize(
+    ("backend", "pilot", "replaced"),
+    [
+        ({}, {"revision": "older"}, True),
+        ({}, {"revision": ""}, False),
+        ({}, {"revision": "older", "inherited": True}, False),
+        ({}, {"revision": "older", "state": State.STARTING}, False),
+        ({"withdraw": False}, {"revision": "older"}, False),
+    ],
+)
+def test_a_queued_pilot_with_older_settings_is_replaced_if_it_may_be_withdrawn(backend, pilot, replaced):
+    scene = Scene(**backend)
+    scene.add(1, **pilot)
+    scene.jobs(1)
+    assert (len(scene.cycle().plan.grants), len(scene.plan.surplus)) == (replaced, replaced)

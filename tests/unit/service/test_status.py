@@ -54,11 +54,11 @@ def test_status_says_what_waits_and_what_fails_as_plain_text(script, server):
     text = status(server).stdout
     assert "14 idle jobs; pilots: 1 starting, 1 busy" in text
     assert "1 of 2 schedds" in text and "(last read 2h ago)" in text
-    assert "Raise `quota.pilots`" in text and "ap1#1.0" in text
+    assert "such pilots use up quota.pilots" in " ".join(text.split()) and "ap1#1.0" in text
     assert "stuck-one" in text and "busy-one" not in text
     text = status(server, "--pilots").stdout
     assert "busy-one" in text and "failed-one" in text
-    assert text.count("\"'[bold]\\n<3>forged\\x1b[2J\\x9b\\u202e") == 4
+    assert text.count("\"'[bold]\\n<3>forged\\x1b[2J\\x9b\\u202e") == 5
     assert all(line.isprintable() for line in text.split("\n"))
 
 
@@ -66,7 +66,7 @@ def test_the_json_adds_up_and_every_key_is_documented(script, server):
     server.show(eventful(script))
     document = json.loads(status(server, "--json").stdout)
     assert [(row["reason"], row["kind"], row["idle_jobs"]) for row in document["reasons"]] == [
-        ("quota.pilots", "limited", 9),
+        ("pilots_failing", "fault", 9),
         ("no_match", "unserved", 4),
         ("pilot_on_its_way", "coming", 1),
     ]
@@ -115,7 +115,7 @@ def test_an_unknown_figure_is_null(script):
 def test_status_shows_a_pause_and_what_ends_it(script, server):
     revision = script.settings.policy(GROUP.flavor_id).revision
     failed = [ended(f"p{n}", script.now, Cause.FAILED, "no image", revision=revision) for n in range(3)]
-    server.show(script.next([jobs(5)], failed))
+    server.show(script.next([jobs(5)], [replace(p, ending=replace(p.ending, jobs_run=0)) for p in failed]))
     document = get(server, "/status").json()
     [pause] = document["pauses"]
     assert (pause["reason"], pause["shape"]["cpus"], pause["job_class"]) == ("pilots_failing", 4, None)
