@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from provisioner.config.loading import validate
@@ -75,12 +76,8 @@ class Replay:
         self._pool.snapshot, self._pool.sources = snapshot, sources
         if settings and settings is not self._engine.settings:
             self._engine.reconfigure(settings, self._pool)
-        # Nothing here has to wait, so the step needs no event loop. Playwright may have one in this thread.
-        try:
-            self._engine.step().send(None)
-        except StopIteration as done:
-            return done.value
-        raise AssertionError("the step waited for something")
+        with ThreadPoolExecutor(1) as elsewhere:  # Playwright has an event loop in this thread
+            return elsewhere.submit(asyncio.run, self._engine.step()).result()
 
 
 class ThreadedRuntime(VirtualRuntime):
