@@ -179,7 +179,7 @@ class Pilot:
 
 @dataclass(frozen=True)
 class Ceiling:
-    """A limit on all that this service's live pilots may hold. None is no limit."""
+    """A limit on the total of this service's pilots that have not ended. None is no limit."""
 
     reason: str
     detail: str = ""
@@ -256,7 +256,7 @@ class Fit:
     duration: int = 0  # as the job declares it
     gpu_models: tuple[str, ...] = ()  # ids of those that serve; empty if all do
     reserve: bool = False  # the shape is just the job's requests, rounded up
-    learned: bool = False  # a no that rests on real slot ads, and so is tried again now and then
+    learned: bool = False  # a no that is based on real slot ads, so it is tried again from time to time
     refused_by: frozenset[str] = frozenset()  # ids of the real slot ads that do not match
     avoids: frozenset[str] = frozenset()  # the job does not match a pilot that has one of these names
     exact: bool = False  # the job may not match a pilot of a larger shape
