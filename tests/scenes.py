@@ -1,8 +1,10 @@
 """Situations for the tests of planning, in which a test sets every pilot and job."""
 
+import json
 from collections import Counter
 from dataclasses import replace
 from datetime import UTC, datetime
+from functools import cache
 from itertools import count
 from pathlib import Path
 
@@ -25,18 +27,28 @@ from provisioner.model import (
     State,
     Verdict,
 )
+from provisioner.reasons import Kind, wording_of
 
 SMALL, BIG = Shape(1, 1024, 1024), Shape(8, 8192, 8192)
 AD = SlotAd("ad", {}, frozenset())
 
 
-class Scene:
-    """One backend with one flavor, whose pilots and jobs a test sets by hand."""
+@cache
+def _configure(text):
+    scaling, tables = json.loads(text)
+    backends = {name: {"type": "kubernetes", **table} for name, table in tables.items()}
+    document = {"pool": {"collectors": ["cm"]}, "pilot": {"image": "x"}, "scaling": scaling}
+    settings = validate(document | {"backends": backends}, Path("x"))
+    return settings, [flavor for name in backends for flavor in make_backend(settings, name).flavors()]
 
-    def __init__(self, scaling=None, **backend):
-        document = {"pool": {"collectors": ["cm"]}, "pilot": {"image": "x"}, "scaling": scaling or {}}
-        self.settings = validate(document | {"backends": {"b": {"type": "kubernetes", **backend}}}, Path("x"))
-        self.flavors = make_backend(self.settings, "b").flavors()
+
+class Scene:
+    """The engine with a backend `b`, and any `others`. Its pilots are of the first flavor by default."""
+
+    def __init__(self, scaling=None, others=None, **backend):
+        self.settings, self.flavors = _configure(
+            json.dumps([scaling or {}, {"b": backend, **(others or {})}])
+        )
         self.flavor = self.flavors[0].id
         self.now = datetime(2027, 1, 5, 12, tzinfo=UTC).timestamp()  # a Tuesday
         self.pilots, self.slots, self.classes, self.ceilings = {}, {}, {}, ()
@@ -53,7 +65,11 @@ class Scene:
         self.classes[key] = JobClass(key, number, "ap", first_job="1.0", submitter=submitter, fits=fits)
 
     def add(self, number=1, shape=SMALL, age=0, flavor=None, **fields):
-        fields = {"revision": self.settings.policy(self.flavor).revision, "job_class": str(shape), **fields}
+        fields = {
+            "revision": self.settings.policy(flavor or self.flavor).revision,
+            "job_class": str(shape),
+            **fields,
+        }
         group = Group(*(flavor or self.flavor), shape)
         added = [
             Pilot(f"p{next(self._names):03}", group, created=self.now - age, **fields) for _ in range(number)
@@ -74,12 +90,52 @@ class Scene:
     def cycle(self, after=0, pool=None, queue=None, **fields):
         self.now += after
         queues = (replace(Queue("ap", self.now, tuple(self.classes.values())), **(queue or {})),)
-        backends = {"b": Observation(self.flavors, tuple(self.pilots.values()), self.ceilings)}
+        backends = {
+            name: Observation(
+                tuple(flavor for flavor in self.flavors if flavor.backend == name),
+                tuple(pilot for pilot in self.pilots.values() if pilot.group.backend == name),
+                self.ceilings if name == "b" else (),
+            )
+            for name in self.settings.backends
+        }
         snapshot = Snapshot(self.now, queues, PoolView(dict(self.slots), **(pool or {})), backends, **fields)
         cycle = self._service.step(snapshot)
         self.evidence, self.plan = cycle.evidence, cycle.plan
-        assert self.reasons.total() == sum(each.count for each in self.classes.values())
+        self._check()
         return self
+
+    def _check(self):
+        """What is true of every plan."""
+        assert self.reasons.total() == sum(each.count for each in self.classes.values())
+        for job_class, jobs, group, why in self.plan.waiting:
+            assert jobs > 0 and isinstance(why.reason, str) and isinstance(why.detail, str)
+            if wording_of(why.reason).kind in (Kind.COMING, Kind.LIMITED):
+                assert group.flavor_id in job_class.fits
+        for pilot, reserve, *_ in self.plan.grants:
+            assert (pilot.name, pilot.revision) == ("", self.settings.policy(pilot.group.flavor_id).revision)
+            job_class = self.classes.get(pilot.job_class)
+            fit = job_class.fits[pilot.group.flavor_id] if job_class else Fit(Verdict.YES)
+            assert (pilot.gpu_models, reserve) == (fit.gpu_models, fit.reserve)
+            assert pilot.first_job == (job_class.first_job if job_class else pilot.job_class)
+        granted = Counter(grant.pilot.group for grant in self.plan.grants)
+        assert granted.keys() <= self.plan.groups.keys()
+        for group, row in self.plan.groups.items():
+            assert row.granted == granted[group] <= row.wanted > 0
+            assert (row.why is None) == (row.granted == row.wanted)
+
+    def change(self, key=str(SMALL), **fields):
+        """Changes a job class."""
+        self.classes[key] = replace(self.classes[key], **fields)
+
+    @property
+    def rows(self):
+        """The waiting jobs: their number, the flavor's name, the reason and the detail."""
+        return [(jobs, group and group.flavor, *why) for _, jobs, group, why in self.plan.waiting]
+
+    @property
+    def granted_on(self):
+        """By the flavor's name."""
+        return Counter(grant.pilot.group.flavor for grant in self.plan.grants)
 
     @property
     def granted(self):

@@ -1,4 +1,4 @@
-"""Back-off after failed pilots: what is paused, until when, and which nodes are avoided.
+"""Back-off after failed pilots: what is paused, and until when.
 
 Nothing here is stored. It is worked out from the failures in each cycle, so a restart gives the same result.
 """
@@ -6,27 +6,19 @@ Nothing here is stored. It is worked out from the failures in each cycle, so a r
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from provisioner.backoff import Backoff
 from provisioner.config.settings import ScalingSettings
-from provisioner.model import Cause, Fit, FlavorId, Group, Pilot, Purpose, State, Verdict
+from provisioner.model import Cause, Fit, FlavorId, Group, Purpose, State, Verdict
+from provisioner.planning import nodes
 from provisioner.planning.results import Pause
 from provisioner.reasons import Reason, Why
 from provisioner.state import Evidence
-from provisioner.state.failures import MAX_FAILURES, FailureHistory, OfClass, OnNode
+from provisioner.state.failures import FAILURES_TO_PAUSE, MAX_FAILURES, OfClass
 from provisioner.state.faults import Fault, PilotFailure
 from provisioner.state.progress import QueueProgress
 
-FAILURES_TO_PAUSE = 3
 JOB_LEASE = 2400  # HTCondor's default. For so long, the job of a dead pilot still shows as running
-
-
-class BadNode(NamedTuple):
-    flavor: FlavorId
-    node: str
-    certain: bool  # pilots work on other nodes. Otherwise the fault may be the flavor's
-    failures: Sequence[PilotFailure]
 
 
 @dataclass(frozen=True)
@@ -38,8 +30,7 @@ class Pauses:
     by_scope: Mapping[tuple[FlavorId | Group, str], Pause]  # with the job class, if it is for only one
     recent: Mapping[tuple[Group, str], Sequence[PilotFailure]]  # of a job class, since the last success
     unclaimed: Mapping[Group, Sequence[PilotFailure]]  # the latest last
-    avoided: Mapping[FlavorId, tuple[str, ...]]  # nodes that are never used
-    suspect: Mapping[FlavorId, tuple[str, ...]]  # nodes that are used only if there is no other
+    nodes: nodes.BadNodes
 
     @property
     def of_broken_pilots(self) -> list[FlavorId | Group]:
@@ -71,7 +62,7 @@ class Pauses:
         if progress and fit.verdict is Verdict.YES and not fit.refused_by:
             found |= {
                 each.pilot.name: each
-                for each in failures[-MAX_FAILURES - 1 :]
+                for each in failures[-MAX_FAILURES:]
                 if self._waited_beside(each, job_class, progress) and each.pilot.gpu_models == fit.gpu_models
             }
         # Pilots of the same burst may have had jobs. So only one that was created after it left counts.
@@ -94,17 +85,8 @@ class Pauses:
 def find(now: float, scaling: ScalingSettings, evidence: Evidence) -> Pauses:
     history = evidence.failures
     broken = history.of_fault(Fault.BROKEN)
-    nodes: dict[bool, dict[FlavorId, tuple[str, ...]]] = {True: {}, False: {}}
-    due_to_nodes: set[str] = set()
-    for flavor, node, certain, failures in _bad_nodes(history, broken):
-        if certain:
-            due_to_nodes.update(each.pilot.name for each in failures)
-        if now - failures[-1].at < scaling.max_pause:
-            nodes[certain][flavor] = (*nodes[certain].get(flavor, ()), node)
-    for pilot, is_bad in _nodes_that_may_end_jobs(evidence):
-        if pilot.node and pilot.node not in (known := nodes[is_bad].get(pilot.group.flavor_id, ())):
-            nodes[is_bad][pilot.group.flavor_id] = (*known, pilot.node)
-    unexplained = [failure for failure in broken if failure.pilot.name not in due_to_nodes]
+    bad_nodes = nodes.find(now, scaling.max_pause, evidence)
+    unexplained = [failure for failure in broken if failure.pilot.name not in bad_nodes.to_blame_for]
     pauses = (*_of_broken(scaling, evidence, unexplained), *_of_jobs(scaling, evidence))
     by_scope = {(pause.where, pause.job_class): pause for pause in pauses}
     recent = defaultdict(
@@ -116,28 +98,7 @@ def find(now: float, scaling: ScalingSettings, evidence: Evidence) -> Pauses:
     unclaimed = defaultdict(list)
     for failure in history.of_fault(Fault.UNCLAIMED):
         unclaimed[failure.pilot.group].append(failure)
-    return Pauses(scaling, evidence, by_scope, dict(recent), dict(unclaimed), nodes[True], nodes[False])
-
-
-def _bad_nodes(history: FailureHistory, broken: Sequence[PilotFailure]) -> Iterator[BadNode]:
-    streaks = defaultdict(list)
-    for failure in broken:
-        scope = OnNode(failure.pilot.group.flavor_id, failure.pilot.node)
-        if scope.node and failure.pilot.created > history.last_success(scope):
-            streaks[scope].append(failure)
-    for (flavor, node), streak in streaks.items():
-        if len(streak) >= FAILURES_TO_PAUSE:
-            # This node has had no success since the first failure, so the flavor's was on another node.
-            works_elsewhere = history.last_success(flavor) >= min(each.pilot.created for each in streak)
-            yield BadNode(flavor, node, works_elsewhere, streak)
-
-
-def _nodes_that_may_end_jobs(evidence: Evidence) -> Iterator[tuple[Pilot, bool]]:
-    """A pilot on each, and whether the node is known to be bad."""
-    yield from ((hole.pilot, hole.node_is_bad) for hole in evidence.black_holes.found.values())
-    for only, *others in evidence.pilots.by_group.values():
-        if not others and evidence.black_holes.is_suspicious(only.pilot.name):
-            yield only.pilot, False  # a peer on another node will tell
+    return Pauses(scaling, evidence, by_scope, dict(recent), dict(unclaimed), bad_nodes)
 
 
 def _of_broken(
@@ -181,7 +142,7 @@ def _of_jobs(scaling: ScalingSettings, evidence: Evidence) -> Iterator[Pause]:
             last, progress = streak[-1], evidence.progress.get(scope.job_class)
             # A pause that began with the pilot's end would be over before its job is idle again.
             begins = min(max(last.at, progress.since if progress else 0), last.at + JOB_LEASE)
-            until = begins + backoff.pause(len(streak) - FAILURES_TO_PAUSE)
+            until = begins + backoff.pause(_probes(streak))
             ends_when = "a new pilot finishes one of these jobs, or runs twice as long as the failed ones"
             overrun = last.pilot.ending and last.pilot.ending.overrun
             why = Why(Reason.PILOTS_OVERRUN if overrun else Reason.PILOTS_FAILING, str(last))

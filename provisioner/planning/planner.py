@@ -1,16 +1,16 @@
 """The steps of a plan, in order: demand, less supply, gives requests, which the allocator grants."""
 
-import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 
 from provisioner.config.settings import Settings
-from provisioner.model import FlavorId, Group, Pilot, Purpose, Snapshot, Verdict
-from provisioner.planning import removal, requests, schedd_limits, spares, supply, timing, waiting
-from provisioner.planning.allocator import Allocation, Allocator, Outcome
+from provisioner.model import FlavorId, Group, Purpose, Snapshot, Verdict
+from provisioner.planning import nodes, removal, requests, schedd_limits, spares, supply, timing, waiting
+from provisioner.planning.allocator import Allocator, Outcome
 from provisioner.planning.demand import Demand, of_queues
-from provisioner.planning.limits import Load, PilotRequest, Wanted
-from provisioner.planning.results import Grant, GroupPlan, Plan
+from provisioner.planning.limits import Load, Wanted
+from provisioner.planning.outcomes import by_group, grants, probes_wanted
+from provisioner.planning.results import Plan
 from provisioner.planning.rules import RULES
 from provisioner.planning.situation import Situation
 from provisioner.reasons import Reason, Why
@@ -53,19 +53,15 @@ def plan(snapshot: Snapshot, settings: Settings, evidence: Evidence, previous: P
     for_others = allocator.pilots_to_withdraw(situation.long_queued)
     surplus = removal.surplus(situation, coverage.used, for_others, previous.surplus)
     outcomes = [outcome for allocation in allocations for outcome in allocation.outcomes]
-    probes: dict[FlavorId | Group, bool] = defaultdict(bool)
-    for _, request, _, limit in outcomes:
-        if request.pause:
-            probes[request.pause.where] |= bool(limit and limit.quota is not None)
     return Plan(
-        _by_group(outcomes, demands),
+        by_group(outcomes, demands),
         tuple(each for demand in (*read, *unread) for each in waiting.of_demand(situation, demand)),
-        tuple(_grants(situation, allocations)),
-        tuple(removal.removals(situation, surplus, probes)),
+        tuple(grants(situation, allocations)),
+        tuple(removal.removals(situation, surplus, probes_wanted(outcomes))),
         surplus,
         tuple(dict.fromkeys(each.request.pause for each in outcomes if each.request.pause)),
-        situation.pauses.avoided,
-        tuple(_warnings(situation)),
+        situation.pauses.nodes.avoided,
+        tuple(nodes.warnings(evidence)),
     )
 
 
@@ -138,63 +134,3 @@ def _after(before: Sequence[Demand], outcomes: Sequence[Outcome]) -> list[Demand
                     demand = demand.with_assigned((request.pilots - granted) * jobs, group, why)
             demands[position] = demand
     return demands
-
-
-def _by_group(outcomes: Sequence[Outcome], demands: Sequence[Demand]) -> dict[Group, GroupPlan]:
-    """A job counts once: where it got a pilot or waits for one, or else where it was first refused."""
-    left = [demand.left for demand in demands]
-    groups: dict[Group, GroupPlan] = {}
-    for group, request, granted, limit in outcomes:
-        refused = request.pilots - granted
-        if limit and limit.why.reason == Reason.NO_MATCH:
-            refused = 0
-        elif limit and limit.spills and request.loads:
-            refused = min(refused, max(math.ceil(left[load.position] / load.jobs) for load in request.loads))
-            for load in request.loads:
-                left[load.position] = max(0, left[load.position] - refused * load.jobs)
-        if granted or refused:
-            last = groups.get(group, GroupPlan())
-            why = last.why or (limit.why if limit and refused else None)
-            groups[group] = GroupPlan(last.wanted + granted + refused, last.granted + granted, why)
-    return groups
-
-
-def _warnings(situation: Situation) -> Iterator[str]:
-    """One for each node. The text stays the same from cycle to cycle, so that it is logged once."""
-    holes = reversed(list(situation.evidence.black_holes.found.values()))
-    for pilot, _, _, node_is_bad in {
-        (hole.pilot.group.backend, hole.pilot.node): hole for hole in holes
-    }.values():
-        where = f" on node {pilot.node}" if pilot.node else ""
-        yield (
-            f"backend {pilot.group.backend}: jobs end within seconds on pilot {pilot.name}{where}, but not on"
-            f" other pilots. {'New pilots avoid the node. ' * node_is_bad}Check its jobs with condor_history;"
-            " if they fail, delete the pilot and repair the node"
-        )
-
-
-def _grants(situation: Situation, allocations: Sequence[Allocation]) -> Iterator[Grant]:
-    errors = situation.evidence.launch_errors.latest
-    order = [each for allocation in allocations for each in allocation.order]
-    # A launcher stops at an error of the whole backend. So the group that failed last must try last.
-    order.sort(key=lambda each: errors[each[0]].at if each[0] in errors else 0)
-    made: dict[int, Grant] = {}
-    for group, request in order:
-        if id(request) not in made:
-            made[id(request)] = _grant(situation, group, request)
-        yield made[id(request)]
-
-
-def _grant(situation: Situation, group: Group, request: PilotRequest) -> Grant:
-    flavor, first = group.flavor_id, request.loads[0] if request.loads else None
-    pilot = Pilot(
-        "",
-        group,
-        request.purpose if situation.snapshot.pool.ok or not first else Purpose.PROBE,
-        request.job_class,
-        situation.settings.policy(flavor).revision,
-        request.gpu_models,
-        first_job=first.demand.job_class.first_job if first else "",
-    )
-    nodes = situation.pauses.avoided.get(flavor, ()), situation.pauses.suspect.get(flavor, ())
-    return Grant(pilot, bool(first and first.fit.reserve), request.wait, *nodes)

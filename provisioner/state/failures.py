@@ -16,6 +16,7 @@ from provisioner.state.faults import NORMAL_ENDS, Fault, PilotFailure
 from provisioner.state.pilots import MAX_AGE, PilotInventory
 from provisioner.state.progress import QueueProgress
 
+FAILURES_TO_PAUSE = 3
 STABLE_AFTER = 60  # a registered pilot that has run for so long did not die at once
 MAX_FAILURES = 16  # that are kept for one node or job class of a group: enough to reach the longest pause
 

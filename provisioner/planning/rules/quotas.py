@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from provisioner.config.backends import Quota
 from provisioner.model import Group, Resource
 from provisioner.planning.limits import Limit, Scope, Wanted
-from provisioner.planning.pauses import FAILURES_TO_PAUSE
 from provisioner.planning.situation import Situation
 from provisioner.reasons import Reason, Why
+from provisioner.state.failures import FAILURES_TO_PAUSE
 
 _REASONS = (Reason.QUOTA_PILOTS, Reason.QUOTA_CPUS, Reason.QUOTA_MEMORY, Reason.QUOTA_GPUS)
 

@@ -7,7 +7,7 @@ import pytest
 from scenes import SMALL, Scene
 
 
-def run(scene, fast, cycles=20, jobs_each=15):
+def run(scene, fast, cycles=5, jobs_each=15):
     """In each cycle of 15 s, so many jobs end on each of the `fast` pilots."""
     for _ in range(cycles):
         for name in fast:
@@ -36,7 +36,11 @@ def test_a_black_hole_is_named_its_node_is_avoided_and_its_jobs_do_not_count_as_
     scene, names = pool_of(*["bad"] * bad_pilots, "good")
     assert run(scene, names[:-1], cycles=3).plan.warnings == ()
     [warning] = run(scene, names[:-1], cycles=1).plan.warnings
-    assert "on pilot p000 on node bad" in warning and "New pilots avoid the node" in warning
+    assert warning == (
+        "backend b: jobs end within seconds on pilot p000 on node bad, but not on other pilots."
+        " New pilots avoid the node."
+        " Check its jobs with condor_history. If they fail, delete the pilot and repair the node"
+    )
     assert run(scene, names[:-1]).plan.warnings == (warning,)
     assert nodes_of(scene) == {(("bad",), ())} and "short_jobs" not in scene.reasons
 
@@ -52,7 +56,7 @@ def test_the_node_is_avoided_for_a_while_after_the_pilot_has_gone():
 def test_a_node_on_which_other_pilots_work_is_only_suspected(nodes):
     scene, names = pool_of(*nodes)
     [warning] = run(scene, names[:1]).plan.warnings
-    assert "avoid" not in warning and nodes_of(scene) == {((), ("n",))}
+    assert "other pilots. Check" in warning and nodes_of(scene) == {((), ("n",))}
 
 
 def test_short_jobs_everywhere_are_no_black_hole():

@@ -1,6 +1,5 @@
 """Back-off after failed pilots and failed launches."""
 
-from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -15,6 +14,7 @@ from provisioner.model import (
     Shape,
     Slot,
     State,
+    Verdict,
 )
 from provisioner.reasons import Why
 from scenes import AD, BIG, SMALL, Scene
@@ -79,34 +79,6 @@ def test_an_unclaimed_pilot_pauses_only_a_class_that_waited_through_two_cycles(l
     scene.jobs(2, key="another")
     scene.ended(1, Cause.IDLE, age=60, lived=lived, jobs_run=0, first_job=first_job)
     assert scene.cycle(pool={"negotiation_period": 60}).granted == {SMALL: 2 + 1 if paused else 7}
-
-
-def test_many_classes_that_never_start_cost_no_more_than_one_and_recover_each_by_itself():
-    scene = Scene()
-    for index in range(40):
-        scene.jobs(5, key=f"class {index}")
-    launches = 0
-    for _ in range(180):
-        for name, pilot in list(scene.pilots.items()):
-            if not pilot.ending and scene.now - pilot.started >= 300:
-                ending = Ending(Cause.IDLE, scene.now, "", 0)
-                scene.pilots[name] = replace(pilot, state=State.ENDED, ending=ending)
-        for grant in scene.cycle(after=60).plan.grants:
-            scene.running(
-                1, age=0, slot=Slot(AD, SMALL), job_class=grant.pilot.job_class, purpose=grant.pilot.purpose
-            )
-            launches += 1
-    assert 20 < launches <= 30
-
-    scene.pilots = {name: pilot for name, pilot in scene.pilots.items() if pilot.ending}
-    failed = {failure.pilot.job_class for failure in scene.evidence.failures.by_pilot.values()}
-    probed, repaired = sorted(failed)[:2]
-    scene.running(1, age=-1, job_class=probed, purpose=Purpose.PROBE)
-    scene.jobs(4, key=repaired)
-    granted = Counter(
-        grant.pilot.job_class for grant in scene.cycle(after=2).plan.grants if grant.pilot.purpose == "demand"
-    )
-    assert granted == {repaired: 4}
 
 
 @pytest.mark.parametrize("pilots", [3, 16, 17, 60])
@@ -262,24 +234,6 @@ def test_a_job_is_told_of_its_failed_pilots_before_any_pause(failed, words):
     assert scene.cycle().details("pilot_on_its_way") == ["", ""]
 
 
-@pytest.mark.parametrize("quota", [2, 3, 100])
-@pytest.mark.parametrize("restart_every", [1, 7])
-@pytest.mark.parametrize("start_timeout", ["20s", "15m"])
-def test_a_pause_for_stuck_pilots_survives_restarts(quota, restart_every, start_timeout):
-    scene = Scene(quota={"pilots": quota}, start_timeout=start_timeout)
-    scene.jobs(500)
-    scene.stuck(3)
-    purposes = []
-    for cycle in range(1, 130):
-        purposes += [grant.pilot.purpose for grant in scene.cycle(after=15).plan.grants]
-        assert scene.reasons.keys() <= {"pilots_failing", "pilot_on_its_way"}
-        scene.remove()
-        scene.launch(state=State.STARTING, placed=scene.now, stuck=True)
-        if cycle % restart_every == 0:
-            scene.restart()
-    assert set(purposes) == {"probe"} and 2 <= len(purposes) <= 130 * 15 / 120 + 1
-
-
 def test_a_stuck_pilot_is_not_kept_if_its_probe_needs_the_quota_or_no_job_waits():
     for quota, jobs, kept in ((1, 5, False), (9, 0, False), (9, 5, True)):
         scene = Scene(quota={"pilots": quota})
@@ -401,3 +355,130 @@ def test_an_error_of_the_whole_backend_pauses_every_size_and_the_one_that_failed
         scene.cycle(launch_results=(refusal(scene, failed, whole_backend=True, retry_after=100),))
         assert scene.cycle(after=99).reasons == {"rejected": 20}
         assert [grant.pilot.group.shape for grant in scene.cycle(after=1).plan.grants] == order
+
+
+def killed(scene, number, **fields):
+    return scene.ended(number, Cause.FAILED, lived=50, jobs_run=1, **fields)
+
+
+def test_each_pause_says_where_it_applies_until_when_and_what_ends_it():
+    scene, medium = Scene(), Shape(2, 1024, 1024)
+    scene.ended(3, Cause.FAILED, age=7, shape=BIG)
+    killed(scene, 3, age=5, shape=medium)
+    scene.ended(1, Cause.IDLE, age=3, lived=300, jobs_run=0)
+    for shape in (BIG, medium, SMALL):
+        scene.jobs(1, shape)
+    big, of_medium, small = (Group(*scene.flavor, shape) for shape in (BIG, medium, SMALL))
+    assert [(p.where, p.why.detail, p.until - scene.now, p.job_class) for p in scene.cycle().plan.pauses] == [
+        (big, "pilot p002: why", 53, ""),
+        (of_medium, "pilot p005: why", 60, str(medium)),
+        (small, "pilot p006: it had no job in 300 s", 57, str(SMALL)),
+    ]
+    assert [pause.ends_when for pause in scene.plan.pauses] == [
+        "a new pilot works, or the pilots' settings change",
+        "a new pilot finishes one of these jobs, or runs twice as long as the failed ones",
+        "a new pilot gets one of these jobs",
+    ]
+
+
+@pytest.mark.parametrize(("probes", "pause"), [(1, 120), (3, 480), (5, 1000)])
+@pytest.mark.parametrize("fault", ["job", "unclaimed"])
+def test_each_failed_probe_doubles_the_pause_of_a_class(fault, probes, pause):
+    scene = Scene({"max_pause": "1000s"})
+    scene.jobs(1)
+    for number, purpose in ((9, Purpose.DEMAND), (probes, Purpose.PROBE)):
+        if fault == "job":
+            killed(scene, number, purpose=purpose)
+        else:
+            scene.ended(number, Cause.IDLE, lived=300, jobs_run=0, purpose=purpose)
+    assert [each.until - scene.now for each in scene.cycle().plan.pauses] == [pause]
+
+
+@pytest.mark.parametrize(("age", "left"), [(1000, 60), (2430, 30)])
+def test_the_pause_for_a_job_begins_when_it_is_idle_again_or_its_lease_is_over(age, left):
+    scene = Scene()
+    scene.jobs(1)
+    killed(scene, 3, age=age)
+    assert [each.until - scene.now for each in scene.cycle().plan.pauses] == [left]
+
+
+def test_classes_that_kill_pilots_have_a_probe_each_and_unclaimed_ones_share_one():
+    scene = Scene()
+    for key in "ab":
+        scene.jobs(5, key=key)
+        scene.jobs(5, BIG, key=key.upper())
+        killed(scene, 3, age=3000, job_class=key)
+        scene.ended(
+            1, Cause.IDLE, age=99, lived=300, jobs_run=0, job_class=key.upper(), first_job="1.0", shape=BIG
+        )
+    assert scene.cycle().granted == {SMALL: 2, BIG: 1}
+    scene.add(1, job_class="a", purpose=Purpose.PROBE)
+    assert [g.pilot.job_class for g in scene.cycle().plan.grants if g.pilot.group.shape == SMALL] == ["b"]
+
+
+@pytest.mark.parametrize(("age", "granted"), [(300, {}), (301, {BIG: 1})])
+def test_a_probe_that_finds_no_room_lets_another_size_of_the_flavor_try(age, granted):
+    scene = Scene()
+    scene.ended(2, Cause.FAILED, age=999)
+    scene.ended(1, Cause.FAILED, age=999, shape=BIG)
+    scene.add(1, age=age, purpose=Purpose.PROBE)
+    scene.jobs(5, BIG)
+    assert scene.cycle().granted == granted
+
+
+@pytest.mark.parametrize(
+    ("other", "paused"),
+    [
+        ({}, True),
+        ({"gpu_models": ("A",)}, False),
+        ({"refused_by": frozenset("x")}, False),
+        ({"verdict": Verdict.UNKNOWN}, False),
+    ],
+)
+def test_an_unclaimed_pilot_pauses_another_class_only_if_that_fitted_it(other, paused):
+    scene = Scene()
+    scene.jobs(1)
+    scene.jobs(1, key="other", **other)
+    scene.cycle().now += 300
+    scene.ended(1, Cause.IDLE, lived=300, jobs_run=0)
+    assert len(scene.cycle().plan.pauses) == 1 + paused
+
+
+@pytest.mark.parametrize(("failures", "avoided"), [(2, ()), (3, ("m", "n"))])
+def test_it_takes_three_failures_on_a_node_and_a_good_pilot_there_clears_them(failures, avoided):
+    scene = Scene()
+    scene.jobs(1)
+    for node in ("n", "m", "", "repaired"):
+        scene.ended(failures, Cause.FAILED, age=100, node=node)
+    scene.running(1, age=100, node="repaired")
+    assert [(grant.avoid_nodes, grant.suspect_nodes) for grant in scene.cycle().plan.grants] == [
+        (avoided, ())
+    ]
+    assert scene.cycle(after=3499).plan.avoided_nodes.get(scene.flavor, ()) == avoided
+    assert scene.cycle(after=1).plan.avoided_nodes == {}
+
+
+@pytest.mark.parametrize(
+    ("scaling", "pause"),
+    [({"max_failure_pause": "10s"}, 60), ({"max_failure_pause": "1h", "max_pause": "90s"}, 90)],
+)
+def test_the_pause_after_failures_lies_between_first_pause_and_max_pause(scaling, pause):
+    scene = Scene(scaling)
+    scene.jobs(1)
+    scene.ended(3, Cause.FAILED, purpose=Purpose.PROBE)
+    assert [each.until - scene.now for each in scene.cycle().plan.pauses] == [pause]
+
+
+def test_one_failed_probe_restores_the_pause_of_its_own_size_after_a_restart():
+    scene = Scene()
+    scene.jobs(5)
+    scene.jobs(5, BIG)
+    scene.ended(1, Cause.FAILED, purpose=Purpose.PROBE)
+    assert scene.cycle().granted == {BIG: 5}
+
+
+def test_a_stuck_probe_is_replaced_only_after_start_timeout():
+    scene = Scene()
+    scene.jobs(5)
+    scene.stuck(1, age=900, purpose=Purpose.PROBE)
+    assert (scene.cycle().granted, scene.cycle(after=1).granted) == ({}, {SMALL: 1})

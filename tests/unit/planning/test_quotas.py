@@ -105,3 +105,100 @@ def test_stuck_pilots_outside_a_quota_are_not_blamed_for_it():
     scene.stuck(2, flavor=FlavorId("b", "g"))
     scene.jobs(30)
     assert scene.cycle().details("quota.pilots") == ["flavor b/f may have 0"]
+
+
+@pytest.mark.parametrize(
+    ("limits", "detail"),
+    [
+        ({"quota": {"memory": "2Gi"}}, "backend b may have 2048 MiB"),
+        ({"quota": {"pilots_per_group": 2}}, "at most 2 pilots of one size"),
+        (
+            {"quota": {"pilots_per_group": 9}, "flavors": {"f": {"quota": {"pilots_per_group": 2}}}},
+            "at most 2 pilots of one size",
+        ),
+        ({"quota": {"cpus": 2}, "flavors": {"f": {"quota": {"cpus": 2}}}}, "flavor b/f may have 2"),
+    ],
+)
+def test_the_narrowest_quota_that_is_full_is_named(limits, detail):
+    scene = Scene(**limits)
+    scene.add(1)
+    scene.jobs(5)
+    assert [(jobs, why) for jobs, _, _, why in scene.cycle().rows] == [(2, ""), (3, detail)]
+
+
+def test_each_ceiling_counts_the_flavors_that_share_it():
+    scene = Scene(flavors={"f": {}, "g": {}, "h": {}}, others={"c": {"paused": True}})
+    scene.ceilings = (
+        Ceiling("addresses", "subnet", frozenset("fg"), cpus=5),
+        Ceiling("all", "", cpus=9),
+        Ceiling("more", "", cpus=99),
+    )
+    scene.running(2, flavor=FlavorId("b", "g"))
+    scene.running(1, flavor=FlavorId("b", "h"))
+    scene.running(7, flavor=FlavorId("c", "default"))
+    scene.jobs(20)
+    assert (scene.cycle().granted_on, scene.rows[-1]) == ({"f": 3, "h": 3}, (14, "f", "addresses", "subnet"))
+
+
+def test_a_quota_of_gpus_does_not_stop_a_pilot_without_one():
+    scene = Scene(quota={"gpus": 1})
+    scene.running(2, Shape(1, 1024, 1024, 1))
+    scene.jobs(2)
+    assert scene.cycle().granted == {SMALL: 2}
+
+
+def test_a_quota_is_not_kept_for_a_pilot_that_the_ramp_stops_too():
+    scene = Scene({"first_burst": 1}, quota={"cpus": 30})
+    scene.running(4, Shape(5, 1024, 1024))
+    scene.add(1, BIG)
+    scene.jobs(2, BIG)
+    scene.jobs(9, Shape(5, 1024, 1024), need=SMALL)
+    scene.running(1)
+    scene.jobs(1)
+    assert scene.cycle().granted == {SMALL: 1}
+
+
+@pytest.mark.parametrize(
+    ("quota", "order"), [({"cpus": 999}, [1, 1, 1, 2, 1]), ({"pilots": 99}, [8, 8, 1, 2, 8])]
+)
+def test_sizes_take_turns_by_their_share_of_the_quota(quota, order):
+    scene = Scene(quota=quota)
+    scene.running(3)
+    scene.running(3, Shape(2, 1024, 1024))
+    scene.running(1, BIG)
+    for shape in (SMALL, Shape(2, 1024, 1024), BIG):
+        scene.jobs(9, shape)
+    cpus = [grant.pilot.group.shape.cpus for grant in scene.cycle().plan.grants]
+    assert cpus[:5] == order
+
+
+def test_of_sizes_with_no_pilot_the_one_that_has_waited_longest_and_then_the_largest_goes_first():
+    scene, medium = Scene(), Shape(2, 1024, 1024)
+    scene.ended(1, Cause.PREEMPTED, shape=BIG)
+    for shape in (BIG, SMALL, medium):
+        scene.jobs(1, shape)
+    assert [grant.pilot.group.shape for grant in scene.cycle().plan.grants] == [medium, SMALL, BIG]
+
+
+@pytest.mark.parametrize(("running", "age", "withdrawn"), [(0, 301, 3), (0, 300, 0), (1, 301, 0)])
+def test_the_newest_long_queued_pilots_make_room_for_a_size_that_has_none(running, age, withdrawn):
+    scene = Scene(quota={"cpus": 11 + 8 * running}, others={"c": {"paused": True, "withdraw": False}})
+    scene.running(running, BIG)
+    queued = (
+        [scene.add(1, age=age + 5 - index)[0] for index in range(6)] if age > 300 else scene.add(6, age=age)
+    )
+    scene.add(1, age=301, flavor=FlavorId("c", "default"))
+    scene.jobs(6)
+    scene.jobs(1, BIG)
+    assert sorted(scene.cycle().plan.surplus) == queued[6 - withdrawn :]
+
+
+def test_the_reason_of_stuck_pilots_names_the_quota_that_they_hold():
+    scene = Scene(quota={"cpus": 16})
+    scene.running(7)
+    scene.stuck(1, age=5, shape=BIG)
+    scene.stuck(1)
+    scene.jobs(1)
+    assert scene.cycle().details("pilots_failing") == [
+        "pilot p008: ErrImagePull; such pilots use up quota.cpus"
+    ]

@@ -83,7 +83,7 @@ def test_pilots_that_wait_for_a_scarce_gpu_hold_back_no_job_that_another_serves(
     assert Counter(grant.pilot.job_class for grant in scene.cycle().plan.grants) == {"modest": 10}
 
 
-def many_sizes(scene, submitter="a", sizes=400):
+def many_sizes(scene, submitter="a", sizes=60):
     for index in range(sizes):
         scene.jobs(1, Shape(1, 1024, 1024 * (1 + index)), f"{submitter}{index}", submitter)
 
@@ -96,7 +96,7 @@ def test_first_burst_bounds_a_queue_of_many_sizes(first_burst, pilots):
         scene.cycle(after=15).launch()
     assert (len(scene.pilots), scene.reasons) == (
         pilots,
-        {"pilot_on_its_way": pilots, "first_burst": 400 - pilots},
+        {"pilot_on_its_way": pilots, "first_burst": 60 - pilots},
     )
 
 

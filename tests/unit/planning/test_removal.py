@@ -4,10 +4,13 @@ import pytest
 
 from provisioner.model import (
     Cause,
+    Group,
+    Pilot,
+    Shape,
     Slot,
     State,
 )
-from scenes import AD, SMALL, Scene
+from scenes import AD, BIG, SMALL, Scene
 
 
 def test_surplus_is_withdrawn_after_several_cycles_unless_demand_is_unknown():
@@ -51,3 +54,66 @@ def test_surplus_is_withdrawn_only_where_the_settings_allow(withdraw):
     scene = Scene(withdraw=withdraw)
     queued = scene.add(1)
     assert [scene.cycle().removed("surplus") for _ in range(4)][-1] == set(queued * withdraw)
+
+
+def test_the_newest_queued_pilots_of_each_size_and_choice_of_gpus_are_the_surplus():
+    scene = Scene()
+    newest, middle, _ = (scene.add(1, age=age)[0] for age in (1, 2, 3))
+    scene.add(1, gpu_models=("A",))
+    scene.jobs(1, key="a", gpu_models=("A",))
+    scene.jobs(1)
+    assert list(scene.cycle().plan.surplus) == [newest, middle]
+
+
+@pytest.mark.parametrize(
+    "pilot", [{"terminating": True}, {"inherited": True}, {"state": State.STARTING}, {"started": 1}]
+)
+def test_only_our_own_queued_pilots_are_surplus(pilot):
+    scene = Scene()
+    scene.add(1, **pilot)
+    assert scene.cycle().plan.surplus == {}
+
+
+def test_a_stuck_pilot_is_withdrawn_early_only_if_its_settings_are_older():
+    scene = Scene()
+    scene.stuck(1)
+    older = scene.stuck(1, revision="older")
+    assert list(scene.cycle().plan.surplus) == older
+
+
+def test_a_launch_that_is_not_listed_yet_is_not_removed():
+    scene = Scene({"withdraw_after": 1})
+    launching = Pilot("new", Group(*scene.flavor, SMALL), created=scene.now)
+    assert (scene.cycle(launching=(launching,)).plan.surplus, scene.plan.removals) == ({"new": 1}, ())
+
+
+def test_each_size_keeps_its_latest_pilot_that_worked_and_that_did_not():
+    scene = Scene()
+    removed = [
+        *scene.ended(1, Cause.IDLE, age=20, jobs_run=0),
+        *scene.ended(1, Cause.IDLE, age=20, jobs_run=1),
+        *scene.ended(1, Cause.PREEMPTED),
+    ]
+    scene.ended(1, Cause.PREEMPTED, inherited=True)
+    scene.ended(1, Cause.PREEMPTED, terminating=True)
+    scene.ended(1, Cause.IDLE, age=10, jobs_run=0)
+    scene.ended(1, Cause.LIFETIME, age=10, jobs_run=1)
+    scene.ended(1, Cause.IDLE, age=30, jobs_run=1, shape=BIG)
+    scene.ended(2, Cause.FAILED, age=30, revision="older")
+    assert scene.cycle().removed("ended") == set(removed)
+
+
+def test_pilots_that_caused_a_pause_are_kept():
+    scene = Scene()
+    scene.jobs(1)
+    scene.ended(3, Cause.IDLE, lived=300, jobs_run=0)
+    assert scene.cycle().plan.removals == ()
+
+
+def test_each_paused_size_keeps_its_own_stuck_pilot():
+    scene = Scene()
+    scene.running(1, Shape(2, 1024, 1024), age=0)
+    for shape in (SMALL, BIG):
+        scene.jobs(5, shape)
+    removed = [scene.stuck(3, age=age, shape=shape)[:2] for shape, age in ((SMALL, 950), (BIG, 940))]
+    assert scene.cycle().removed("stuck") == {*removed[0], *removed[1]}

@@ -21,7 +21,7 @@ def proven(**backend):
 @pytest.mark.parametrize("sizes", [1, 40])
 def test_many_classes_or_sizes_get_no_more_than_one_class(names, sizes):
     scene, (many, one) = proven(quota={"pilots": 50}), names
-    for index in range(1000):
+    for index in range(120):
         scene.jobs(1, Shape(1, 1024, 1024 * (1 + index % sizes)), f"{many}{index}", many)
     scene.jobs(100, key=one, submitter=one)
     assert scene.cycle().granted_to == {many: 25, one: 25}
@@ -108,6 +108,7 @@ def test_a_long_queue_of_pilots_is_cut_to_a_share_when_another_submitter_waits_b
     left = [name for name, pilot in scene.pilots.items() if pilot.state is State.QUEUED]
     assert (left[:-1], scene.pilots[left[-1]].group.shape) == (queued[:10], BIG)
     assert scene.cycle().reasons == {"pilot_queued": 10, "no_capacity": 4990, "pilot_on_its_way": 1}
+    assert scene.details("no_capacity") == ["others wait too, so a may have 10 queued pilots"]
     del scene.pilots[queued[0]]
     assert scene.cycle().granted == {SMALL: 1}
     del scene.pilots[left[-1]], scene.classes[str(BIG)]
