@@ -161,7 +161,7 @@ class Engine:
         return snapshot, backends
 
     async def _fit(self, snapshot: Snapshot, wait_timeout: float | None) -> Snapshot:
-        flavors = self._flavor_ads.descriptions(_flavors(snapshot.backends.values()), self._evidence)
+        flavors = self._flavor_ads.descriptions(snapshot.flavors, self._evidence)
         queues = await self._pool.fit(snapshot.queues, flavors, wait_timeout)
         # Jobs beyond the limit on classes have this reason with a detail. They must not stop withdrawals.
         pending = Why(Reason.NOT_EVALUATED)

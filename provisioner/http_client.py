@@ -130,6 +130,9 @@ class HttpClient:
         deadline = Deadline.current()
         if deadline.expired:
             raise HttpError("no answer in time", timed_out=True)
+        for name, value in headers.items():
+            if not value.isprintable():  # the library's own error would quote it, and it may be a token
+                raise HttpError(f"the value of the header {name} has a line break or a control character")
         try:
             with self._borrow() as connection, deadline.on_expiry(connection.interrupt):
                 connection.connect()

@@ -99,7 +99,9 @@ class CheckedService(SimulatedService):
                 self._last_demand[schedd] = snapshot.now, known[schedd]
             elif schedd in self._last_demand and snapshot.now - self._last_demand[schedd][0] < 600:
                 assert known[schedd] == self._last_demand[schedd][1]
-        assert snapshot.complete or not cycle.plan.surplus
+        if not snapshot.complete:
+            assert "surplus" not in {reason for _, reason in cycle.plan.removals}
+            return
         active = cycle.evidence.pilots.active
         surplus = [active[name].pilot for name in cycle.plan.surplus]
         if all(queue.ok or not queue.classes for queue in snapshot.queues):

@@ -101,7 +101,9 @@ class Allocator:
         if not (rule or count in self._kept) and all(cost[q.resource] <= (q.quota or 0) for _, q in short):
             self._kept.add(count)
             self._note_stop(group, count, narrowest)
-        self._used_up.update(c for c, quota in short if c in self._kept or self._used[c] >= quota.amount)
+        self._used_up.update(
+            c for c, q in short if q.everywhere and (c in self._kept or self._used[c] >= q.amount)
+        )
         return narrowest
 
     def _lacks(self, count: _Count, limit: Limit, cost: Sequence[int]) -> int:
@@ -109,12 +111,7 @@ class Allocator:
         return self._used[count] + cost[limit.resource] - limit.amount
 
     def _note_stop(self, group: Group, count: _Count, limit: Limit) -> None:
-        if (
-            limit.spills
-            and limit.only is None
-            and not limit.allows_first
-            and self._used[count] >= limit.amount
-        ):
+        if limit.everywhere and self._used[count] >= limit.amount:
             self._used_up.add(count)
         if limit.withdraws and not self._turns.pilots(group):
             self._lacking.setdefault(count, self._lacks(count, limit, group.shape.cost))

@@ -92,5 +92,6 @@ class Limit(NamedTuple):
     spills: bool = True  # the jobs may ask the next flavor. If False they wait, as pilots will soon follow
     resource: Resource = Resource.PILOTS
     quota: int | None = None  # the whole of a quota, which is shared fairly. `amount` is the unused part
+    everywhere: bool = False  # the rule returns it for every group in the scope. This only saves time
     allows_first: bool = False  # it does not stop the first pilot that the plan grants to the group
     withdraws: bool = False  # pilots that have long been queued make room in it for a group that has none

@@ -6,6 +6,7 @@ Nothing here is stored. It is worked out from the failures in each cycle, so a r
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from provisioner.backoff import Backoff
 from provisioner.config.settings import ScalingSettings
@@ -14,7 +15,7 @@ from provisioner.planning import nodes
 from provisioner.planning.results import Pause
 from provisioner.reasons import Reason, Why
 from provisioner.state import Evidence
-from provisioner.state.failures import FAILURES_TO_PAUSE, MAX_FAILURES, OfClass
+from provisioner.state.failures import FAILURES_TO_PAUSE, MAX_FAILURES, OfClass, survivors
 from provisioner.state.faults import Fault, PilotFailure
 from provisioner.state.progress import QueueProgress
 
@@ -36,14 +37,22 @@ class Pauses:
     def of_broken_pilots(self) -> list[FlavorId | Group]:
         return [where for where, job_class in self.by_scope if not job_class]
 
+    @cached_property
+    def _unclaimed_of_class(self) -> Mapping[tuple[Group, str], Sequence[PilotFailure]]:
+        found = defaultdict(list)
+        for failure in self.evidence.failures.of_fault(Fault.UNCLAIMED):
+            found[failure.pilot.group, failure.pilot.job_class].append(failure)
+        return dict(found)
+
     def on(self, group: Group, job_class: str, fit: Fit | None) -> Pause | None:
         """The widest pause that applies to a new pilot. A spare has no job class and no fit."""
-        if self.by_scope:
-            for scope in ((group.flavor_id, ""), (group, ""), (group, job_class)):
-                pause = self.by_scope.get(scope)
-                if pause and pause.submitter in ("", self.evidence.submitter_of(job_class)):
-                    return pause
-        return self._if_unclaimed(group, job_class, fit) if fit and group in self.unclaimed else None
+        for where in (group.flavor_id, group) if self.by_scope else ():
+            pause = self.by_scope.get((where, ""))
+            if pause and pause.submitter in ("", self.evidence.submitter_of(job_class)):
+                return pause
+        of_jobs = self.by_scope.get((group, job_class)) if fit else None
+        unclaimed = self._if_unclaimed(group, job_class, fit) if fit and group in self.unclaimed else None
+        return max(filter(None, (of_jobs, unclaimed)), key=lambda pause: pause.until, default=None)
 
     def _waited_beside(self, failure: PilotFailure, job_class: str, progress: QueueProgress) -> bool:
         """Whether no job of the class started while this pilot was idle."""
@@ -56,7 +65,7 @@ class Pauses:
 
     def _if_unclaimed(self, group: Group, job_class: str, fit: Fit) -> Pause | None:
         failures = self.unclaimed[group]
-        found = {each.pilot.name: each for each in failures if each.pilot.job_class == job_class}
+        found = {each.pilot.name: each for each in self._unclaimed_of_class.get((group, job_class), ())}
         # A pilot for another class counts too, if this class fitted it and did not move while it was idle.
         progress = self.evidence.progress.get(job_class)
         if progress and fit.verdict is Verdict.YES and not fit.refused_by:
@@ -86,8 +95,8 @@ def find(now: float, scaling: ScalingSettings, evidence: Evidence) -> Pauses:
     history = evidence.failures
     broken = history.of_fault(Fault.BROKEN)
     bad_nodes = nodes.find(now, scaling.max_pause, evidence)
-    unexplained = [failure for failure in broken if failure.pilot.name not in bad_nodes.to_blame_for]
-    pauses = (*_of_broken(scaling, evidence, unexplained), *_of_jobs(scaling, evidence))
+    unexplained = [f for f in broken if f.shows_pause or f.pilot.name not in bad_nodes.to_blame_for]
+    pauses = (*_of_broken(scaling, evidence, unexplained), *_of_jobs(now, scaling, evidence))
     by_scope = {(pause.where, pause.job_class): pause for pause in pauses}
     recent = defaultdict(
         list, {(s.group, s.job_class): list(some) for s, some in history.due_to_jobs.items()}
@@ -135,18 +144,23 @@ def _submitter_to_blame(evidence: Evidence, streak: Sequence[PilotFailure]) -> s
     return submitters.pop() if any(each.state is State.BUSY for each in members) else ""
 
 
-def _of_jobs(scaling: ScalingSettings, evidence: Evidence) -> Iterator[Pause]:
+def _of_jobs(now: float, scaling: ScalingSettings, evidence: Evidence) -> Iterator[Pause]:
     backoff = Backoff(scaling.first_pause, scaling.max_pause)
     for scope, streak in evidence.failures.due_to_jobs.items():
-        if len(streak) >= FAILURES_TO_PAUSE:
-            last, progress = streak[-1], evidence.progress.get(scope.job_class)
+        last, progress = streak[-1], evidence.progress.get(scope.job_class)
+        overrun = last.pilot.ending and last.pilot.ending.overrun
+        if len(streak) >= FAILURES_TO_PAUSE and (overrun or not _works(now, evidence, scope, streak)):
             # A pause that began with the pilot's end would be over before its job is idle again.
             begins = min(max(last.at, progress.since if progress else 0), last.at + JOB_LEASE)
             until = begins + backoff.pause(_probes(streak))
             ends_when = "a new pilot finishes one of these jobs, or runs twice as long as the failed ones"
-            overrun = last.pilot.ending and last.pilot.ending.overrun
             why = Why(Reason.PILOTS_OVERRUN if overrun else Reason.PILOTS_FAILING, str(last))
             yield Pause(scope.group, why, until, ends_when, scope.job_class)
+
+
+def _works(now: float, evidence: Evidence, scope: OfClass, streak: Sequence[PilotFailure]) -> bool:
+    """Whether older pilots of the class work. If so, another class's jobs probably ended these pilots."""
+    return any(not pilot.ending for pilot in survivors(now, scope, streak, evidence.pilots))
 
 
 def _probes(streak: Sequence[PilotFailure]) -> int:

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence, Set
 
-from provisioner.model import FAILURES, FlavorId, Group, Pilot, Purpose, State
+from provisioner.model import FAILURES, FlavorId, Group, Pilot, State
 from provisioner.planning.results import Removal
 from provisioner.planning.situation import Situation
 from provisioner.state.faults import NORMAL_ENDS
@@ -14,11 +14,11 @@ def surplus(
     situation: Situation, used: Set[str], for_others: Set[str], before: Mapping[str, int]
 ) -> dict[str, int]:
     """Unstarted pilots that nothing needs, each with the number of cycles for which that has been so."""
-    if not situation.snapshot.complete:
-        return {}
+    if not situation.snapshot.complete:  # nothing is withdrawn in such a cycle, and no count starts again
+        return dict(before)
     pilots, names = situation.evidence.pilots, []
     shares = (share for by_submitter in situation.queue_shares.values() for share in by_submitter.values())
-    to_withdraw = {*for_others, *(pilot.name for share in shares for pilot in share.pilots[share.most :])}
+    to_withdraw = {*for_others, *(pilot.name for share in shares for pilot in share.excess)}
     if any(queue.classes and not queue.ok for queue in situation.snapshot.queues):
         to_withdraw.clear()  # the jobs of an unread schedd could not get new pilots in their place
     alike: dict[object, list[Pilot]] = defaultdict(list)
@@ -58,7 +58,7 @@ def removals(
 
 def _withdrawn(situation: Situation, surplus_for: Mapping[str, int]) -> Iterator[Pilot]:
     settings = situation.settings
-    for name, cycles in surplus_for.items():
+    for name, cycles in surplus_for.items() if situation.snapshot.complete else ():
         each = situation.evidence.pilots.active[name]
         withdraw = settings.backends[each.pilot.group.backend].withdraw
         if withdraw and each.listed and cycles >= settings.scaling.withdraw_after:
@@ -81,9 +81,7 @@ def _sign_of_pause(
     flavor = FlavorId(*where[:2])
     if where != flavor and flavor in situation.pauses.of_broken_pilots:
         return None  # the flavor's will do
-    is_probed = any(
-        each.pilot.purpose is Purpose.PROBE and not each.problem for each in situation.unclaimed(where)
-    )
+    is_probed = any(not each.problem for each in situation.probes.get(where, ()))
     if situation.snapshot.complete and where not in probes and not is_probed:
         return None
     stuck = sum(len(some) for group, some in situation.stuck.items() if where in (group, group.flavor_id))

@@ -1,6 +1,6 @@
 """The input of one plan, and the facts about it that several steps and rules use."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -66,6 +66,18 @@ class Situation:
         return dict(found)
 
     @cached_property
+    def probes(self) -> Mapping[FlavorId | Group, Sequence[ActivePilot]]:
+        """The probes that are still a test: not those that are leaving, overdue or from older settings."""
+        found: dict[FlavorId | Group, list[ActivePilot]] = defaultdict(list)
+        for group, members in self.evidence.pilots.current.items():
+            for each in members:
+                has_left = each.pilot.terminating or (each.state is State.RETIRING and not each.slot)
+                if each.pilot.purpose is Purpose.PROBE and not (has_left or each.overdue):
+                    found[group].append(each)
+                    found[group.flavor_id].append(each)
+        return dict(found)
+
+    @cached_property
     def on_their_way(self) -> Mapping[str, ActivePilot]:
         """The pilots that are expected to join the pool, by name."""
         return {
@@ -124,9 +136,16 @@ class Situation:
     def usage(self) -> Mapping[FlavorId, Sequence[int]]:
         """What the pilots of each flavor use of each `Resource`."""
         usage: dict[FlavorId, list[int]] = defaultdict(lambda: [0] * len(Resource))
+        by_revision = {(f.backend, revision): f for f, revision in self.evidence.pilots.revisions.items()}
         for group, members in self.evidence.pilots.by_group.items():
-            for resource, cost in enumerate(group.shape.cost):
-                usage[group.flavor_id][resource] += cost * len(members)
+            flavors = Counter({group.flavor_id: len(members)})
+            if group.flavor_id not in self.flavors:  # a flavor with the same settings is its new name
+                flavors = Counter(
+                    by_revision.get((group.backend, m.pilot.revision), group.flavor_id) for m in members
+                )
+            for flavor, pilots in flavors.items():
+                for resource, cost in enumerate(group.shape.cost):
+                    usage[flavor][resource] += cost * pilots
         return dict(usage)
 
     def may_retry_match(self, flavor: FlavorId) -> bool:

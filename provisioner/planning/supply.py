@@ -1,5 +1,6 @@
 """Subtracts supply from demand: the pilots on their way, and the free resources of running ones."""
 
+import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
 from enum import IntEnum, auto
@@ -49,6 +50,14 @@ class _FreeResources(NamedTuple):
     job_started: float | None = None
 
 
+class _Best(NamedTuple):
+    """The most that any of some free resources offers."""
+
+    sizes: Sequence[Shape]  # each of them is held by one of these
+    dies: float
+    job_started: float
+
+
 def subtract(
     situation: Situation, batches: Sequence[Sequence[Demand]], spares: Mapping[Group, int]
 ) -> Coverage:
@@ -65,7 +74,7 @@ class _Supply:
     def __init__(self, situation: Situation) -> None:
         self._situation = situation
         self._free: dict[_Stage, dict[FlavorId, dict[_Kind, deque[_FreeResources]]]] = defaultdict(dict)
-        self._too_large: set[tuple[_Kind, Shape]] = set()  # no free resources of the kind hold this need
+        self._best: dict[_Kind, _Best] = {}  # known after a search that found nothing
         self.used: set[str] = set()
         self.jobs: Counter[Group] = Counter()
         for kind, free in _free_resources(situation):
@@ -110,36 +119,43 @@ class _Supply:
         """For each kind of pilot that takes some of the jobs: the first such pilot, and how many in all."""
         fit, kinds = demand.fit(flavor), self._free[stage][flavor]
         for kind in list(kinds) if jobs else ():
-            if _serves(kind, fit, own_shape=own_shape) and (kind, fit.need) not in self._too_large:
-                if taken := self._take_of_kind(kind, kinds[kind], demand, fit, jobs):
-                    yield taken
-                    jobs -= taken[1]
-                if not kinds[kind]:
-                    del kinds[kind]
-                if not jobs:
-                    break
+            if not (_serves(kind, fit, own_shape=own_shape) and self._may_fit(kind, demand, fit)):
+                continue
+            if taken := self._take_of_kind(kind, kinds[kind], demand, fit, jobs):
+                yield taken
+                jobs -= taken[1]
+            if not kinds[kind]:
+                del kinds[kind]
+            if not jobs:
+                break
         if not kinds:
             del self._free[stage][flavor]
+
+    def _may_fit(self, kind: _Kind, demand: Demand, fit: Fit) -> bool:
+        """Without this test, each of many classes would search all of many pilots in vain."""
+        if not (fit.need and (best := self._best.get(kind))):
+            return True
+        in_time = best.dies - self._situation.now >= fit.duration or demand.read_at < best.job_started
+        return in_time and any(size.holds(fit.need) for size in best.sizes)
 
     def _take_of_kind(
         self, kind: _Kind, resources: deque[_FreeResources], demand: Demand, fit: Fit, jobs: int
     ) -> tuple[ActivePilot, int] | None:
-        need, first, left, kept, large_enough = fit.need, None, jobs, [], False
+        need, first, left, kept = fit.need, None, jobs, []
         assert need
         while resources and left:
             free = resources.popleft()
-            if free.size.holds(need):
-                large_enough = True
-                if _is_in_time(self._situation, free, demand, fit) and not _is_avoided(free.owner, fit):
-                    taken = min(left, free.size.copies_of(need))
-                    first, left = first or free.owner, left - taken
-                    self.used.add(free.owner.pilot.name)
-                    free = free._replace(size=free.size.minus(need, taken))
+            usable = free.size.holds(need) and not _is_avoided(free.owner, fit)
+            if usable and _is_in_time(self._situation, free, demand, fit):
+                taken = min(left, free.size.copies_of(need))
+                first, left = first or free.owner, left - taken
+                self.used.add(free.owner.pilot.name)
+                free = free._replace(size=free.size.minus(need, taken))
             if free.size.cpus:
                 kept.append(free)
         resources.extendleft(reversed(kept))
-        if not large_enough:
-            self._too_large.add((kind, need))
+        if left and kept:
+            self._best[kind] = _best_of(kept)
         return (first, jobs - left) if first else None
 
     def keep_spares(self, group: Group, count: int) -> int:
@@ -155,6 +171,17 @@ class _Supply:
         spares = sorted(unused, key=unused.__getitem__)[:count]
         self.used.update(spares)
         return len(spares)
+
+
+def _best_of(resources: Sequence[_FreeResources]) -> _Best:
+    sizes: list[Shape] = []
+    for size in sorted({free.size for free in resources}, reverse=True):
+        if not any(larger.holds(size) for larger in sizes):
+            sizes.append(size)
+    dies = (
+        free.owner.slot.dies if free.owner.slot else math.inf for free in resources if not free.job_started
+    )
+    return _Best(sizes, max(dies, default=0), max(free.job_started or 0 for free in resources))
 
 
 def _free_resources(situation: Situation) -> Iterator[tuple[_Kind, list[_FreeResources]]]:

@@ -12,7 +12,7 @@ from provisioner.model import LaunchResult, Pilot, Snapshot
 from provisioner.planning import Plan
 from provisioner.runtime import Runtime, Term
 from provisioner.service import second_instance
-from provisioner.service.adoption import adopt
+from provisioner.service.adoption import adopt, successor
 from provisioner.service.backend_reader import BackendReader
 from provisioner.service.call_log import CallLog
 from provisioner.service.launcher import Launcher
@@ -81,7 +81,8 @@ class BackendSet:
             named = readers.get(pilot.group.backend)
             return named is not None and (pilot.name in pending_names or named.may_hold(pilot))
 
-        observations = adopt({name: reader.observation() for name, reader in readers.items()}, has_owner)
+        readings = {name: reader.observation() for name, reader in readers.items()}
+        observations = adopt(readings, self._settings, has_owner)
         for name in filter(self._detector.warns_about, readers):
             warnings = (*observations[name].warnings, second_instance.WARNING)
             observations[name] = replace(observations[name], warnings=warnings)
@@ -126,13 +127,11 @@ class BackendSet:
             for name, table in settings.backends.items()
             if names_changed or table != old[name]
         }
-        # A backend that leaves while another arrives may have been renamed.
-        successor = next((name for name in settings.backends if name not in old), None)
         for name, connection in self.connections.items():
             connection.launcher.drop_unsent()
             if name not in settings.backends:
                 await self._disconnect(connection)
-                self.pending.hand_over(name, successor)
+                self.pending.hand_over(name, successor(name, self._settings, settings))
         fresh = {name: await self._reconnect(backend, self._term()) for name, backend in changed.items()}
         for name in fresh.keys() & old.keys():
             source = fresh[name].reader.source

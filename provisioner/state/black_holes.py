@@ -27,7 +27,6 @@ class JobRate(NamedTuple):
 class BlackHole(NamedTuple):
     pilot: Pilot
     rate: JobRate
-    peer_run_time: float
     node_is_bad: bool  # no pilot on its node runs these jobs for long, and pilots on other nodes do
 
 
@@ -100,5 +99,5 @@ class BlackHoles:
             if self.is_suspicious(pilot.name):
                 rate = self.rates[pilot.name]
                 normal = max(PEER_RUN_TIME, PEER_FACTOR * rate.run_time)
-                hole = BlackHole(pilot, rate, usual, bool(pilot.node) and longest[pilot.node] < normal)
+                hole = BlackHole(pilot, rate, bool(pilot.node) and longest[pilot.node] < normal)
                 yield pilot.name, hole if self._run_time(now, each) < normal <= usual else None

@@ -90,7 +90,7 @@ class FailureHistory:
             failures.setdefault(failure.pilot.name, failure)
         failures = _latest(failures.values())
         for scope, streak in FailureHistory(failures, successes).due_to_jobs.items():
-            _record(successes, ((scope, pilot.created) for pilot in _survivors(now, scope, streak, pilots)))
+            _record(successes, ((scope, pilot.created) for pilot in survivors(now, scope, streak, pilots)))
         return FailureHistory(failures, successes)
 
 
@@ -144,7 +144,7 @@ def _has_moved_since(progress: QueueProgress | None, pilot: Pilot) -> bool:
     )
 
 
-def _survivors(
+def survivors(
     now: float, scope: OfClass, streak: Sequence[PilotFailure], pilots: PilotInventory
 ) -> Iterator[Pilot]:
     """Pilots of the class that have finished a job, or run twice as long as any that its jobs ended."""

@@ -136,6 +136,8 @@ def _active(pilot: Pilot, last: ActivePilot | None, snapshot: Snapshot, settings
         refilled = pool.ok and now - pool.steady_since > COLLECTOR_REFILL
         trusted = refilled or collector_was_up(pilot, snapshot)
         if not last or last.state in (State.QUEUED, State.STARTING):
+            if last and pilot.group.backend in snapshot.unread:  # an old reading cannot show that it is late
+                return last
             return _unregistered(pilot, now, settings, trusted)
         if trusted or not last.slot:
             return _left_the_pool(pilot, last, now)

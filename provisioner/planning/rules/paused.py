@@ -10,4 +10,4 @@ from provisioner.reasons import Reason, Why
 def limits(situation: Situation, wanted: Wanted) -> Iterator[Limit]:
     flavor = wanted.group.flavor_id
     if situation.settings.policy(flavor).paused:
-        yield Limit(Scope.of(flavor), 0, Why(Reason.PAUSED, str(flavor)))
+        yield Limit(Scope.of(flavor), 0, Why(Reason.PAUSED, str(flavor)), everywhere=True)

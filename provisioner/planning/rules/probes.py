@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from provisioner.model import FlavorId, Group, Purpose
 from provisioner.planning.limits import Limit, Scope, Wanted
 from provisioner.planning.results import Pause
 from provisioner.planning.situation import Situation
@@ -11,24 +10,23 @@ from provisioner.reasons import Reason
 
 
 def limits(situation: Situation, wanted: Wanted) -> Iterator[Limit]:
-    paused: dict[Pause, set[int]] = defaultdict(set)
+    paused: dict[tuple[Pause, tuple[str, ...]], set[int]] = defaultdict(set)
     for request in wanted.requests:
         if request.pause:
-            paused[request.pause].add(request.number)
-    for pause, numbers in paused.items():
+            paused[request.pause, request.gpu_models].add(request.number)
+    for (pause, models), numbers in paused.items():
         # One probe tests all the classes of a group whose pilots left unclaimed.
-        shared = not pause.job_class or pause.why.reason == Reason.PILOTS_UNCLAIMED
-        scope = Scope.of(pause.where, pause.why.reason if shared else pause.job_class)
-        is_due = situation.now >= pause.until and not _is_probed(situation, wanted.group, pause)
-        yield Limit(scope, int(is_due), pause.why, numbers)
-
-
-def _is_probed(situation: Situation, group: Group, pause: Pause) -> bool:
-    if pause.job_class and pause.why.reason != Reason.PILOTS_UNCLAIMED:
-        # The job is under suspicion, so its probe is a test until the job has ended.
-        pilots = [each for each in situation.pilots_of(group) if each.pilot.job_class == pause.job_class]
-    else:
-        pilots = list(situation.unclaimed(pause.where))
-    if isinstance(pause.where, FlavorId):  # a shape that finds no room must not keep others from their turn
-        pilots = [each for each in pilots if each.pilot.group not in situation.slow]
-    return any(each.pilot.purpose is Purpose.PROBE and not each.overdue for each in pilots)
+        own_probe = bool(pause.job_class) and pause.why.reason != Reason.PILOTS_UNCLAIMED
+        probes = situation.probes.get(pause.where, ())
+        if own_probe:  # the job is under suspicion, so its probe is a test until the job has ended
+            probes = [each for each in probes if each.pilot.job_class == pause.job_class]
+        else:
+            probes = [each for each in probes if not each.claimed]
+        # A probe that finds no room must not keep other shapes, or other GPU models, from their turn.
+        is_probed = any(
+            (each.pilot.group, each.pilot.gpu_models) == (wanted.group, models)
+            or not situation.is_long_queued(each)
+            for each in probes
+        )
+        scope = Scope.of(pause.where, pause.job_class if own_probe else pause.why.reason)
+        yield Limit(scope, int(situation.now >= pause.until and not is_probed), pause.why, numbers)

@@ -11,4 +11,4 @@ def limits(situation: Situation, wanted: Wanted) -> Iterator[Limit]:
     for submitter, share in situation.queue_shares.get(wanted.group, {}).items():
         numbers = {request.number for request in wanted.requests if request.submitter == submitter}
         why = Why(Reason.NO_CAPACITY, f"others wait too, so {submitter} may have {share.most} queued pilots")
-        yield Limit(Scope.of(wanted.group, submitter), share.most - len(share.pilots), why, numbers)
+        yield Limit(Scope.of(wanted.group, submitter), share.most - share.queued, why, numbers)

@@ -50,6 +50,7 @@ def _limit(situation: Situation, scope: Scope, resource: Resource, total: int, w
         resource=resource,
         quota=total,
         withdraws=True,
+        everywhere=True,
     )
 
 

@@ -10,4 +10,4 @@ from provisioner.reasons import Reason, Why
 def limits(situation: Situation, wanted: Wanted) -> Iterator[Limit]:
     backend = wanted.group.backend
     if backend in situation.snapshot.unread:
-        yield Limit(Scope(backend), 0, Why(Reason.BACKEND_UNREAD, backend))
+        yield Limit(Scope(backend), 0, Why(Reason.BACKEND_UNREAD, backend), everywhere=True)

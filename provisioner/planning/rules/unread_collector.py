@@ -9,4 +9,4 @@ from provisioner.reasons import Reason, Why
 
 def limits(situation: Situation, wanted: Wanted) -> Iterator[Limit]:
     if not situation.snapshot.pool.ok:
-        yield Limit(Scope(), 1 - len(situation.on_their_way), Why(Reason.COLLECTOR_UNREAD))
+        yield Limit(Scope(), 1 - len(situation.on_their_way), Why(Reason.COLLECTOR_UNREAD), everywhere=True)

@@ -224,3 +224,9 @@ def test_a_kubeconfig_with_a_client_certificate_and_a_proxy(serve, certificate, 
         assert backend.api.call("GET", "/version") == {"path": "/k8s/c1/version"}
     backend.close()
     assert proxy.requests == [(f"127.0.0.1:{server.server_port}", None)]
+
+
+def test_a_header_with_a_line_break_is_refused_without_showing_it():
+    with Deadline(60), pytest.raises(HttpError, match="Authorization has a line break") as error:
+        HttpClient("http://127.0.0.1:1").request("GET", "/", {"Authorization": "Bearer secret\nmore"})
+    assert "secret" not in str(error.value)

@@ -482,3 +482,46 @@ def test_a_stuck_probe_is_replaced_only_after_start_timeout():
     scene.jobs(5)
     scene.stuck(1, age=900, purpose=Purpose.PROBE)
     assert (scene.cycle().granted, scene.cycle(after=1).granted) == ({}, {SMALL: 1})
+
+
+def test_a_probe_that_waits_for_a_scarce_gpu_lets_another_model_try():
+    scene = Scene()
+    scene.ended(3, Cause.FAILED, age=999)
+    scene.add(1, age=301, purpose=Purpose.PROBE, gpu_models=("A100",))
+    for model in ("A100", "T4"):
+        scene.jobs(5, key=model, gpu_models=(model,))
+    assert [grant.pilot.gpu_models for grant in scene.cycle().plan.grants] == [("T4",)]
+
+
+@pytest.mark.parametrize("terminating", [False, True])
+def test_a_probe_that_is_lost_with_its_node_does_not_block_the_next(terminating):
+    scene = Scene()
+    scene.jobs(5)
+    killed(scene, 3, age=3000)
+    [probe] = scene.running(1, age=0, purpose=Purpose.PROBE)
+    assert scene.cycle().granted == {}
+    scene.pilots[probe] = replace(scene.pilots[probe], terminating=terminating)
+    if not terminating:
+        del scene.slots[probe]
+    assert scene.cycle(after=15).granted == {SMALL: 1}
+
+
+def test_a_probe_for_a_job_that_leaves_unclaimed_is_not_replaced_at_once():
+    scene = Scene()
+    scene.jobs(5)
+    killed(scene, 3, age=3000)
+    scene.ended(1, Cause.IDLE, lived=300, jobs_run=0, purpose=Purpose.PROBE)
+    assert (scene.cycle().reasons, scene.cycle(after=120).granted) == ({"pilots_unclaimed": 5}, {SMALL: 1})
+
+
+def test_a_class_whose_older_pilots_work_is_not_blamed_for_pilots_that_crashed():
+    scene = two_submitters()
+    killed(scene, 3, job_class="good")
+    assert scene.cycle().granted_to["b"] == 57
+
+
+def test_a_pilot_is_not_late_while_its_backend_is_unread():
+    scene = Scene()
+    scene.add(3, state=State.STARTING, placed=scene.now)
+    scene.cycle().cycle(after=2000, unread=frozenset("b"))
+    assert scene.evidence.failures.by_pilot == {}

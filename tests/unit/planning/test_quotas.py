@@ -202,3 +202,11 @@ def test_the_reason_of_stuck_pilots_names_the_quota_that_they_hold():
     assert scene.cycle().details("pilots_failing") == [
         "pilot p008: ErrImagePull; such pilots use up quota.cpus"
     ]
+
+
+@pytest.mark.parametrize(("revision", "pilots"), [({}, 2), ({"revision": "of another flavor"}, 5)])
+def test_a_renamed_flavor_keeps_its_pilots(revision, pilots):
+    scene = Scene(flavors={"new": {"quota": {"pilots": 5}}})
+    scene.running(3, flavor=FlavorId("b", "old"), **revision)
+    scene.jobs(10)
+    assert scene.cycle().granted == {SMALL: pilots}

@@ -27,6 +27,13 @@ def test_surplus_is_withdrawn_after_several_cycles_unless_demand_is_unknown():
     assert [scene.cycle().removed("surplus") for _ in range(4)][-1] == {old, *new}
 
 
+def test_a_cycle_with_unknown_demand_only_delays_a_withdrawal():
+    scene = Scene()
+    queued = scene.add(1)
+    removed = [scene.cycle(complete=complete).removed("surplus") for complete in [True, False] * 4]
+    assert removed == [set()] * 6 + [set(queued), set()]
+
+
 def test_only_an_unstarted_pilot_is_removed_as_stuck():
     scene = Scene(withdraw=False)
     stuck = scene.add(1, state=State.STARTING, placed=scene.now, stuck=True)

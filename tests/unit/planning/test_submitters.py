@@ -137,3 +137,19 @@ def test_no_queued_pilot_makes_way_while_a_schedd_with_jobs_is_unread():
     scene.jobs(1, BIG, submitter="b")
     scene.add(1, BIG)
     assert (len(scene.cycle().plan.surplus), scene.cycle(queue={"ok": False}).plan.surplus) == (266, {})
+
+
+@pytest.mark.parametrize(
+    ("flavor", "long_queued", "withdrawn"), [("f", 100, 90), ("f", 99, 0), ("g", 200, 0)]
+)
+def test_queued_pilots_are_cut_only_if_most_are_old_and_another_waits_for_the_same_flavor(
+    flavor, long_queued, withdrawn
+):
+    scene = Scene(flavors={"f": {}, "g": {}})
+    scene.running(1)
+    scene.add(long_queued, age=900)
+    scene.add(200 - long_queued)
+    scene.jobs(5000, submitter="a")
+    scene.jobs(1, BIG, submitter="b")
+    scene.add(1, BIG, age=900, flavor=FlavorId("b", flavor))
+    assert len(scene.cycle().plan.surplus) == withdrawn

@@ -146,3 +146,26 @@ async def test_no_false_alarm_of_a_second_instance(case):
     cycles = [await process.cycle(after=100) for _ in range(3)]
     assert counts(cycles[0]) == {"a": 1}
     assert [warnings(cycle) for cycle in cycles] == [[], [], []]
+
+
+@pytest.mark.parametrize("other_has_pilots", [True, False])
+async def test_a_rename_beside_another_backend_in_the_namespace_doubles_no_quota(other_has_pilots):
+    other = {"quota": {"pilots": 2 * other_has_pilots}}
+    process = Process(other=other, old={"quota": {"pilots": 5}})
+    process.waiting = {1: 20}
+    await process.cycle()
+    process = Process(process, other=other, new={"quota": {"pilots": 5}})
+    process.waiting = {1: 20}
+    cycle = await process.cycle()
+    assert cycle.plan.grants == ()
+    assert counts(cycle) == ({"other": 2, "new": 5} if other_has_pilots else {"other": 5, "new": 0})
+
+
+async def test_a_launch_in_flight_counts_on_the_new_backend_that_is_most_like_the_old_one():
+    process = Process(old={"quota": {"pilots": 1}})
+    process.waiting, gate = {1: 10}, Gate(process.site, "launch")
+    await process.begin_cycle()
+    await until(lambda: gate.held)
+    await process.reload(far={"namespace": "other", "paused": True}, new={"quota": {"pilots": 1}})
+    assert (await process.begin_cycle()).plan.grants == ()
+    await gate.open()

@@ -7,9 +7,6 @@ from pathlib import Path
 from random import Random
 
 import pytest
-from hypothesis import HealthCheck, Phase, note, settings
-from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 
 from promises import FOR_EVER, CheckedService
 from provisioner.config.loading import validate
@@ -39,11 +36,6 @@ FLAVORS = {
     "models": {"gpu": [T4, A100], "max": {"gpus": 2}},
     "any-gpu": {"gpu": "nvidia.com/gpu"},
 }
-
-
-# Hypothesis chooses the steps and their seeds. The details come from the seed, evenly, because
-# Hypothesis prefers simple values, and a short search would then seldom meet a fault under load.
-seeds = st.builds(Random, st.integers(0, 2**32))
 
 
 def random_quota(random):
@@ -83,34 +75,28 @@ def paused(cycle):
     return {(each.job_class.key, each.group) for each in cycle.plan.waiting if each.why.reason in PAUSES}
 
 
-class Operation(RuleBasedStateMachine):
-    """After each rule, jobs arrive, a fault may begin, and time passes. Every cycle is checked."""
+class Operation:
+    """After each step, jobs arrive, a fault may begin, and time passes. Every cycle is checked."""
 
-    service = None
-
-    @initialize(random=seeds)
-    def start(self, random):
+    def __init__(self, random):
         self.tables = {place: random_backend(random) for place in PLACES[: random.randint(1, 2)]}
         self.names = {place: place for place in self.tables}  # what each place's backend is called now
         self.first_burst, self.image = random.choice([20, 2]), "pilot"
-        self.numbers, self.submitted, self.is_sound = count(), Counter(), True
+        self.numbers, self.submitted = count(), Counter()
         # These jobs are never submitted. They only give the pool its schedds.
         jobs = [Job(0, 1, JobKind(schedd, Shape(1), schedd=schedd)) for schedd in SCHEDDS]
         sites, period = {place: random_site(random) for place in self.tables}, random.choice([60, 60, 300])
-        note(f"{self.tables=}, {self.first_burst=}, {sites=}, {period=}")
+        print(f"{self.tables=}, {self.first_burst=}, {sites=}, {period=}")
         self.world = World(Scenario(jobs, Site(), sites, period, period), flavors_of(self.config()), seed=1)
         self.world.pool.negotiate_by(self.world.clock.now)
         self.service = CheckedService(self.world, self.config())
-        self.go_on(random)
 
     def config(self):
         tables = {self.names[place]: table for place, table in self.tables.items()}
         return settings_for(tables, self.first_burst, self.image)
 
     def cycle(self):
-        self.is_sound = False  # so that `teardown` adds no second failure
         self.service.cycle()
-        self.is_sound = True
         return self.service.latest
 
     def run_for(self, seconds):
@@ -119,7 +105,7 @@ class Operation(RuleBasedStateMachine):
             self.world.clock.advance(self.service.interval)
 
     def add_jobs(self, kind, jobs, longest):
-        note(f"  {jobs} jobs of {kind}")
+        print(f"  {jobs} jobs of {kind}")
         self.submitted[kind] += jobs
         for _ in range(jobs):
             self.world.pool.submit(next(self.numbers), Job(0, self.world.random.uniform(5, longest), kind))
@@ -130,7 +116,7 @@ class Operation(RuleBasedStateMachine):
         start = self.world.clock.now - self.world.scenario.start
         lasts = random.choice([50, 50, 300, 300, 700, 1300] + [FOR_EVER] * bool(where))
         self.world.faults[kind].append(Fault(kind, start, start + lasts, where))
-        note(f"  {self.world.faults[kind][-1]}")
+        print(f"  {self.world.faults[kind][-1]}")
 
     def go_on(self, random):
         pick = random.choice
@@ -143,10 +129,10 @@ class Operation(RuleBasedStateMachine):
         if random.random() < 0.4:
             self.add_fault(random, pick(FAULTS))
         seconds = pick([30, 30, 120, 360, 720])
-        note(f"  {seconds} s pass")
+        print(f"  {seconds} s pass")
         self.run_for(seconds)
         if self.service.term and paused(self.service.latest) and random.random() < 0.5:
-            note("  a restart during a pause")
+            print("  a restart during a pause")
             self.restart()
 
     def restart(self):
@@ -155,15 +141,12 @@ class Operation(RuleBasedStateMachine):
         self.service.restart()
         new = [grant.pilot for grant in self.cycle().plan.grants]
         lost = [p for p in new if (p.job_class, p.group) in before and p.purpose is not Purpose.PROBE]
-        self.is_sound = not lost
         assert not lost, "a restart lost a pause"
 
-    @rule(random=seeds, kind=st.sampled_from(FAULTS))
-    def begin_a_fault(self, random, kind):
-        self.add_fault(random, kind)
+    def begin_a_fault(self, random):
+        self.add_fault(random, random.choice(FAULTS))
         self.go_on(random)
 
-    @rule(random=seeds)
     def submit_many_classes_that_never_run(self, random):
         asks = random.choice([Asks.OTHER_ARCH, Asks.MISSING_FEATURE, Asks.EXHAUSTED_LIMIT])
         for _ in range(5):
@@ -171,74 +154,79 @@ class Operation(RuleBasedStateMachine):
             self.add_jobs(kind, 1, 30)
         self.go_on(random)
 
-    @rule(random=seeds)
     def remove_idle_jobs(self, random):
         for kind, idle in self.world.pool.idle.items():
             self.submitted[kind] -= len(idle)
         self.world.pool.idle.clear()
         self.go_on(random)
 
-    @rule(random=seeds)
     def kill_and_restart(self, random):
         self.restart()
         self.go_on(random)
 
-    @rule(random=seeds)
     def lose_and_regain_the_lease(self, random):
         term, self.service.term = self.service.term, None
         self.go_on(random)
         self.service.term = term + 1
 
-    @rule(random=seeds)
     def change_a_quota(self, random):
         place, quota = random.choice(list(self.tables)), random_quota(random)
-        note(f"  {place}: {quota}")
+        print(f"  {place}: {quota}")
         self.tables[place] = self.tables[place] | {"quota": quota}
         self.service.reload(self.config())
         self.go_on(random)
 
-    @rule(random=seeds)
     def change_the_image(self, random):
         self.image = f"pilot:{next(self.numbers)}"
         self.service.reload(self.config())
         self.go_on(random)
 
-    @rule(random=seeds, restart=st.booleans())
-    def rename_a_backend(self, random, restart):
+    def rename_a_backend(self, random):
         place = random.choice(list(self.tables))
         name = self.names[place] = f"{place}-{next(self.numbers)}"
-        note(f"  {place} is now {name}")
+        print(f"  {place} is now {name}")
         self.world.clusters[name] = self.world.clusters[place]
         self.world.flavors |= {flavor.id: flavor for flavor in flavors_of(self.config())}
         self.service.reload(self.config())
-        if restart:
+        if random.random() < 0.5:
             self.service.restart()
         self.go_on(random)
 
-    def teardown(self):
+    def finish(self):
         """Promises 3 and 5: whatever else is broken, every job that has a way to run does."""
-        if not self.service:
-            return
-        try:
-            pool, clock = self.world.pool, self.world.clock
-            servable = Counter(
-                {kind: n for kind, n in self.submitted.items() if self.service.can_serve(kind)}
-            )
-            began = clock.now
-            while self.is_sound and (left := servable - pool.completed):
-                assert clock.now < max(began, pool.progressed) + 3 * 3600, f"these jobs starve: {left}"
-                self.run_for(120)
-        finally:
-            self.service.close()
+        pool, clock = self.world.pool, self.world.clock
+        servable = Counter({kind: n for kind, n in self.submitted.items() if self.service.can_serve(kind)})
+        began = clock.now
+        while left := servable - pool.completed:
+            assert clock.now < max(began, pool.progressed) + 3 * 3600, f"these jobs starve: {left}"
+            self.run_for(120)
 
 
-TestOperation = Operation.TestCase
-TestOperation.settings = settings(
-    max_examples=int(os.environ.get("PROPERTY_EXAMPLES", 30)),
-    stateful_step_count=15,
-    phases=[Phase.generate],  # shrinking would take many minutes, and a run is short anyway
-    suppress_health_check=list(HealthCheck),
+STEPS = (
+    Operation.begin_a_fault,
+    Operation.submit_many_classes_that_never_run,
+    Operation.remove_idle_jobs,
+    Operation.kill_and_restart,
+    Operation.lose_and_regain_the_lease,
+    Operation.change_a_quota,
+    Operation.change_the_image,
+    Operation.rename_a_backend,
 )
+
+
+# Hypothesis is not used here. It takes values from the loaded modules, so a seed would not fix a run.
+@pytest.mark.parametrize("seed", range(int(os.environ.get("PROPERTY_EXAMPLES", 30))))
+def test_the_promises_hold_through_random_operation(seed):
+    random = Random(seed)
+    operation = Operation(random)
+    try:
+        operation.go_on(random)
+        for step in random.choices(STEPS, k=15):
+            print(step.__name__)
+            step(operation, random)
+        operation.finish()
+    finally:
+        operation.service.close()
 
 
 @pytest.mark.parametrize("fault_kind", FaultKind)
