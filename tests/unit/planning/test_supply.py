@@ -297,3 +297,29 @@ def test_a_pilot_of_a_fixed_shape_counts_once_for_all_the_jobs_in_it():
     scene.jobs(14, block, need=Shape(1, 1, 1))
     wanted = {group.flavor: row.wanted for group, row in scene.cycle().plan.groups.items()}
     assert (wanted, scene.reasons) == ({"f": 3, "g": 1}, {"pilot_on_its_way": 4, "paused": 10})
+
+
+def test_jobs_spread_over_pilots_of_several_sizes_are_counted_once():
+    scene = Scene()
+    for cpus in (2, 3, 4):
+        scene.running(1, Shape(cpus, 4096, 4096), slot=Slot(AD, Shape(2, 4096, 4096), 1, 1))
+    scene.jobs(5, key="a")
+    scene.jobs(2, key="b")
+    assert (waiting_keys(scene), scene.reasons["pilot_ready"]) == (["b"], 6)
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ({"need": Shape(2, 2048, 1)}, {"need": Shape(2, 512, 1)}),
+        ({"need": Shape(2, 2048, 1)}, {"need": Shape(1, 2048, 1)}),
+        ({"duration": 601}, {"duration": 600}),
+    ],
+)
+def test_a_search_that_found_nothing_does_not_hide_a_pilot_from_a_class_that_fits_it(first, second):
+    scene = Scene()
+    for free, left in ((Shape(2, 512, 9999), 60), (Shape(1, 2048, 9999), 600)):
+        scene.running(1, slot=Slot(AD, free, 1, 1, dies=scene.now + left))
+    scene.jobs(1, key="a", **first)
+    scene.jobs(1, key="b", **second)
+    assert waiting_keys(scene) == ["a"]

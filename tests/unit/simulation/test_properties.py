@@ -11,13 +11,11 @@ import pytest
 from promises import FOR_EVER, CheckedService
 from provisioner.config.loading import validate
 from provisioner.model import Purpose, Shape
-from provisioner.reasons import Reason
 from provisioner.simulation.scenario import Asks, Fault, FaultKind, Job, JobKind, Scenario, Site
 from provisioner.simulation.service import flavors_of
 from provisioner.simulation.world import World
 
 PLACES, SCHEDDS = ["a", "b"], ["ap1", "ap2"]
-PAUSES = (Reason.PILOTS_FAILING, Reason.PILOTS_UNCLAIMED)
 FAULTS = [kind for kind in FaultKind if kind is not FaultKind.RESTART]
 QUOTAS = {
     "pilots": [1, 2, 3, 5, 12],
@@ -72,7 +70,19 @@ def settings_for(tables, first_burst, image="pilot"):
 
 
 def paused(cycle):
-    return {(each.job_class.key, each.group) for each in cycle.plan.waiting if each.why.reason in PAUSES}
+    """The paused jobs. A reason alone is not enough, since stuck pilots that hold a quota give it too."""
+    rows = (each for each in cycle.plan.waiting if any(each.why == pause.why for pause in cycle.plan.pauses))
+    return {(each.job_class.key, each.group) for each in rows}
+
+
+def newly_stuck(cycle):
+    """The flavors with one or two stuck pilots, none overdue. See "After a restart" in docs/planning.md."""
+    stuck = [each for each in cycle.evidence.pilots.active.values() if each.problem]
+    signs = [each for each in stuck if each.overdue or each.pilot.purpose is Purpose.PROBE]
+    flavors, with_sign = ({each.pilot.group.flavor_id for each in some} for some in (stuck, signs))
+    return {
+        flavor for flavor in flavors - with_sign if sum(e.pilot.group.flavor_id == flavor for e in stuck) < 3
+    }
 
 
 class Operation:
@@ -137,7 +147,8 @@ class Operation:
 
     def restart(self):
         """Promise 4: the new process grants only probes to the jobs that the old one had paused."""
-        before = paused(self.cycle())
+        last = self.cycle()
+        before = {(key, group) for key, group in paused(last) if group.flavor_id not in newly_stuck(last)}
         self.service.restart()
         new = [grant.pilot for grant in self.cycle().plan.grants]
         lost = [p for p in new if (p.job_class, p.group) in before and p.purpose is not Purpose.PROBE]
