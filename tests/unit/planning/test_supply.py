@@ -320,6 +320,6 @@ def test_a_search_that_found_nothing_does_not_hide_a_pilot_from_a_class_that_fit
     scene = Scene()
     for free, left in ((Shape(2, 512, 9999), 60), (Shape(1, 2048, 9999), 600)):
         scene.running(1, slot=Slot(AD, free, 1, 1, dies=scene.now + left))
-    scene.jobs(1, key="a", **first)
-    scene.jobs(1, key="b", **second)
+    scene.jobs(1, BIG, key="a", **{"need": SMALL} | first)
+    scene.jobs(1, BIG, key="b", **{"need": SMALL} | second)
     assert waiting_keys(scene) == ["a"]
