@@ -33,15 +33,16 @@ class Pauses:
     unclaimed: Mapping[Group, Sequence[PilotFailure]]  # the latest last
     nodes: nodes.BadNodes
 
-    @property
+    @cached_property
     def of_broken_pilots(self) -> list[FlavorId | Group]:
         return [where for where, job_class in self.by_scope if not job_class]
 
     @cached_property
     def _unclaimed_of_class(self) -> Mapping[tuple[Group, str], Sequence[PilotFailure]]:
         found = defaultdict(list)
-        for failure in self.evidence.failures.of_fault(Fault.UNCLAIMED):
-            found[failure.pilot.group, failure.pilot.job_class].append(failure)
+        for group, failures in self.unclaimed.items():
+            for failure in failures:
+                found[group, failure.pilot.job_class].append(failure)
         return dict(found)
 
     def on(self, group: Group, job_class: str, fit: Fit | None) -> Pause | None:

@@ -23,7 +23,7 @@ def surplus(
         to_withdraw.clear()  # the jobs of an unread schedd could not get new pilots in their place
     alike: dict[object, list[Pilot]] = defaultdict(list)
     for each in filter(_is_unstarted, pilots.active.values()):
-        outdated = situation.is_obsolete(each) or (each.problem and not pilots.is_current(each.pilot))
+        outdated = situation.is_obsolete(each) or situation.has_outdated_problem(each)
         if outdated or each.pilot.name in to_withdraw:
             names.append(each.pilot.name)
         elif each.state is State.QUEUED and not each.problem:

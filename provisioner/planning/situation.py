@@ -59,8 +59,7 @@ class Situation:
             if each.claimed or pilot.terminating or each.state is State.RETIRING:
                 continue
             # A problem of a pilot with older settings must not delay its replacement.
-            outdated = each.problem and not self.evidence.pilots.is_current(pilot)
-            if not (outdated or pilot.inherited or pilot.purpose is Purpose.SPARE):
+            if not (self.has_outdated_problem(each) or pilot.inherited or pilot.purpose is Purpose.SPARE):
                 found[pilot.group.flavor_id].append(each)
                 found[pilot.group].append(each)
         return dict(found)
@@ -95,6 +94,10 @@ class Situation:
             return False
         policy = self.settings.policy(each.pilot.group.flavor_id)
         return policy.backend.withdraw and (policy.paused or each.pilot.revision not in ("", policy.revision))
+
+    def has_outdated_problem(self, each: ActivePilot) -> bool:
+        """Whether it has a problem, and is not like the pilots that its flavor would start now."""
+        return bool(each.problem) and not self.evidence.pilots.is_current(each.pilot)
 
     def is_slow(self, each: ActivePilot) -> bool:
         """Whether a pilot on its way takes so long that its jobs may also ask the next flavor."""
