@@ -20,6 +20,7 @@ from provisioner.http_client import HttpClient, HttpError, HttpReply, HttpStream
 from provisioner.model import (
     Cause,
     Ceiling,
+    DrainReason,
     Ending,
     Flavor,
     GpuModel,
@@ -47,6 +48,7 @@ __all__ = [
     "Changed",
     "Count",
     "Deadline",
+    "DrainReason",
     "Duration",
     "Ending",
     "FilePath",
@@ -151,8 +153,8 @@ S = TypeVar("S", bound=BackendSettings[Any])
 class Backend(ABC, Generic[S]):
     """Methods block, run in threads, several at once, and give up after `settings.timeout`.
 
-    The constructor does no I/O. Only `launch`, `remove` and `maintain` change anything, and only what
-    belongs to this service and this backend name. `remove` may also be given one of `Observation.others`.
+    The constructor does no I/O. Only `launch`, `remove`, `drain`, `evict` and `maintain` change anything,
+    and only this service's pilots. Those that take a pilot may also be given one of `Observation.others`.
     """
 
     settings_model: ClassVar[type[BackendSettings[Any]]]
@@ -200,6 +202,19 @@ class Backend(ABC, Generic[S]):
     @abstractmethod
     def check(self, launches: Sequence[Launch]) -> Iterable[Finding]:
         """Test every connection, credential and right. `launches` has an example of each flavor."""
+
+    def drain(self, pilot: Pilot, reason: str) -> None:
+        """Ask a `drainable` pilot to take no new job, and to end when its jobs have.
+
+        Store the reason, report it as `Pilot.drain` from then on, and put it in the file that
+        `Program.drain_path_env` names. A pilot that has ended or is gone is no error. A backend that
+        has this method reports an empty `Observation.cannot_drain` while it has the right to use it.
+        """
+        raise Rejected(Observation.cannot_drain)
+
+    def evict(self, pilot: Pilot) -> None:
+        """End a pilot now, with SIGTERM and its grace period. Only `provisioner drain --now` calls this."""
+        raise Rejected("this type of backend cannot end a running pilot")
 
     def maintain(self) -> None:
         """Finish or clear half-made launches. Called each cycle, when no launch is under way."""

@@ -132,6 +132,7 @@ class Cause(StrEnum):
 
     IDLE = "idle"
     LIFETIME = "lifetime"
+    DRAINED = "drained"  # it was asked to take no new job, and has finished those that it had
     SIGTERM = "sigterm"  # told to stop, by whom is not known
     PREEMPTED = "preempted"
     DEADLINE = "deadline"  # the backend's backstop
@@ -140,6 +141,16 @@ class Cause(StrEnum):
     NO_COLLECTOR = "no_collector"
     STUCK = "stuck"
     FAILED = "failed"
+
+
+class DrainReason(StrEnum):
+    """Why a pilot was asked to drain."""
+
+    OPERATOR = "operator"  # `provisioner drain`
+    SETTING = "setting"  # `drain = true`
+    OUTDATED = "outdated"
+    CORDONED = "cordoned"
+    UNNEEDED = "unneeded"  # it is idle, and no job is likely to need it
 
 
 FAILURES = frozenset({Cause.NO_COLLECTOR, Cause.STUCK, Cause.FAILED})
@@ -175,6 +186,10 @@ class Pilot:
     ending: Ending | None = None  # set exactly when the state is ended
     first_job: str = ""  # the first job of its class at its launch, as "cluster.proc"
     handle: object = field(default=None, compare=False)  # whatever the backend needs to remove it
+    image: str = ""  # empty if the backend does not tell
+    drainable: bool = False  # the backend started it with a way to pass on a request to drain
+    drain: str = ""  # the reason of the request that is stored with it, if any; see `DrainReason`
+    cordoned: bool = False  # its node takes no new work
 
 
 @dataclass(frozen=True)
@@ -199,6 +214,7 @@ class Observation:
     ceilings: tuple[Ceiling, ...] = ()
     warnings: tuple[str, ...] = ()
     others: tuple[Pilot, ...] = ()  # this service's pilots in the same place that have another backend's name
+    cannot_drain: str = "this type of backend cannot drain pilots"  # the cause; empty if it can
 
 
 @dataclass(frozen=True)
@@ -218,6 +234,7 @@ class Program:
     containers: bool = False  # jobs run in nested containers, which need user namespaces
     leaves_record: bool = True  # it writes an exit record
     separate_users: bool = False  # it starts as root, and runs each job under an account of its own
+    drain_path_env: str = ""  # variable that names a file. When that file holds a reason, the pilot drains
 
 
 @dataclass(frozen=True)
@@ -347,6 +364,7 @@ class Slot:
     changed: float = 0  # when a claim last began or ended; 0 if it does not say
     names: tuple[str, ...] = ()  # its own and its host's, in lower case
     image_version: int = 0  # of the native image; 0 if it does not say
+    can_drain: bool = False  # it looks for a request to drain
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ OWN_SHAPE = "PilotOwnShape"  # whether TARGET is such a job
 START_TIME = "PilotStartTime"  # when it was ready for jobs
 JOB_DURATION = "PilotJobDuration"  # the run time in seconds that TARGET declares, or 0
 IMAGE_VERSION = "PilotImageVersion"  # the native image sets this itself
+CAN_DRAIN = "PilotCanDrain"
 RETIRES = "GLIDEIN_ToRetire"
 DIES = "GLIDEIN_ToDie"
 

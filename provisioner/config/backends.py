@@ -98,6 +98,8 @@ class Policy(Table):
     """Lower is tried first."""
     paused: bool = False
     """Start no new pilots. Running pilots go on until they end."""
+    drain: bool = False
+    """Start no new pilots, and ask the running ones to take no new job."""
     quota: Quota = Quota()
     job_filter: JobFilter | None = None
     """Serve only the jobs for which this is true."""
@@ -110,7 +112,7 @@ class Policy(Table):
     # queued pilots and clears the record of failures.
     planning_keys: ClassVar[frozenset[str]] = frozenset(
         {"preference", "paused", "quota", "min_job_wait", "max", "shapes", "spares", "flavors"}
-        | {"withdraw", "start_timeout", "timeout"}
+        | {"drain", "withdraw", "start_timeout", "timeout"}
     )
 
 

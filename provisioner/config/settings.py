@@ -102,7 +102,11 @@ class FlavorPolicy:
 
     @property
     def paused(self) -> bool:
-        return self.backend.paused or self.flavor.paused
+        return self.backend.paused or self.flavor.paused or self.drain
+
+    @property
+    def drain(self) -> bool:
+        return self.backend.drain or self.flavor.drain
 
     @property
     def min_job_wait(self) -> float:

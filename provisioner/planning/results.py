@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from provisioner.model import FlavorId, Group, JobClass, Pilot
+from provisioner.model import DrainReason, FlavorId, Group, JobClass, Pilot
 from provisioner.reasons import Why
 
 
@@ -38,6 +38,11 @@ class Removal(NamedTuple):
     reason: Literal["ended", "surplus", "stuck"]
 
 
+class Drain(NamedTuple):
+    pilot: Pilot
+    reason: DrainReason
+
+
 class Pause(NamedTuple):
     """No pilot is started before `until`. After that, one probe at a time is."""
 
@@ -59,3 +64,4 @@ class Plan:
     pauses: tuple[Pause, ...] = ()  # those that hold back a pilot that is wanted
     avoided_nodes: Mapping[FlavorId, Sequence[str]] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
+    drains: tuple[Drain, ...] = ()

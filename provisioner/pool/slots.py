@@ -21,7 +21,14 @@ SIZE_AND_CLOCK = frozenset(
 )
 _NAMES = (slot_names.NAME, slot_names.LEGACY_NAME)
 _STATE = [
-    *(*_NAMES, "Machine", slot_names.IMAGE_VERSION, slot_names.RETIRES, slot_names.DIES),
+    *(
+        *_NAMES,
+        "Machine",
+        slot_names.IMAGE_VERSION,
+        slot_names.CAN_DRAIN,
+        slot_names.RETIRES,
+        slot_names.DIES,
+    ),
     *("State", "PartitionableSlot", "NumDynamicSlots", "NumDynamicSlotsTime", "JobStarts", "DaemonStartTime"),
     *("ChildEnteredCurrentState", *_RESOURCES, *(f"child{name}" for name in _RESOURCES)),
 ]
@@ -134,6 +141,7 @@ def _slot(lines: dict[str, str], ad: SlotAd) -> Slot:
         ads.number(lines.get("numdynamicslotstime")),
         names.of_pilot(lines),
         int(ads.number(lines.get(slot_names.IMAGE_VERSION.lower()))),
+        lines.get(slot_names.CAN_DRAIN.lower()) == "true",
     )
 
 

@@ -19,7 +19,7 @@ from provisioner.service.launcher import Launcher
 from provisioner.service.launches import make_launch, new_name
 from provisioner.service.open_backend import CLOSE_TIMEOUT, OpenBackend
 from provisioner.service.pending import PendingLaunches
-from provisioner.service.remover import Remover
+from provisioner.service.pilot_calls import PilotCalls
 from provisioner.sources import cancel, wait_for
 
 BackendFactory = Callable[[Settings, str], Backend[Any]]
@@ -33,7 +33,12 @@ class Connection:
         self.calls: CallLog = previous.calls if previous else CallLog(opened.name)
         self.reader: BackendReader = BackendReader(opened, pending, previous.reader if previous else None)
         self.launcher = Launcher(opened, pending, self.calls, lambda: self.reader.is_read)
-        self.remover = Remover(opened, self.calls, lambda: self.reader.is_read)
+        self.remover = PilotCalls("remove", opened, self.calls, lambda: self.reader.is_read)
+        self.drainer = PilotCalls("drain", opened, self.calls, lambda: self.reader.is_read)
+
+    @property
+    def parts(self) -> tuple[Launcher, PilotCalls, PilotCalls, BackendReader]:
+        return self.launcher, self.remover, self.drainer, self.reader
 
 
 class BackendSet:
@@ -53,7 +58,7 @@ class BackendSet:
 
     async def _disconnect(self, connection: Connection) -> None:
         self._detector.reset(connection.opened.name)
-        await asyncio.gather(connection.launcher.stop(), connection.remover.stop(), connection.reader.stop())
+        await asyncio.gather(*(part.stop() for part in connection.parts))
         closing = connection.opened.close()
         self._closing.add(closing)
         closing.add_done_callback(self._closing.discard)
@@ -116,7 +121,8 @@ class BackendSet:
                 self._detector.inspect(name, observation, connection.opened.timeout)
             connection.launcher.drop_unsent(lambda pilot: pilot.name in plan.surplus)
             connection.launcher.send(launches)
-            connection.remover.remove(each for each in plan.removals if each.pilot.group.backend == name)
+            connection.remover.send(each for each in plan.removals if each.pilot.group.backend == name)
+            connection.drainer.send(each for each in plan.drains if each.pilot.group.backend == name)
 
     async def reconfigure(self, settings: Settings) -> None:
         """Call it between cycles. Launches in flight still count."""
@@ -140,9 +146,9 @@ class BackendSet:
         self._settings = settings
 
     async def finish(self) -> None:
-        """Waits for the launches, removals and token readings that are under way."""
+        """Waits for the launches, removals, requests to drain and token readings that are under way."""
         for each in self.connections.values():
-            for part in (each.launcher, each.remover, each.reader):
+            for part in each.parts:
                 await part.finish()
 
     async def close(self) -> None:

@@ -50,6 +50,7 @@ class Startd(StoredPilot):
     free: Shape
     gpu: GpuModel | None = None
     registered: bool = False
+    draining: bool = False
     retires: float = math.inf
     idle_since: float = 0
     jobs_run: int = 0
@@ -152,7 +153,7 @@ class SimulatedPool:
 
     def _accepts(self, startd: Startd, kind: JobKind) -> bool:
         rules, now = startd.rules, self._clock.now
-        if now >= startd.retires or not startd.free.holds(kind.need):
+        if startd.draining or now >= startd.retires or not startd.free.holds(kind.need):
             return False
         if startd.gpu and not (kind.need.gpus and gpu_serves(startd.gpu, kind)):
             return False
@@ -192,7 +193,12 @@ class SimulatedPool:
         self.waits.append(entry.waited)
         self.progressed = now
         self._open[startd] = None
-        if kind in self.idle and now - claimed < CLAIM_WORKLIFE and now < startd.retires:
+        if (
+            kind in self.idle
+            and now - claimed < CLAIM_WORKLIFE
+            and now < startd.retires
+            and not startd.draining
+        ):
             self._start(startd, kind, claimed)
         elif not startd.running:
             self._on_idle(startd)

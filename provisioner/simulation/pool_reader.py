@@ -106,4 +106,5 @@ def _slot(startd: Startd) -> Slot:
         startd.retires + startd.rules.retirement,
         tuple((at, entry.job.kind.need) for entry, at in startd.running.items()),
         startd.idle_since,
+        can_drain=True,
     )

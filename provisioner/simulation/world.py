@@ -20,6 +20,7 @@ from provisioner.testing import FakeSite
 NODES = [f"node-{index}" for index in range(50)]
 BLACK_HOLE = NODES[0]
 CRASH_AFTER = 5
+DRAIN_DELAY = 2  # from a request to drain until the pilot acts on it
 LATE_LAUNCH = 40  # a launch whose reply was lost may make its pilot this much later
 
 
@@ -72,7 +73,12 @@ class Cluster(FakeSite):
         rules = PilotRules(
             launch.idle_timeout, launch.lifetime, launch.retirement, launch.wait, launch.reserve_above
         )
-        self._world.launch(launch.pilot, rules, launch.avoid_nodes, launch.suspect_nodes)
+        startd = self._world.launch(launch.pilot, rules, launch.avoid_nodes, launch.suspect_nodes)
+        startd.update(image=launch.program.image, drainable=True)
+
+    def drain(self, name: str, reason: str) -> None:
+        super().drain(name, reason)
+        self._world.clock.after(DRAIN_DELAY, self._world.drain, self._world.live[name])
 
     def delete(self, name: str) -> None:
         if startd := self._world.live.get(name):
@@ -155,6 +161,9 @@ class World:
             self.clock.after(300, self._start, startd)  # the kubelet's longest back-off
             return
         startd.update(started=now, stuck=False, detail="")
+        if startd.draining:
+            self.end(startd, Cause.DRAINED)
+            return
         on_black_hole = pilot.node == BLACK_HOLE and self.has_fault(FaultKind.BLACK_HOLE, cluster.name)
         if on_black_hole or self.has_fault(FaultKind.CRASHING_IMAGE, cluster.name):
             self.clock.after(CRASH_AFTER, self.end, startd, Cause.FAILED)
@@ -167,7 +176,15 @@ class World:
         if not startd.pilot.ending:
             self.pool.join(startd)
 
+    def drain(self, startd: Startd) -> None:
+        startd.draining = True
+        if startd.pilot.started is not None and not startd.running:
+            self.end(startd, Cause.DRAINED)
+
     def _idle(self, startd: Startd) -> None:
+        if startd.draining:
+            self.end(startd, Cause.DRAINED)
+            return
         rules, now = startd.rules, self.clock.now
         startd.idle_since = now
         wait = max(rules.idle_timeout, 0 if startd.jobs_run else rules.wait)

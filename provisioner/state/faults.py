@@ -9,7 +9,7 @@ from provisioner.model import FAILURES, Cause, Pilot, Purpose, Snapshot
 from provisioner.state.pilots import CLOCK_TOLERANCE, PilotInventory, collector_was_up
 from provisioner.state.progress import QueueProgress
 
-NORMAL_ENDS = (Cause.IDLE, Cause.LIFETIME)
+NORMAL_ENDS = (Cause.IDLE, Cause.LIFETIME, Cause.DRAINED)
 EARLY_DEATH = 1800  # a pilot that fails after it has run jobs for longer than this counts against nothing
 
 
@@ -87,7 +87,8 @@ def _if_unclaimed(
 ) -> PilotFailure | None:
     ending, started = pilot.ending, pilot.started or pilot.created
     assert ending
-    if ending.cause not in NORMAL_ENDS or ending.jobs_run != 0 or not collector_was_up(pilot, snapshot):
+    gave_up = ending.cause in (Cause.IDLE, Cause.LIFETIME)
+    if not gave_up or ending.jobs_run != 0 or not collector_was_up(pilot, snapshot):
         return None
     if ending.at - max(started, waiting.opened) < 2 * snapshot.pool.period:  # it had no time to be matched
         return None

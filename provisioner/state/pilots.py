@@ -49,6 +49,11 @@ class ActivePilot(NamedTuple):
         # The collector can show a claim before it counts the job as started.
         return max(0, self.slot.jobs_started - self.slot.running) if self.slot else 0
 
+    @property
+    def is_draining(self) -> bool:
+        """An older image ignores the request, which shows only when the pilot has joined the pool."""
+        return bool(self.pilot.drain) and (not self.slot or self.slot.can_drain)
+
     def is_working(self, now: float) -> bool:
         """Whether it got its first job at least MIN_RUN_TIME ago."""
         return self.claimed and now - self.claimed_at >= MIN_RUN_TIME
@@ -123,6 +128,17 @@ class PilotInventory:
         return PilotInventory(active, ended, tuple(just_ended), found, had_a_job, revisions, unchanged)
 
 
+def cannot_drain(each: ActivePilot, snapshot: Snapshot) -> str:
+    """Why a request to drain would not reach the pilot. Empty if it would, as far as is known."""
+    if cause := snapshot.backends[each.pilot.group.backend].cannot_drain:
+        return cause
+    if not each.pilot.drainable:
+        return "it was started by an older version of the service, or by another provisioner"
+    if each.slot and not each.slot.can_drain:
+        return "its image is too old to drain; build the pilot image again"
+    return ""
+
+
 def collector_was_up(pilot: Pilot, snapshot: Snapshot) -> bool:
     """Whether the collector has been up for all of the pilot's run. If not, the pilot is not to blame."""
     return snapshot.pool.ok and snapshot.pool.steady_since <= (pilot.started or pilot.created)
@@ -144,7 +160,7 @@ def _active(pilot: Pilot, last: ActivePilot | None, snapshot: Snapshot, settings
         slot = last.slot
     if pilot.started is None:  # the backend lags behind the collector
         pilot = replace(pilot, started=now)
-    retiring = pilot.terminating or now >= slot.retires
+    retiring = pilot.terminating or now >= slot.retires or (pilot.drain and slot.can_drain)
     state = State.RETIRING if retiring else State.BUSY if slot.running else State.IDLE
     claimed_at = last.claimed_at if last else 0
     if last and not claimed:

@@ -23,6 +23,7 @@ from provisioner.backend import (
     Pilot,
     Program,
     Refusal,
+    Rejected,
     State,
     read_exit_record,
 )
@@ -50,15 +51,19 @@ class FakeSite(Site):
     def __init__(self, now: Callable[[], float] = time.time) -> None:
         self.stored: dict[str, StoredPilot] = {}  # ended pilots too, until they are removed
         self.intercept: Intercept = lambda method, argument: None
+        self.cannot_drain = ""  # set it to a cause, as if a right were missing
         self.lock = threading.RLock()
         self._now = now
 
     def create(self, launch: Launch, service: str) -> None:
         stored = self.stored[launch.pilot.name] = StoredPilot(launch.pilot, service)
-        stored.update(created=self._now())
+        stored.update(created=self._now(), image=launch.program.image, drainable=True)
 
     def delete(self, name: str) -> None:
         del self.stored[name]
+
+    def drain(self, name: str, reason: str) -> None:
+        self.stored[name].update(drain=reason)
 
     def settings(self) -> Mapping[str, Any]:
         return {"type": "fake"}
@@ -135,7 +140,7 @@ class FakeBackend(Backend[BackendSettings[Any]]):
             pilots = [each.pilot for each in self.site.stored.values() if each.service == self.service]
         own = tuple([pilot for pilot in pilots if pilot.group.backend == self.name])
         others = tuple([pilot for pilot in pilots if pilot.group.backend != self.name])
-        return Observation(self._flavors, own, others=others)
+        return Observation(self._flavors, own, others=others, cannot_drain=self.site.cannot_drain)
 
     def launch(self, launch: Launch) -> None:
         self.site.intercept("launch", launch)
@@ -149,6 +154,20 @@ class FakeBackend(Backend[BackendSettings[Any]]):
             if stored := self.site.stored.get(pilot.name):
                 if stored.pilot.started is not None and not (stored.pilot.ending and pilot.ending):
                     raise Changed(f"pilot {pilot.name} has started since it was seen")
+                self.site.delete(pilot.name)
+
+    def drain(self, pilot: Pilot, reason: str) -> None:
+        self.site.intercept("drain", pilot)
+        if self.site.cannot_drain:
+            raise Rejected(self.site.cannot_drain)
+        with self.site.lock:
+            if (stored := self.site.stored.get(pilot.name)) and not stored.pilot.ending:
+                self.site.drain(pilot.name, reason)
+
+    def evict(self, pilot: Pilot) -> None:
+        self.site.intercept("evict", pilot)
+        with self.site.lock:
+            if pilot.name in self.site.stored:
                 self.site.delete(pilot.name)
 
     def render(self, launch: Launch) -> str:
