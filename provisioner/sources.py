@@ -11,6 +11,8 @@ from typing import Any, Generic, TypeVar
 from provisioner.errors import CallError, error_text
 
 QUICK_READING = 0.5  # after one of these, cycles wait for a late source again
+ARRIVALS_INTERVAL = 1  # between cycles, each schedd is asked this often whether it has new idle jobs
+LEAST_CYCLE_INTERVAL = 2  # new jobs start a cycle early, but no sooner than this after the last one began
 
 T = TypeVar("T")
 
