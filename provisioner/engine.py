@@ -157,6 +157,7 @@ class Engine:
             backends.launching,
             launch_results=launch_results,
             complete=self._pool.is_complete(),
+            has_unread_schedd=any(each.kind == "schedd" and not each.ok for each in self._pool.states()),
         )
         return snapshot, backends
 

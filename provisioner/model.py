@@ -204,6 +204,11 @@ class Ceiling:
     memory_mib: int | None = None
     gpus: int | None = None
 
+    @property
+    def totals(self) -> tuple[int | None, ...]:
+        """By `Resource`."""
+        return self.pilots, self.cpus, self.memory_mib, self.gpus
+
 
 @dataclass(frozen=True)
 class Observation:
@@ -404,6 +409,13 @@ class Snapshot:
     launching: tuple[Pilot, ...] = ()  # sent, and neither seen nor known to have failed
     launch_results: tuple[LaunchResult, ...] = ()  # since the last snapshot, in order
     complete: bool = True  # False while the demand of some schedd has never been seen
+    has_unread_schedd: bool = False  # even one whose last demand has expired
+
+    @property
+    def is_pool_read(self) -> bool:
+        """Whether all jobs and all slots are known."""
+        schedds_read = not self.has_unread_schedd and all(queue.ok for queue in self.queues)
+        return self.complete and self.pool.ok and schedds_read
 
     @property
     def flavors(self) -> list[Flavor]:

@@ -52,6 +52,7 @@ class Scene:
         self.flavor = self.flavors[0].id
         self.now = datetime(2027, 1, 5, 12, tzinfo=UTC).timestamp()  # a Tuesday
         self.pilots, self.slots, self.classes, self.ceilings = {}, {}, {}, ()
+        self.cannot_drain = Observation.cannot_drain
         self._names = count()
         self.restart()
 
@@ -68,6 +69,7 @@ class Scene:
         fields = {
             "revision": self.settings.policy(flavor or self.flavor).revision,
             "job_class": str(shape),
+            "drainable": True,
             **fields,
         }
         group = Group(*(flavor or self.flavor), shape)
@@ -95,6 +97,7 @@ class Scene:
                 tuple(flavor for flavor in self.flavors if flavor.backend == name),
                 tuple(pilot for pilot in self.pilots.values() if pilot.group.backend == name),
                 self.ceilings if name == "b" else (),
+                cannot_drain=self.cannot_drain,
             )
             for name in self.settings.backends
         }
@@ -171,6 +174,12 @@ class Scene:
         """Carries out the last plan's removals."""
         for each in self.plan.removals:
             del self.pilots[each.pilot.name]
+
+    def drain(self):
+        """Stores the last plan's requests to drain. Returns the reason of each, by the pilot's name."""
+        for pilot, reason in self.plan.drains:
+            self.pilots[pilot.name] = replace(self.pilots[pilot.name], drain=reason)
+        return {pilot.name: reason for pilot, reason in self.plan.drains}
 
     def removed(self, reason):
         return {each.pilot.name for each in self.plan.removals if each.reason == reason}

@@ -21,6 +21,11 @@ class Quota(Table):
     gpus: Count | None = None
     pilots_per_group: Count | None = None
 
+    @property
+    def totals(self) -> tuple[int | None, ...]:
+        """By `Resource`."""
+        return self.pilots, self.cpus, self.memory, self.gpus
+
 
 class ShapeSettings(Table):
     cpus: Annotated[Count, Field(ge=1)] = 1

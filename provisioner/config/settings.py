@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
 
 from provisioner.config.backends import BackendSettings, FlavorSettings
 from provisioner.config.pilot import Address, HTCondorConfig, PilotSettings
@@ -24,6 +24,8 @@ from provisioner.expressions import all_of
 from provisioner.model import FlavorId
 
 AUTO_IDLE_TIMEOUT = 300
+AUTO_FIRST_BURST = 20
+AUTO_FIRST_BURST_IF_PILOTS_LEAVE = 200  # a pilot too many costs little if it is asked to leave at once
 
 
 def _listen(text: str) -> str:
@@ -31,6 +33,10 @@ def _listen(text: str) -> str:
     if not match or int(match[1] or 0) > 65535:
         raise ValueError(f'{text!r} is not an address; write one such as "127.0.0.1:9410", or "" for none')
     return text
+
+
+def _auto(value: object) -> object:
+    return None if str(value).strip().lower() == "auto" else value
 
 
 class ServiceSettings(Table):
@@ -68,8 +74,12 @@ class PoolSettings(Table):
 
 
 class ScalingSettings(Table):
-    first_burst: Annotated[Count, Field(ge=1)] = 20
-    """Unclaimed pilots that a flavor may have before any has run a job."""
+    first_burst: Annotated[
+        Annotated[Count, Field(ge=1)] | None,
+        BeforeValidator(_auto),
+        WithJsonSchema({"anyOf": [{"type": "integer", "minimum": 1}, {"const": "auto"}]}),
+    ] = None
+    """Unclaimed pilots that a flavor may have before any has run a job. "auto" is 200 or 20."""
     trial_pilots: Annotated[Count, Field(ge=1)] = 2
     """How many pilots of one flavor and shape may start at once to test an unknown match."""
     work_per_pilot: Annotated[float, Field(ge=0)] = 2
@@ -88,6 +98,11 @@ class ScalingSettings(Table):
     """How many failed pilots of each flavor and shape stay on the backend, so that their logs can be read."""
     removals_per_cycle: Annotated[Count, Field(ge=1)] = 100
     """The most pilots that one cycle removes from each backend."""
+
+    @property
+    def careful_burst(self) -> int:
+        """`first_burst`, where unneeded pilots stay until their idle limit."""
+        return self.first_burst or AUTO_FIRST_BURST
 
 
 @dataclass(frozen=True)

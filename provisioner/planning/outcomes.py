@@ -62,3 +62,9 @@ def probes_wanted(outcomes: Sequence[Outcome]) -> dict[FlavorId | Group, bool]:
         if request.pause:
             probes[request.pause.where] |= bool(limit and limit.quota is not None)
     return dict(probes)
+
+
+def stopped_by_quota(outcomes: Sequence[Outcome]) -> set[FlavorId]:
+    """The flavors that get no pilot at all, because a quota is full."""
+    stopped = {group.flavor_id for group, _, _, limit in outcomes if limit and limit.quota is not None}
+    return stopped - {each.group.flavor_id for each in outcomes if each.granted}

@@ -5,11 +5,22 @@ from collections.abc import Mapping, Sequence, Set
 
 from provisioner.config.settings import Settings
 from provisioner.model import FlavorId, Group, Purpose, Snapshot, Verdict
-from provisioner.planning import nodes, removal, requests, schedd_limits, spares, supply, timing, waiting
+from provisioner.planning import (
+    arrivals,
+    drains,
+    nodes,
+    removal,
+    requests,
+    schedd_limits,
+    spares,
+    supply,
+    timing,
+    waiting,
+)
 from provisioner.planning.allocator import Allocator, Outcome
 from provisioner.planning.demand import Demand, of_queues
 from provisioner.planning.limits import Load, Wanted
-from provisioner.planning.outcomes import by_group, grants, probes_wanted
+from provisioner.planning.outcomes import by_group, grants, probes_wanted, stopped_by_quota
 from provisioner.planning.results import Plan
 from provisioner.planning.rules import RULES
 from provisioner.planning.situation import Situation
@@ -51,8 +62,9 @@ def plan(snapshot: Snapshot, settings: Settings, evidence: Evidence, previous: P
         read[index] = demand
     # A shape that is never placed must not keep the quota from shapes that would be.
     for_others = allocator.pilots_to_withdraw(situation.long_queued)
-    surplus = removal.surplus(situation, coverage.used, for_others, previous.surplus)
+    surplus, counted_at = removal.surplus(situation, coverage.used, for_others, previous)
     outcomes = [outcome for allocation in allocations for outcome in allocation.outcomes]
+    recent = arrivals.update(situation, (*read, *unread), previous.arrivals)
     return Plan(
         by_group(outcomes, demands),
         tuple(each for demand in (*read, *unread) for each in waiting.of_demand(situation, demand)),
@@ -62,6 +74,9 @@ def plan(snapshot: Snapshot, settings: Settings, evidence: Evidence, previous: P
         tuple(dict.fromkeys(each.request.pause for each in outcomes if each.request.pause)),
         situation.pauses.nodes.avoided,
         tuple(nodes.warnings(evidence)),
+        tuple(drains.find(situation, coverage.used, recent, stopped_by_quota(outcomes))),
+        recent,
+        counted_at,
     )
 
 

@@ -4,18 +4,21 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence, Set
 
 from provisioner.model import FAILURES, FlavorId, Group, Pilot, State
-from provisioner.planning.results import Removal
+from provisioner.planning.results import Plan, Removal
 from provisioner.planning.situation import Situation
 from provisioner.state.faults import NORMAL_ENDS
 from provisioner.state.pilots import MAX_AGE, ActivePilot
 
+EARLY = 0.75  # of the poll interval. Cycles that submissions start sooner do not hasten a withdrawal
+
 
 def surplus(
-    situation: Situation, used: Set[str], for_others: Set[str], before: Mapping[str, int]
-) -> dict[str, int]:
-    """Unstarted pilots that nothing needs, each with the number of cycles for which that has been so."""
+    situation: Situation, used: Set[str], for_others: Set[str], before: Plan
+) -> tuple[Mapping[str, int], float]:
+    """Unstarted pilots that nothing needs, each with its number of such cycles; and when one last counted."""
     if not situation.snapshot.complete:  # nothing is withdrawn in such a cycle, and no count starts again
-        return dict(before)
+        return before.surplus, before.counted_at
+    counts = situation.now - before.counted_at >= EARLY * situation.settings.service.poll_interval
     pilots, names = situation.evidence.pilots, []
     shares = (share for by_submitter in situation.queue_shares.values() for share in by_submitter.values())
     to_withdraw = {*for_others, *(pilot.name for share in shares for pilot in share.excess)}
@@ -32,7 +35,8 @@ def surplus(
         needed = sum(pilot.name in used for pilot in queued)
         queued.sort(key=lambda pilot: (pilot.created, pilot.name))
         names += [pilot.name for pilot in reversed(queued[needed:])]
-    return {name: before.get(name, 0) + 1 for name in names}
+    cycles = {name: before.surplus[name] + counts if name in before.surplus else 1 for name in names}
+    return cycles, situation.now if counts else before.counted_at
 
 
 def _is_unstarted(each: ActivePilot) -> bool:

@@ -43,6 +43,15 @@ class Drain(NamedTuple):
     reason: DrainReason
 
 
+class Arrivals(NamedTuple):
+    """The jobs that were submitted for a pilot group, in periods as long as a pilot's start-up."""
+
+    since: float  # when the present period began
+    idle: int  # jobs at that time
+    started: int  # jobs since then
+    past: tuple[float, ...]  # the arrivals in each earlier period, the latest last
+
+
 class Pause(NamedTuple):
     """No pilot is started before `until`. After that, one probe at a time is."""
 
@@ -65,3 +74,5 @@ class Plan:
     avoided_nodes: Mapping[FlavorId, Sequence[str]] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
     drains: tuple[Drain, ...] = ()
+    arrivals: Mapping[Group, Arrivals] = field(default_factory=dict)
+    counted_at: float = 0  # the last cycle that counted for `surplus`

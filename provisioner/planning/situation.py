@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from provisioner.config.settings import Settings
+from provisioner.config.settings import AUTO_FIRST_BURST_IF_PILOTS_LEAVE, Settings
 from provisioner.model import Flavor, FlavorId, Group, Pilot, Purpose, Resource, Snapshot, State
 from provisioner.planning import pauses, queue_shares
 from provisioner.state import Evidence
@@ -37,6 +37,26 @@ class Situation:
     def idle_timeout(self, flavor: FlavorId) -> float:
         return self.settings.policy(flavor).idle_timeout(self.snapshot.pool.negotiation_period)
 
+    def idle_pilots_leave(self, flavor: FlavorId) -> bool:
+        """Whether the service asks the flavor's unneeded pilots to leave before their idle limit."""
+        is_auto = self.settings.policy(flavor).pilot.idle_timeout is None
+        return is_auto and not self.snapshot.backends[flavor.backend].cannot_drain
+
+    def first_burst(self, flavor: FlavorId) -> int:
+        scaling = self.settings.scaling
+        if scaling.first_burst is None and self.idle_pilots_leave(flavor) and flavor not in self._old_images:
+            return AUTO_FIRST_BURST_IF_PILOTS_LEAVE
+        return scaling.careful_burst
+
+    @cached_property
+    def _old_images(self) -> frozenset[FlavorId]:
+        """The flavors whose new pilots are known to ignore a request to drain."""
+        return frozenset(
+            group.flavor_id
+            for group, members in self.evidence.pilots.current.items()
+            if any(each.slot and each.pilot.drainable and not each.slot.can_drain for each in members)
+        )
+
     def unclaimed(self, scope: FlavorId | Group) -> Sequence[ActivePilot]:
         """The pilots that were started for jobs, and still wait for their first one."""
         return self._unclaimed.get(scope, ())
@@ -56,7 +76,7 @@ class Situation:
         found: dict[FlavorId | Group, list[ActivePilot]] = defaultdict(list)
         for each in self.evidence.pilots.active.values():
             pilot = each.pilot
-            if each.claimed or pilot.terminating or each.state is State.RETIRING:
+            if each.claimed or each.is_leaving:
                 continue
             # A problem of a pilot with older settings must not delay its replacement.
             if not (self.has_outdated_problem(each) or pilot.inherited or pilot.purpose is Purpose.SPARE):
@@ -70,7 +90,7 @@ class Situation:
         found: dict[FlavorId | Group, list[ActivePilot]] = defaultdict(list)
         for group, members in self.evidence.pilots.current.items():
             for each in members:
-                has_left = each.pilot.terminating or (each.state is State.RETIRING and not each.slot)
+                has_left = each.pilot.terminating or (each.is_leaving and not each.slot)
                 if each.pilot.purpose is Purpose.PROBE and not (has_left or each.overdue):
                     found[group].append(each)
                     found[group.flavor_id].append(each)
@@ -84,16 +104,16 @@ class Situation:
             for group, members in self.evidence.pilots.by_group.items()
             if group.flavor_id in self.flavors
             for each in members
-            if not (each.slot or each.pilot.terminating or each.problem or each.state is State.RETIRING)
-            and not self.is_obsolete(each)
+            if not (each.slot or each.problem or each.is_leaving or self.is_obsolete(each))
         }
 
     def is_obsolete(self, each: ActivePilot) -> bool:
-        """Whether it is still queued, and its flavor is paused or has new settings. It will be withdrawn."""
+        """Whether it is still queued, and is draining, paused or outdated. It will be withdrawn."""
         if each.state is not State.QUEUED or each.pilot.inherited:
             return False
         policy = self.settings.policy(each.pilot.group.flavor_id)
-        return policy.backend.withdraw and (policy.paused or each.pilot.revision not in ("", policy.revision))
+        is_outdated = each.pilot.revision not in ("", policy.revision)
+        return policy.backend.withdraw and (each.is_draining or policy.paused or is_outdated)
 
     def has_outdated_problem(self, each: ActivePilot) -> bool:
         """Whether it has a problem, and is not like the pilots that its flavor would start now."""
@@ -126,7 +146,7 @@ class Situation:
     @cached_property
     def queue_shares(self) -> Mapping[Group, Mapping[str, queue_shares.QueueShare]]:
         queued = (each.pilot for each in self.on_their_way.values() if each.state is State.QUEUED)
-        total = self.settings.scaling.first_burst
+        total = self.settings.scaling.careful_burst
         return queue_shares.find(queued, self.long_queued, self.evidence.submitters, total)
 
     @cached_property
@@ -139,13 +159,10 @@ class Situation:
     def usage(self) -> Mapping[FlavorId, Sequence[int]]:
         """What the pilots of each flavor use of each `Resource`."""
         usage: dict[FlavorId, list[int]] = defaultdict(lambda: [0] * len(Resource))
-        by_revision = {(f.backend, revision): f for f, revision in self.evidence.pilots.revisions.items()}
         for group, members in self.evidence.pilots.by_group.items():
             flavors = Counter({group.flavor_id: len(members)})
-            if group.flavor_id not in self.flavors:  # a flavor with the same settings is its new name
-                flavors = Counter(
-                    by_revision.get((group.backend, m.pilot.revision), group.flavor_id) for m in members
-                )
+            if group.flavor_id not in self.flavors:
+                flavors = Counter(self.evidence.pilots.flavor_of(each.pilot) for each in members)
             for flavor, pilots in flavors.items():
                 for resource, cost in enumerate(group.shape.cost):
                     usage[flavor][resource] += cost * pilots

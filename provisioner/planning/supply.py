@@ -65,7 +65,10 @@ def subtract(
     supply = _Supply(situation)
     demands = [demand for batch in batches for demand in supply.cover(batch)]
     kept = {group: supply.keep_spares(group, count) for group, count in spares.items()}
-    return Coverage(demands, frozenset(supply.used), supply.jobs, kept)
+    jobs = dict(supply.jobs)
+    # Jobs that their schedd will start later get no new pilot, but an idle one stays for them.
+    supply.assign([each._replace(left=each.later) for each in demands if each.later], _Stage.READY)
+    return Coverage(demands, frozenset(supply.used), jobs, kept)
 
 
 class _Supply:
@@ -81,11 +84,11 @@ class _Supply:
             self._free[kind.stage].setdefault(kind.group.flavor_id, {}).setdefault(kind, deque()).extend(free)
 
     def cover(self, batch: Sequence[Demand]) -> list[Demand]:
-        unplaced = self._assign(self._assign(batch, _Stage.READY), _Stage.PLACED)
-        demands = self._assign(unplaced, _Stage.QUEUED)
+        unplaced = self.assign(self.assign(batch, _Stage.READY), _Stage.PLACED)
+        demands = self.assign(unplaced, _Stage.QUEUED)
         return [self._with_slow(*pair) for pair in zip(unplaced, demands, strict=True)]
 
-    def _assign(self, batch: Sequence[Demand], stage: _Stage) -> list[Demand]:
+    def assign(self, batch: Sequence[Demand], stage: _Stage) -> list[Demand]:
         """Each demand first takes the pilots of its own shape, and only then larger ones."""
         demands, available = list(batch), self._free[stage]
         covered = Why(Reason.PILOT_READY if stage is _Stage.READY else Reason.PILOT_ON_ITS_WAY)
@@ -192,7 +195,7 @@ def _free_resources(situation: Situation) -> Iterator[tuple[_Kind, list[_FreeRes
             continue
         for each in members:
             pilot, slot = each.pilot, each.slot
-            if slot and not pilot.terminating:
+            if slot and not (pilot.terminating or each.is_draining):
                 stage, free = _Stage.READY, _free_in_slot(each, slot, now, oldest_reading)
             elif pilot.name in situation.on_their_way:
                 stage = _Stage.QUEUED if each.state is State.QUEUED else _Stage.PLACED
@@ -262,5 +265,5 @@ def _will_wait(situation: Situation, each: ActivePilot, job_class: str, opens: f
         return True  # it was told to wait
     if slot and slot.retires < needed_until:
         return False
-    idle_since = situation.now if not slot or slot.running else max(slot.changed, pilot.started or 0)
+    idle_since = situation.now if not slot or slot.running else each.idle_since
     return idle_since + situation.idle_timeout(pilot.group.flavor_id) >= needed_until

@@ -3,7 +3,7 @@
 A restart loses when each pilot got its first job, and that a pilot which has left the pool was ever in it.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -50,9 +50,19 @@ class ActivePilot(NamedTuple):
         return max(0, self.slot.jobs_started - self.slot.running) if self.slot else 0
 
     @property
+    def idle_since(self) -> float:
+        """For a pilot that has no job now."""
+        return max(self.slot.changed if self.slot else 0, self.pilot.started or 0)
+
+    @property
     def is_draining(self) -> bool:
         """An older image ignores the request, which shows only when the pilot has joined the pool."""
         return bool(self.pilot.drain) and (not self.slot or self.slot.can_drain)
+
+    @property
+    def is_leaving(self) -> bool:
+        """Whether it will take no new job."""
+        return self.pilot.terminating or self.state is State.RETIRING or self.is_draining
 
     def is_working(self, now: float) -> bool:
         """Whether it got its first job at least MIN_RUN_TIME ago."""
@@ -70,10 +80,28 @@ class PilotInventory:
     # The flavors whose revision is as in the last cycle. Evidence about the others is dropped, so that a
     # repaired image is tried at once, and a changed one has to prove itself.
     unchanged: frozenset[FlavorId] = frozenset()
+    jobs_just_started: Mapping[Group, int] = field(default_factory=dict)
 
     def is_current(self, pilot: Pilot) -> bool:
         """Whether a pilot is like those that its flavor would start now."""
         return self.revisions.get(pilot.group.flavor_id) == pilot.revision and not pilot.inherited
+
+    def is_outdated(self, pilot: Pilot) -> bool:
+        """Whether a pilot is known to be made from settings that no longer apply."""
+        if pilot.inherited or not pilot.revision:
+            return False
+        return self.revisions.get(self.flavor_of(pilot)) != pilot.revision
+
+    def flavor_of(self, pilot: Pilot) -> FlavorId:
+        """If its flavor is gone, a flavor with the same settings is taken to be the new name."""
+        flavor = pilot.group.flavor_id
+        if flavor in self.revisions:
+            return flavor
+        return self._by_revision.get((flavor.backend, pilot.revision), flavor)
+
+    @cached_property
+    def _by_revision(self) -> Mapping[tuple[str, str], FlavorId]:
+        return {(flavor.backend, revision): flavor for flavor, revision in self.revisions.items()}
 
     @cached_property
     def by_group(self) -> Mapping[Group, Sequence[ActivePilot]]:
@@ -125,7 +153,18 @@ class PilotInventory:
         had_a_job = frozenset(
             p.name for p in just_ended if (last := self.active.get(p.name)) and last.claimed
         )
-        return PilotInventory(active, ended, tuple(just_ended), found, had_a_job, revisions, unchanged)
+        started = self._jobs_started_in(active)
+        return PilotInventory(
+            active, ended, tuple(just_ended), found, had_a_job, revisions, unchanged, started
+        )
+
+    def _jobs_started_in(self, now_active: Mapping[str, ActivePilot]) -> Counter[Group]:
+        started: Counter[Group] = Counter()
+        for name, each in now_active.items():
+            if each.slot and (last := self.active.get(name)) and each.slot is not last.slot:
+                before = last.slot.jobs_started if last.slot else 0
+                started[each.pilot.group] += each.slot.jobs_started - before
+        return started
 
 
 def cannot_drain(each: ActivePilot, snapshot: Snapshot) -> str:

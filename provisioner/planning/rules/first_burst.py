@@ -16,11 +16,11 @@ _WHY = Why(Reason.FIRST_BURST)
 
 
 def limits(situation: Situation, wanted: Wanted) -> Iterator[Limit]:
-    flavor, burst = wanted.group.flavor_id, situation.settings.scaling.first_burst
+    flavor = wanted.group.flavor_id
     if flavor in situation.evidence.flavors.proven:
         return
     slow, has_no_pilot_yet = flavor in situation.slow, not situation.unclaimed(wanted.group)
-    pilots = situation.unclaimed(flavor)
+    pilots, burst = situation.unclaimed(flavor), situation.first_burst(flavor)
     for models, requests in wanted.by_gpu_models().items():
         numbers = {request.number for request in requests}
         unclaimed, ignored = situation.count_unclaimed(flavor, models)

@@ -19,8 +19,7 @@ def limits(situation: Situation, wanted: Wanted) -> Iterator[Limit]:
     yield from _of_quota(situation, Scope(group.backend), policy.backend.quota, f"backend {group.backend}")
     for number, ceiling in enumerate(situation.snapshot.backends[group.backend].ceilings):
         scope = Scope(group.backend, ceiling.flavors, name=number)
-        totals = (ceiling.pilots, ceiling.cpus, ceiling.memory_mib, ceiling.gpus)
-        for resource, total in zip(Resource, totals, strict=True):
+        for resource, total in zip(Resource, ceiling.totals, strict=True):
             if total is not None and scope.covers(group):
                 yield _limit(situation, scope, resource, total, Why(ceiling.reason, ceiling.detail))
     yield from _of_quota(situation, Scope.of(flavor), policy.flavor.quota, f"flavor {flavor}")
@@ -31,7 +30,7 @@ def limits(situation: Situation, wanted: Wanted) -> Iterator[Limit]:
 
 
 def _of_quota(situation: Situation, scope: Scope, quota: Quota, owner: str) -> Iterator[Limit]:
-    for resource, total in zip(Resource, (quota.pilots, quota.cpus, quota.memory, quota.gpus), strict=True):
+    for resource, total in zip(Resource, quota.totals, strict=True):
         if total is not None:
             unit = " MiB" if resource is Resource.MEMORY else ""
             why = Why(_REASONS[resource], f"{owner} may have {total}{unit}")

@@ -26,8 +26,8 @@ def _limits(
     scaling, slow = situation.settings.scaling, group in situation.slow
     busy = [each for each in situation.pilots_of(group) if each.state is State.BUSY]
     unclaimed, ignored = situation.count_unclaimed(group, models)
-    usual = scaling.first_burst + UNCLAIMED_PER_BUSY_PILOT * len(busy) - unclaimed
-    cpus = int(FAST_SCALE_UP_FACTOR * scaling.first_burst / max(1, scaling.work_per_pilot))
+    usual = situation.first_burst(group.flavor_id) + UNCLAIMED_PER_BUSY_PILOT * len(busy) - unclaimed
+    cpus = int(FAST_SCALE_UP_FACTOR * scaling.careful_burst / max(1, scaling.work_per_pilot))
     extra = cpus // group.shape.weight
     fast = extra and _can_scale_up_fast(situation, group, busy)
     # Pilots that left unclaimed show a limit on their submitter's jobs, which more pilots would also meet.

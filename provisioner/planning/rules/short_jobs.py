@@ -29,7 +29,7 @@ def limits(situation: Situation, wanted: Wanted) -> Iterator[Limit]:
     at_once = max(1, math.ceil((jobs + under_way + later) * work.run_time / worthwhile))
     amount = math.ceil(sum(request.pilots for request in requests) * (at_once - under_way) / jobs)
     if work.jobs < MIN_JOBS:
-        amount = max(amount, scaling.first_burst - len(situation.unclaimed(group)))
+        amount = max(amount, scaling.careful_burst - len(situation.unclaimed(group)))
     pilots = situation.pilots_of(group)
     if len(pilots) == 1 and situation.evidence.black_holes.is_suspicious(pilots[0].pilot.name):
         amount = max(amount, 1)  # only a second pilot can show whether the first is a black hole

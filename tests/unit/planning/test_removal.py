@@ -18,20 +18,27 @@ def test_surplus_is_withdrawn_after_several_cycles_unless_demand_is_unknown():
     [old], new = scene.add(1, age=50), scene.add(2)
     scene.running(1, slot=Slot(AD, SMALL, retires=0))
     scene.jobs(1)
-    assert [scene.cycle().removed("surplus") for _ in range(4)] == [set(), set(), set(), set(new)]
+    assert [scene.cycle(15).removed("surplus") for _ in range(4)] == [set(), set(), set(), set(new)]
     assert scene.cycle(unread=frozenset("b")).removed("surplus") == set()
     scene.jobs(3)
     assert scene.cycle(queue={"ok": False}).removed("surplus") == set()
     scene.classes.clear()
     assert all(not scene.cycle(complete=False).plan.removals for _ in range(5))
-    assert [scene.cycle().removed("surplus") for _ in range(4)][-1] == {old, *new}
+    assert [scene.cycle(15).removed("surplus") for _ in range(4)][-1] == {old, *new}
 
 
 def test_a_cycle_with_unknown_demand_only_delays_a_withdrawal():
     scene = Scene()
     queued = scene.add(1)
-    removed = [scene.cycle(complete=complete).removed("surplus") for complete in [True, False] * 4]
+    removed = [scene.cycle(15, complete=complete).removed("surplus") for complete in [True, False] * 4]
     assert removed == [set()] * 6 + [set(queued), set()]
+
+
+def test_early_cycles_do_not_hasten_a_withdrawal():
+    scene = Scene()
+    queued = scene.add(1)
+    removed = [scene.cycle(3).removed("surplus") for _ in range(13)]
+    assert removed == [set()] * 12 + [set(queued)]
 
 
 def test_only_an_unstarted_pilot_is_removed_as_stuck():
@@ -60,7 +67,7 @@ def test_ended_pilots_are_cleared_at_a_bounded_rate_keeping_the_latest():
 def test_surplus_is_withdrawn_only_where_the_settings_allow(withdraw):
     scene = Scene(withdraw=withdraw)
     queued = scene.add(1)
-    assert [scene.cycle().removed("surplus") for _ in range(4)][-1] == set(queued * withdraw)
+    assert [scene.cycle(15).removed("surplus") for _ in range(4)][-1] == set(queued * withdraw)
 
 
 def test_the_newest_queued_pilots_of_each_size_and_choice_of_gpus_are_the_surplus():

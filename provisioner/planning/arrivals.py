@@ -1,0 +1,41 @@
+"""How many jobs are likely to be submitted for a pilot group before a new pilot could start.
+
+Each plan passes the counts on to the next. A restart loses them, so idle pilots then leave sooner.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+from provisioner.model import Group
+from provisioner.planning.demand import Demand
+from provisioner.planning.results import Arrivals
+from provisioner.planning.situation import Situation
+
+PERIODS = 8  # that are remembered
+LIKELY_IN = 3  # a number of jobs is likely if it arrived in so many of them. One large submission is not
+
+
+def update(
+    situation: Situation, demands: Iterable[Demand], before: Mapping[Group, Arrivals]
+) -> dict[Group, Arrivals]:
+    """A job may start before a cycle sees it. So arrivals are the starts plus the growth of the queue."""
+    evidence, now = situation.evidence, situation.now
+    idle: Counter[Group | None] = Counter()
+    for demand in demands:
+        idle[demand.first_group] += demand.job_class.count
+    found = {}
+    for group in evidence.pilots.by_group:
+        last = before.get(group) or Arrivals(now, idle[group], 0, ())
+        started = last.started + evidence.pilots.jobs_just_started.get(group, 0)
+        period = evidence.run_times.of(group).start_up + situation.settings.service.poll_interval
+        if periods := int((now - last.since) // period):
+            rate = max(0, started + idle[group] - last.idle) * period / (now - last.since)
+            past = (*last.past, *[rate] * min(periods, PERIODS))
+            found[group] = Arrivals(now, idle[group], 0, past[-PERIODS:])
+        else:
+            found[group] = last._replace(started=started)
+    return found
+
+
+def likely(arrivals: Arrivals) -> int:
+    return round(sorted(arrivals.past)[-LIKELY_IN]) if len(arrivals.past) >= LIKELY_IN else 0

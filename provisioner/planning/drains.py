@@ -1,0 +1,88 @@
+"""Which pilots to ask to drain. A draining pilot takes no new job, and ends when its jobs have."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence, Set
+
+from provisioner.model import DrainReason, FlavorId, Group, State
+from provisioner.planning import arrivals
+from provisioner.planning.results import Arrivals, Drain
+from provisioner.planning.situation import Situation
+from provisioner.state.pilots import ActivePilot, cannot_drain
+
+LEAST_IDLE_TIME = 10  # after a job, in which a workflow can submit its next one
+OUTDATED_AT_ONCE = 2
+OUTDATED_SHARE_AT_ONCE = 0.1  # of a flavor's pilots, if that is more
+
+
+def find(
+    situation: Situation, used: Set[str], recent: Mapping[Group, Arrivals], quota_is_full: Set[FlavorId]
+) -> list[Drain]:
+    """`used` has the pilots that waiting jobs or spares need."""
+    snapshot, chosen = situation.snapshot, dict[str, Drain]()
+    found = [*_told_to(situation)]
+    if snapshot.is_pool_read:
+        found += _unneeded(situation, used, recent)
+        found += _outdated(situation, quota_is_full)
+    for drain in found:
+        chosen.setdefault(drain.pilot.name, drain)
+    return [each for each in chosen.values() if each.pilot.group.backend not in snapshot.unread]
+
+
+def _can_be_asked(situation: Situation, each: ActivePilot) -> bool:
+    pilot = each.pilot
+    is_leaving = pilot.drain or pilot.terminating
+    return each.listed and not (is_leaving or pilot.inherited or cannot_drain(each, situation.snapshot))
+
+
+def _told_to(situation: Situation) -> Iterator[Drain]:
+    """By the operator's settings, or by the cluster's administrator."""
+    for group, members in situation.evidence.pilots.by_group.items():
+        by_setting = situation.settings.policy(group.flavor_id).drain
+        for each in members:
+            if (by_setting or each.pilot.cordoned) and _can_be_asked(situation, each):
+                yield Drain(each.pilot, DrainReason.SETTING if by_setting else DrainReason.CORDONED)
+
+
+def _unneeded(situation: Situation, used: Set[str], recent: Mapping[Group, Arrivals]) -> Iterator[Drain]:
+    for group, members in situation.evidence.pilots.by_group.items():
+        if not situation.idle_pilots_leave(group.flavor_id):
+            continue
+        idle = [each for each in members if each.state is State.IDLE and each.pilot.name not in used]
+        # Those that stay have the most time left until their own idle limit.
+        idle.sort(key=lambda each: each.idle_since, reverse=True)
+        for each in idle[arrivals.likely(recent[group]) :]:
+            just_had_a_job = each.claimed and situation.now - each.idle_since < LEAST_IDLE_TIME
+            if not just_had_a_job and _can_be_asked(situation, each):
+                yield Drain(each.pilot, DrainReason.UNNEEDED)
+
+
+def _outdated(situation: Situation, quota_is_full: Set[FlavorId]) -> Iterator[Drain]:
+    pilots = situation.evidence.pilots
+    by_flavor: dict[FlavorId, list[ActivePilot]] = defaultdict(list)
+    for group, members in pilots.by_group.items():
+        if len(pilots.current[group]) < len(members):
+            by_flavor[group.flavor_id] += (each for each in members if pilots.is_outdated(each.pilot))
+    for flavor, outdated in by_flavor.items():
+        at_once = _replaced_at_once(situation, flavor, outdated, flavor in quota_is_full)
+        free = at_once - sum(each.is_draining for each in outdated)
+        staying = [each for each in outdated if each.state in (State.IDLE, State.BUSY)]
+        # An idle pilot makes room at once.
+        staying.sort(key=lambda each: (each.state is State.BUSY, each.pilot.created))
+        for each in [each for each in staying if _can_be_asked(situation, each)][: max(0, free)]:
+            yield Drain(each.pilot, DrainReason.OUTDATED)
+
+
+def _replaced_at_once(
+    situation: Situation, flavor: FlavorId, outdated: Sequence[ActivePilot], quota_is_full: bool
+) -> int:
+    """Old pilots that work are given up only while new ones are known to work too."""
+    evidence = situation.evidence
+    new = sum(len(some) for group, some in evidence.pilots.current.items() if group.flavor_id == flavor)
+    is_failing = any(where[:2] == flavor for where in situation.pauses.of_broken_pilots)
+    if is_failing or situation.settings.policy(flavor).paused:
+        return 0
+    if flavor in evidence.flavors.proven:
+        return max(OUTDATED_AT_ONCE, int(OUTDATED_SHARE_AT_ONCE * (new + len(outdated))))
+    # Under a full quota, no new pilot could ever show that it works. So one old pilot makes room.
+    ended = (pilot for pilot in evidence.pilots.ended.values() if pilot.group.flavor_id == flavor)
+    return int(quota_is_full and not new and not any(map(evidence.pilots.is_current, ended)))
