@@ -4,7 +4,7 @@ from collections import Counter
 from functools import partial
 
 from provisioner import sizes
-from provisioner.model import Purpose, State, Verdict
+from provisioner.model import DrainReason, Purpose, State, Verdict
 from provisioner.reasons import WORDING
 from provisioner.service import second_instance
 from provisioner.simulation.scenario import FaultKind
@@ -39,14 +39,17 @@ class CheckedService(SimulatedService):
         self.each_job_has_one_reason(cycle)
         self.no_job_gets_two_pilots(cycle)
         self.every_pilot_is_counted_once(cycle)
+        self.pilots_are_asked_to_leave_only_for_cause(cycle)
         return cycle
 
     def _check_call(self, cluster, fail_by_scenario, method, argument):
         """The launcher would take a failed assertion for the backend's error, so it is kept for later."""
         try:
-            if method in ("launch", "remove"):
+            assert method != "evict"
+            if method in ("launch", "remove", "drain"):
                 assert not self.world.has_fault(FaultKind.BACKEND_UNREAD, cluster.name)
                 assert self.term
+            if method in ("launch", "remove"):
                 (self.quotas_hold if method == "launch" else self.running_pilots_stay)(cluster, argument)
         except Exception as error:
             self.broken = error
@@ -66,6 +69,26 @@ class CheckedService(SimulatedService):
         backend = self.settings.backends[pilot.group.backend]
         if not (real.stuck and now - real.placed > backend.start_timeout):
             assert backend.withdraw
+
+    def pilots_are_asked_to_leave_only_for_cause(self, cycle):
+        """Promises 1 and 3."""
+        world = self.world
+        unread = world.has_fault(FaultKind.COLLECTOR_UNREAD) or any(
+            world.has_fault(FaultKind.SCHEDD_UNREAD, schedd)
+            for schedd in {job.kind.schedd for job in world.scenario.jobs}
+        )
+        for pilot, reason in cycle.plan.drains:
+            policy = self.settings.policy(pilot.group.flavor_id)
+            assert {
+                DrainReason.SETTING: policy.drain,
+                DrainReason.CORDONED: pilot.cordoned,
+                DrainReason.OUTDATED: pilot.revision != policy.revision and not unread,
+                DrainReason.UNNEEDED: not (unread or world.live[pilot.name].running),
+            }[reason]
+            for job_class, _, _, why in cycle.plan.waiting if reason is DrainReason.UNNEEDED else ():
+                fit = job_class.fits[pilot.group.flavor_id]
+                if fit.verdict is Verdict.YES and is_for(pilot, job_class) and not fit.refused_by:
+                    assert why.reason in ("pilot_ready", "trial"), "a waiting job needs this pilot"
 
     def quotas_hold(self, cluster, launch):
         """Promise 2: for all pilots in the place, whatever their backend was called."""
@@ -109,7 +132,7 @@ class CheckedService(SimulatedService):
             queued = (each.pilot for each in active.values() if each.state is State.QUEUED)
             full = {p.group for p in queued if snapshot.now - p.created > self.settings.scaling.spill_after}
             surplus = [pilot for pilot in surplus if pilot.group not in full]
-        surplus = [pilot for pilot in surplus if cycle.evidence.pilots.is_current(pilot)]
+        surplus = [pilot for pilot in surplus if cycle.evidence.pilots.is_current(pilot) and not pilot.drain]
         for job_class in (each for queue in snapshot.queues for each in queue.classes):
             for pilot in surplus:
                 fit = job_class.fits[pilot.group.flavor_id]
@@ -131,7 +154,7 @@ class CheckedService(SimulatedService):
                 for each in pilots.active.values()
                 if each.pilot.created > self._collector_read_at
                 and pilots.is_current(each.pilot)
-                and not each.problem
+                and not (each.problem or each.pilot.drain)
             ]
             assert len(probes) + len(cycle.plan.grants) == 1
         if not BREAKS_PILOTS & self.world.faults.keys():
@@ -174,7 +197,7 @@ class CheckedService(SimulatedService):
             for each in pilots.active.values()
             if each.state in (State.QUEUED, State.STARTING)
             and pilots.is_current(each.pilot)
-            and not (each.problem or each.pilot.group.backend in snapshot.unread)
+            and not (each.problem or each.pilot.drain or each.pilot.group.backend in snapshot.unread)
             and snapshot.now - each.pilot.created < self.settings.scaling.spill_after
         ]
         for key in {pilot.job_class for pilot in new if pilot.purpose is Purpose.DEMAND}:

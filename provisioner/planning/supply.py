@@ -84,9 +84,23 @@ class _Supply:
             self._free[kind.stage].setdefault(kind.group.flavor_id, {}).setdefault(kind, deque()).extend(free)
 
     def cover(self, batch: Sequence[Demand]) -> list[Demand]:
-        unplaced = self.assign(self.assign(batch, _Stage.READY), _Stage.PLACED)
+        not_ready = self.assign(batch, _Stage.READY)
+        self._keep_unclaimed(not_ready)
+        unplaced = self.assign(not_ready, _Stage.PLACED)
         demands = self.assign(unplaced, _Stage.QUEUED)
         return [self._with_slow(*pair) for pair in zip(unplaced, demands, strict=True)]
+
+    def _keep_unclaimed(self, demands: Sequence[Demand]) -> None:
+        """A pilot that its own jobs cannot use stays until its idle limit, which then causes a pause.
+
+        If it were asked to leave, it would be replaced at once, and perhaps for ever.
+        """
+        waiting = {each.job_class.key: each for each in demands if each.left}
+        for each in self._situation.evidence.pilots.active.values() if waiting else ():
+            if each.slot and not each.claimed and (demand := waiting.get(each.pilot.job_class)):
+                flavor = each.pilot.group.flavor_id
+                if flavor in demand.flavors and not demand.fit(flavor).learned:
+                    self.used.add(each.pilot.name)
 
     def assign(self, batch: Sequence[Demand], stage: _Stage) -> list[Demand]:
         """Each demand first takes the pilots of its own shape, and only then larger ones."""

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from provisioner.model import Cause, FlavorId, Shape, Slot, State, Timing
+from provisioner.model import Cause, FlavorId, Shape, Slot, State, Timing, Verdict
 from scenes import AD, BIG, SMALL, Scene
 
 IDLE = Slot(AD, SMALL, jobs_started=1, can_drain=True)
@@ -31,6 +31,19 @@ def test_an_idle_pilot_stays_only_while_a_waiting_job_fits_it():
     assert scene.cycle().drain() == {}  # it is asked once
     del scene.classes[str(SMALL)]
     assert scene.cycle().drain() == {first: "unneeded"}
+
+
+@pytest.mark.parametrize(
+    ("learned", "jobs_started", "stays"), [(False, 0, True), (True, 0, False), (False, 1, False)]
+)
+def test_a_pilot_that_its_own_jobs_refuse_stays_so_that_it_is_not_replaced_for_ever(
+    learned, jobs_started, stays
+):
+    scene = can_drain()
+    scene.running(1, slot=replace(IDLE, jobs_started=jobs_started))
+    no = {"verdict": Verdict.NO, "reason": "no_match", "learned": True} if learned else {}
+    scene.jobs(1, refused_by=frozenset([AD.id]), **no)
+    assert len(scene.cycle().drain()) == (not stays)
 
 
 def test_a_pilot_waits_ten_seconds_for_the_next_job_of_a_workflow():

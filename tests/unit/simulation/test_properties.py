@@ -91,7 +91,7 @@ class Operation:
     def __init__(self, random):
         self.tables = {place: random_backend(random) for place in PLACES[: random.randint(1, 2)]}
         self.names = {place: place for place in self.tables}  # what each place's backend is called now
-        self.first_burst, self.image = random.choice([20, 2]), "pilot"
+        self.first_burst, self.image = random.choice(["auto", 2]), "pilot"
         self.numbers, self.submitted = count(), Counter()
         # These jobs are never submitted. They only give the pool its schedds.
         jobs = [Job(0, 1, JobKind(schedd, Shape(1), schedd=schedd)) for schedd in SCHEDDS]
@@ -192,6 +192,26 @@ class Operation:
         self.service.reload(self.config())
         self.go_on(random)
 
+    def drain_some_pilots(self, random):
+        for startd in list(self.world.live.values()):
+            if random.random() < 0.3:
+                self.world.clusters[startd.pilot.group.backend].drain(startd.pilot.name, "operator")
+            elif random.random() < 0.1:
+                startd.update(cordoned=True)
+        self.go_on(random)
+
+    def drain_a_backend_for_a_while(self, random):
+        place = random.choice(list(self.tables))
+        for drain in (True, False):
+            self.tables[place] = self.tables[place] | {"drain": drain}
+            self.service.reload(self.config())
+            self.go_on(random)
+
+    def lose_or_regain_the_right_to_drain(self, random):
+        cluster = self.world.clusters[random.choice(list(self.tables))]
+        cluster.cannot_drain = "" if cluster.cannot_drain else "no right"
+        self.go_on(random)
+
     def rename_a_backend(self, random):
         place = random.choice(list(self.tables))
         name = self.names[place] = f"{place}-{next(self.numbers)}"
@@ -222,6 +242,9 @@ STEPS = (
     Operation.change_a_quota,
     Operation.change_the_image,
     Operation.rename_a_backend,
+    Operation.drain_some_pilots,
+    Operation.drain_a_backend_for_a_while,
+    Operation.lose_or_regain_the_right_to_drain,
 )
 
 
