@@ -7,7 +7,7 @@ QUICK := planning pool/test_fitting.py pilot/test_pilot_program.py docs/test_doc
 	backends/kubernetes/test_kubernetes_pods.py backends/kubernetes/test_kubernetes_reading.py
 PROGRAMS := chromium fonts-dejavu-core git systemd
 
-.PHONY: demo test quick unit lint lab-test bench bench-planning mutants chaos cgroup-v2 programs constraints
+.PHONY: demo test quick unit lint lab-test bench bench-efficiency bench-planning mutants chaos cgroup-v2 programs constraints
 
 demo: $(READY)  ## real jobs in real pilots; needs root
 	$(BIN)/python -m lab demo
@@ -32,6 +32,9 @@ lab-test: $(READY) programs
 
 bench: $(READY)  ## speed and memory at scale; needs root, and the lab to itself
 	$(BIN)/python -m lab run $(BIN)/python -m benchmarks.scale $(OPTIONS)
+
+bench-efficiency: $(READY)  ## simulated wait and waste, beside the peers'; redraws the figure in the docs
+	$(BIN)/python -m benchmarks.efficiency $(OPTIONS)
 
 bench-planning: $(READY)  ## the CPU time of a plan, beside the last release's; needs root
 	$(BIN)/python -m benchmarks.planning

@@ -61,6 +61,9 @@ def simulate(
     compare: Annotated[
         bool, typer.Option("--compare", help="Run models of four other provisioners too.")
     ] = False,
+    peer_idle_limit: Annotated[
+        list[float] | None, _duration("Compare at this idle limit; may be repeated. Default: 20m, and yours.")
+    ] = None,
     plot: Annotated[
         Path | None,
         typer.Option(
@@ -70,6 +73,7 @@ def simulate(
     seeds: Annotated[
         int | None, typer.Option(min=1, max=100, help="Runs to average. Default: 5, or 1 for a history.")
     ] = None,
+    first_seed: Annotated[int, typer.Option(min=1, help="The seed of the first run.")] = 1,
     start_up: Annotated[float | None, _duration("From getting a node to a running pilot.")] = None,
     negotiation_period: Annotated[float | None, _duration("Between negotiation cycles.")] = None,
     cpus: Annotated[int | None, typer.Option(min=1, help="The capacity of each backend.")] = None,
@@ -88,16 +92,18 @@ def simulate(
     scenarios = {
         name: [
             replace(_adjusted(make(seed), start_up, negotiation_period, cpus), match_limit=match_limit)
-            for seed in range(1, seeds + 1)
+            for seed in range(first_seed, first_seed + seeds)
         ]
-        for name, make in _workloads(workload or [], history).items()
+        for name, make in workloads(workload or [], history).items()
     }
-    peers = compare or bool(plot)
+    peers = bool(compare or plot or peer_idle_limit)
     cases = [
-        case for name, some in scenarios.items() for case in runs.cases(name, some[0], settings, peers=peers)
+        case
+        for name, some in scenarios.items()
+        for case in runs.cases(name, some[0], settings, peers=peers, idle_limits=peer_idle_limit or ())
     ]
     curve = [case for name, some in scenarios.items() if plot for case in runs.curve(name, some[0], settings)]
-    rows = _run([*cases, *curve], scenarios, seeds)
+    rows = run([replace(case, first_seed=first_seed) for case in (*cases, *curve)], scenarios, seeds)
     results, points = rows[: len(cases)], rows[len(cases) :]
     if as_json:
         print_json({"seeds": seeds, "results": results} | ({"curve": points} if plot else {}))
@@ -112,7 +118,7 @@ def simulate(
             raise Failure(f"{plot} cannot be written: {error.strerror}; check its rights") from None
 
 
-def _workloads(names: Sequence[str], path: Path | None) -> dict[str, Callable[[int], Scenario]]:
+def workloads(names: Sequence[str], path: Path | None) -> dict[str, Callable[[int], Scenario]]:
     from provisioner.simulation.history import BadHistory, read_history
 
     names = [name.strip().lower() for name in names] or ([] if path else list(WORKLOADS))
@@ -139,21 +145,22 @@ def _adjusted(scenario: Scenario, start_up: float | None, period: float | None, 
     return replace(scenario, site=site, negotiation_period=period or scenario.negotiation_period)
 
 
-def _run(cases: Sequence["Case"], scenarios: dict[str, list[Scenario]], seeds: int) -> list["Row"]:
+def run(cases: Sequence["Case"], scenarios: dict[str, list[Scenario]], seeds: int) -> list["Row"]:
     from rich.console import Console
     from rich.progress import Progress
 
     from provisioner.simulation import runs
 
-    console, rows = Console(stderr=True), []
+    console, rows, shown = Console(stderr=True), [], ""
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
         task = progress.add_task("", total=len(cases) * seeds)
         with closing(runs.rows(cases, scenarios, lambda done: progress.update(task, completed=done))) as made:
             for index, case in enumerate(cases):
                 label = f"{case.workload}: {case.policy}"
                 progress.update(task, description=f"{label:24}", completed=index * seeds)
-                if not console.is_terminal:
+                if not console.is_terminal and label != shown:
                     print(f"simulating {index + 1} of {len(cases)}, {label}", file=sys.stderr, flush=True)
+                shown = label
                 rows.append(next(made))
     return rows
 

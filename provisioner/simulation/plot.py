@@ -1,4 +1,4 @@
-"""Draws wait against waste as SVG: one panel a workload, with our curve and the peers."""
+"""Draws wait against waste as SVG: one panel a workload, with a line through the runs of each policy."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -27,7 +27,7 @@ def plot(results: Sequence[Row], curve: Sequence[Row], seeds: int) -> str:
         ' font-family="sans-serif" font-size="11" role="img">',
         "<title>Mean job wait against wasted core-hours</title>",
         f'<rect width="{width}" height="{height}" fill="white"/>',
-        *_legend(seeds),
+        *_legend(seeds, has_curve=bool(curve)),
     ]
     for index, workload in enumerate(workloads):
         rows, line = ([row for row in some if row["workload"] == workload] for some in (results, curve))
@@ -47,16 +47,15 @@ def _dot(x: float, y: float, colour: str, *, radius: float = 4.5, hollow: bool =
     )
 
 
-def _legend(seeds: int) -> Iterator[str]:
+def _legend(seeds: int, *, has_curve: bool) -> Iterator[str]:
     yield _text(
         12, 22, "Waiting against waste, simulated. Lower left is better.", 'font-size="15" font-weight="bold"'
     )
     for index, (policy, colour) in enumerate(COLOURS.items()):
         yield _dot(18 + 150 * index, 42, colour)
         yield _text(28 + 150 * index, 46, policy if policy == OURS else f"{policy} (model)")
-    note = (
-        "Filled: at our idle limit. Hollow: at 20 minutes. Line: ours, labelled with scaling.work_per_pilot."
-    )
+    limits = "A peer's line joins its idle limits; the hollow dot is 20 minutes."
+    note = f"{limits} Ours is labelled with scaling.work_per_pilot." if has_curve else limits
     yield _text(12, 68, f"{note} Logarithmic axes. Seeds: {seeds}.")
 
 
@@ -90,8 +89,11 @@ def _panel(workload: str, rows: Sequence[Row], line: Sequence[Row]) -> Iterator[
         yield f'<path d="M{LEFT} {y_of(tick):.0f}H{RIGHT}" stroke="#e4e4e4"/>'
         yield _text(LEFT - 4, y_of(tick) + 4, f"{tick:g}", 'text-anchor="end"')
     yield f'<path d="M{LEFT} {TOP}V{BOTTOM}H{RIGHT}" fill="none" stroke="#777"/>'
-    points = " ".join("{:.1f},{:.1f}".format(*point(row)) for row in line)
-    yield f'<polyline points="{points}" fill="none" stroke="{COLOURS[OURS]}" stroke-width="1.5"/>'
+    by_limit = sorted(rows, key=lambda row: row["idle_timeout_s"])
+    for policy, colour in COLOURS.items():
+        joined = line if policy == OURS else [row for row in by_limit if row["policy"] == policy]
+        points = " ".join("{:.1f},{:.1f}".format(*point(row)) for row in joined)
+        yield f'<polyline points="{points}" fill="none" stroke="{colour}" stroke-width="1.2"/>'
     labelled: list[tuple[float, float]] = []
     for row in line:
         x, y = point(row)
@@ -102,5 +104,7 @@ def _panel(workload: str, rows: Sequence[Row], line: Sequence[Row]) -> Iterator[
                 x - 7, y + 10, f"{row['work_per_pilot']:g}", f'text-anchor="end" fill="{COLOURS[OURS]}"'
             )
     for row in reversed(rows):
-        own_limit = row["idle_timeout_s"] == DEFAULT_IDLE_TIMEOUT != rows[0]["idle_timeout_s"]
-        yield _dot(*point(row), COLOURS[row["policy"]], hollow=own_limit)
+        is_ours = row["policy"] == OURS
+        hollow = not is_ours and row["idle_timeout_s"] == DEFAULT_IDLE_TIMEOUT
+        radius = 4.5 if is_ours or hollow else 1.5
+        yield _dot(*point(row), COLOURS[row["policy"]], radius=radius, hollow=hollow)

@@ -36,10 +36,11 @@ def simulate(
     scenarios: Sequence[Scenario],
     peer: Callable[[World], Policy] | None = None,
     on_progress: Callable[[float], None] = lambda done: None,
+    first_seed: int = 1,
 ) -> list[Outcome]:
     """Each scenario with a seed of its own. `on_progress` is told how many are done, fractions included."""
     outcomes: list[Outcome] = []
-    for seed, scenario in enumerate(scenarios, 1):
+    for seed, scenario in enumerate(scenarios, first_seed):
         world = World(scenario, flavors_of(settings), seed)
         policy = peer(world) if peer else SimulatedService(world, settings)
         outcomes.append(world.run(policy, lambda part: on_progress(len(outcomes) + part)))
@@ -54,12 +55,13 @@ class Case:
     policy: str
     settings: Settings
     idle_timeout: float
+    first_seed: int = 1
 
     def run(
         self, scenarios: Sequence[Scenario], on_progress: Callable[[float], None] = lambda _: None
     ) -> Row:
         peer = partial(PEERS[self.policy], idle_timeout=self.idle_timeout) if self.policy != OURS else None
-        outcomes = list(map(asdict, simulate(self.settings, scenarios, peer, on_progress)))
+        outcomes = list(map(asdict, simulate(self.settings, scenarios, peer, on_progress, self.first_seed)))
         row: Row = {"workload": self.workload, "policy": self.policy, "idle_timeout_s": self.idle_timeout}
         if self.policy == OURS:
             row["work_per_pilot"] = self.settings.scaling.work_per_pilot
@@ -80,13 +82,15 @@ def rows(
         yield from (result.get() for result in results)
 
 
-def cases(workload: str, scenario: Scenario, settings: Settings, *, peers: bool) -> Iterator[Case]:
-    """This service; then each peer at its own idle limit, and at the idle limit of our first flavor."""
+def cases(
+    workload: str, scenario: Scenario, settings: Settings, *, peers: bool, idle_limits: Sequence[float] = ()
+) -> Iterator[Case]:
+    """This service; then each peer at each limit, or else at its own and at that of our first flavor."""
     first = next(iter(flavors_of(settings)))
     ours = settings.policy(first.id).idle_timeout(scenario.negotiation_period)
     yield Case(workload, OURS, settings, ours)
     for peer in PEERS if peers else ():
-        for limit in dict.fromkeys((DEFAULT_IDLE_TIMEOUT, ours)):
+        for limit in dict.fromkeys(idle_limits or (DEFAULT_IDLE_TIMEOUT, ours)):
             yield Case(workload, peer, settings, limit)
 
 
