@@ -7,7 +7,7 @@ kind: ClusterRole
 metadata:
   name: pilot-provisioner
 rules:
-  # For discover = true.
+  # To drain the pilots on a cordoned node, and for discover = true.
   - apiGroups: [""]
     resources: [nodes]
     verbs: [list]

@@ -10,9 +10,10 @@ kind: Role
 metadata:
   name: pilot-provisioner
 rules:
+  # Without patch, no pilot can be asked to drain.
   - apiGroups: [""]
     resources: [pods]
-    verbs: [create, get, list, watch, delete]
+    verbs: [create, get, list, watch, delete, patch]
   # Only for workload = "job".
   - apiGroups: [batch]
     resources: [jobs]

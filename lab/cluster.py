@@ -190,6 +190,15 @@ class Namespace(Cluster):
         metadata = {"name": self.name, "labels": {"pod-security.kubernetes.io/enforce": security}}
         self.apply({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata})
 
+    def allow_nodes(self) -> None:
+        """Give the account the optional rights of deploy/rbac-cluster.yaml."""
+        role = yaml.safe_load(RBAC.with_name("rbac-cluster.yaml").read_text())
+        named = {"apiVersion": role["apiVersion"], "metadata": {"name": self.name}}
+        self.apply(role | named)
+        granted = {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": self.name}
+        account = {"kind": "ServiceAccount", "name": ACCOUNT, "namespace": self.name}
+        self.apply({**named, "kind": "ClusterRoleBinding", "roleRef": granted, "subjects": [account]})
+
     def set_token(self, token: str, secret: str = TOKEN_SECRET) -> None:
         body = {"metadata": {"name": secret}, "stringData": {"token": token}}
         self.apply({"apiVersion": "v1", "kind": "Secret", **body})

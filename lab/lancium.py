@@ -184,6 +184,13 @@ class Lancium:
                 process.kill()
             job["status"] = "delete pending"
             return Reply(202)
+        if call == "POST /terminate":
+            if job["status"] not in ("queued", "running"):
+                raise Refused(409)
+            if process := self._processes.get(job["id"]):
+                process.kill()
+            job.update(status="error", completed_at=_now())  # the API does not say which state follows
+            return Reply(202)
         if call in ("GET /output/stdout.txt", "GET /output/stderr.txt"):
             file = self.working_directory(job).with_name(call.rpartition("/")[2])
             if job["status"] != "finished" or not file.exists():

@@ -65,6 +65,15 @@ class Api:
                 raise
             return None
 
+    def may(self, verb: str, resource: str, group: str = "") -> bool:
+        """Whether this account has a right. Every account may ask."""
+        name, _, part = resource.partition("/")
+        what = {"verb": verb, "group": group, "resource": name, "subresource": part}
+        what["namespace"] = "" if name == "nodes" else self.namespace
+        review = {"spec": {"resourceAttributes": what}}
+        reply = self.call("POST", "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", review)
+        return bool(reply.get("status", {}).get("allowed"))
+
     def fetch(self, method: str, path: str, body: Json | None = None, **query: object) -> bytes:
         may_have_worked = False
 
@@ -135,7 +144,8 @@ class Api:
         try:
             for first_try in (True, False):
                 began = time.monotonic()
-                with self._client_for(access).stream(method, target, _headers(access, data), data) as reply:
+                headers = _headers(access, method, data)
+                with self._client_for(access).stream(method, target, headers, data) as reply:
                     self.skew.note(reply.headers.get("Date", ""), time.monotonic() - began)
                     if reply.status < 300:
                         yield reply
@@ -163,12 +173,12 @@ class Api:
             return client
 
 
-def _headers(access: Access, body: bytes | None) -> dict[str, str]:
+def _headers(access: Access, method: str, body: bytes | None) -> dict[str, str]:
     headers = {"Accept": "application/json, */*"}
     if access.authorization:
         headers["Authorization"] = access.authorization
     if body is not None:
-        headers["Content-Type"] = "application/json"
+        headers["Content-Type"] = "application/merge-patch+json" if method == "PATCH" else "application/json"
     return headers
 
 

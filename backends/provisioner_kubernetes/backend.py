@@ -30,6 +30,7 @@ from provisioner.backend import (
 from provisioner_kubernetes import checks, discovery, events, identity, inherited, manifests, quotas
 from provisioner_kubernetes.api import Api, ApiError, Json
 from provisioner_kubernetes.credentials import Credentials, FileCredentials
+from provisioner_kubernetes.draining import Cordons, PatchRight
 from provisioner_kubernetes.inventory import Inventory
 from provisioner_kubernetes.lease import KubernetesLease
 from provisioner_kubernetes.pod_flavors import PodFlavor, make_pod_flavor
@@ -62,6 +63,7 @@ class ClusterBackend(Backend[S]):
         self._legacy = settings.inherit and inherited.legacy_cache(self.api, settings.inherit.app_name)
         self._startup_events = events.StartupEvents(self.api, settings.start_timeout)
         self._eviction_events = events.EvictionEvents(self.api)
+        self._patch_right, self._cordons = PatchRight(self.api), Cordons(self.api)
         self._pod_flavors: dict[str, PodFlavor] = {}
         self._discovered: tuple[float, Capacity] | None = None
         self._reads = CancelToken()  # of the reads that began since the last `close`
@@ -126,7 +128,7 @@ class ClusterBackend(Backend[S]):
                     raise
                 limits = []
             pilots = self._startup_events.explain(self.api.skew.corrected(self._inventory.read()))
-            found = self._eviction_events.explain(pilots)
+            found = self._cordons.mark(self._eviction_events.explain(pilots))
             pilots = [pilot for pilot in found if pilot.group.backend == self.name]
             others = [pilot for pilot in found if pilot.group.backend != self.name and self._same_site(pilot)]
             capacity = self.capacity(pilots)
@@ -136,11 +138,13 @@ class ClusterBackend(Backend[S]):
                 pilots += inherited.in_our_flavors(
                     self.api.skew.corrected(self._legacy.read()), self.name, flavors
                 )
+            virtual = self.settings.virtual_kubelet
+            cannot_drain = virtual.cannot_drain if virtual else self._patch_right.problem()
         # The service counts a renamed backend's pilots as ours, so the ceilings must allow for them.
         counted = pilots + [pilot for pilot in others if pilot.group.backend not in self.other_backends]
         ceilings = (*capacity.ceilings, *quotas.ceilings(limits, self._pod_flavors, counted))
         warnings = (*capacity.warnings, *self.api.skew.warnings())
-        return Observation(flavors, tuple(pilots), ceilings, warnings, tuple(others))
+        return Observation(flavors, tuple(pilots), ceilings, warnings, tuple(others), cannot_drain)
 
     def _same_site(self, pilot: Pilot) -> bool:
         """Pods behind a virtual kubelet run elsewhere, and their states mean something else."""
@@ -216,12 +220,52 @@ class ClusterBackend(Backend[S]):
             if handle.job:
                 self._delete("jobs", handle.job, exact=exact and not handle.pod)
 
-    def _delete(self, resource: str, ref: Ref, *, exact: bool) -> None:
+    def drain(self, pilot: Pilot, reason: str) -> None:
+        with self._until_closed():
+            handle = self._live_handle(pilot)
+            if handle.pod:
+                self._annotate(handle.pod, reason)
+            elif handle.job:  # a Job's pod template cannot be changed
+                raise Changed(f"the Job of pilot {pilot.name} has made no pod yet; try again")
+
+    def _annotate(self, pod: Ref, reason: str) -> None:
+        # A UID cannot be changed, so the server refuses this patch for another pod of the same name.
+        patch = {"metadata": {"uid": pod.uid, "annotations": {identity.DRAIN: reason}}}
+        try:
+            self._inventory.caches["pods"].note(
+                self.api.call("PATCH", self.api.path("pods", pod.name), patch)
+            )
+        except ApiError as error:
+            if error.status == 403:
+                self._patch_right.doubt()
+                raise Rejected(self._patch_right.problem() or str(error)) from None
+            if error.status != 404 and not (error.status == 422 and "metadata.uid" in str(error)):
+                raise
+
+    def evict(self, pilot: Pilot) -> None:
+        with self._until_closed(), suppress(Changed):  # another object has the name now
+            handle = self._live_handle(pilot)
+            if handle.pod:  # its Job makes no second one
+                self._delete("pods", handle.pod, exact=False)
+            elif handle.job:
+                self._delete("jobs", handle.job, exact=False, with_pod=True)
+
+    def _live_handle(self, pilot: Pilot) -> Handle:
+        """It names nothing if the pilot has ended or is gone."""
+        if pilot.inherited:
+            raise Rejected(f"pilot {pilot.name} is another provisioner's")
+        has_pod = isinstance(pilot.handle, Handle) and pilot.handle.pod
+        found = pilot if has_pod or pilot.ending else self._inventory.find(pilot.name)
+        if found and not found.ending and isinstance(found.handle, Handle):
+            return found.handle
+        return Handle(None, None)
+
+    def _delete(self, resource: str, ref: Ref, *, exact: bool, with_pod: bool = False) -> None:
         options: Json = {
             "preconditions": {"uid": ref.uid} | ({"resourceVersion": ref.version} if exact else {})
         }
-        if resource == "jobs":  # if the Job has just made a pod, that pod stays and is counted
-            options["propagationPolicy"] = "Orphan"
+        if resource == "jobs":  # the Job may have just made a pod. As an orphan, it stays and is counted
+            options["propagationPolicy"] = "Background" if with_pod else "Orphan"
         try:
             reply = self.api.call("DELETE", self.api.path(resource, ref.name), options)
         except ApiError as error:

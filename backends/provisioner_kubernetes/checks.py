@@ -7,6 +7,7 @@ from typing import NamedTuple
 from provisioner.backend import BackendError, Finding
 from provisioner_kubernetes import refusals
 from provisioner_kubernetes.api import Api, ApiError, Json
+from provisioner_kubernetes.draining import GRANT_PATCH
 from provisioner_kubernetes.manifests import Settings
 
 _ALL_VERBS = ("create", "get", "list", "watch", "delete")
@@ -17,6 +18,8 @@ class _Permission(NamedTuple):
     verbs: tuple[str, ...]
     group: str = ""
     consequence: str = ""  # of not having it; empty if the service cannot work at all
+    remedy: str = refusals.GRANT_RIGHTS
+    subject: str = ""
 
 
 def findings(api: Api, settings: Settings, pods: Mapping[str, Json]) -> Iterator[Finding]:
@@ -27,11 +30,17 @@ def findings(api: Api, settings: Settings, pods: Mapping[str, Json]) -> Iterator
         yield Finding("credentials", str(error), "correct `kubeconfig` and `context`, or the file itself")
         return
     try:
-        missing = {permission: _missing(api, permission) for permission in _permissions(settings)}
+        missing = {
+            each: [verb for verb in each.verbs if not api.may(verb, each.resource, each.group)]
+            for each in _permissions(settings)
+        }
         yield Finding(f"API server {server}")
         if not (yield from _namespace(api, missing)):
             return
         yield from (_right(permission, verbs) for permission, verbs in missing.items())
+        if virtual := settings.virtual_kubelet:
+            remedy = "empty it with `paused = true` or `drain --now`, or use the slurm backend"
+            yield Finding("draining", virtual.cannot_drain, remedy, warning=True)
         yield _token(api, settings)
         if "create" not in missing[_Permission("pods", _ALL_VERBS)]:
             for flavor, pod in pods.items():
@@ -58,23 +67,21 @@ def _permissions(settings: Settings) -> Iterator[_Permission]:
     yield _Permission(
         "leases", ("create", "get", "update"), "coordination.k8s.io", "there is no leader election"
     )
-    if settings.discover:
+    if not settings.virtual_kubelet:
         yield _Permission(
-            "nodes", ("list",), consequence="nothing is discovered, and the settings' flavors are used"
+            "pods",
+            ("patch",),
+            consequence="no pilot can be asked to drain, and idle ones stay for their whole `idle_timeout`",
+            remedy=GRANT_PATCH,
+            subject="right to drain pilots",
         )
-
-
-def _missing(api: Api, permission: _Permission) -> list[str]:
-    resource, _, part = permission.resource.partition("/")
-    what = {"group": permission.group, "resource": resource, "subresource": part}
-    what["namespace"] = "" if resource == "nodes" else api.namespace
-
-    def allowed(verb: str) -> bool:
-        review = {"spec": {"resourceAttributes": what | {"verb": verb}}}
-        reply = api.call("POST", "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", review)
-        return bool(reply.get("status", {}).get("allowed"))
-
-    return [verb for verb in permission.verbs if not allowed(verb)]
+        lost = "nothing is discovered, and " if settings.discover else ""
+        yield _Permission(
+            "nodes",
+            ("list",),
+            consequence=f"{lost}pilots on a cordoned node are not drained",
+            remedy="apply and bind deploy/rbac-cluster.yaml, or set the Helm value rbac.readNodes",
+        )
 
 
 def _namespace(api: Api, missing: Mapping[_Permission, list[str]]) -> Generator[Finding, None, bool]:
@@ -99,17 +106,14 @@ def _namespace(api: Api, missing: Mapping[_Permission, list[str]]) -> Generator[
 
 
 def _right(permission: _Permission, missing: list[str]) -> Finding:
-    subject = f"rights on {permission.resource}"
+    subject = permission.subject or f"rights on {permission.resource}"
     if not missing:
         return Finding(subject)
     problem = f"this account may not {', '.join(missing)} {permission.resource}"
-    remedy = (
-        "apply and bind deploy/rbac-cluster.yaml" if permission.resource == "nodes" else refusals.GRANT_RIGHTS
-    )
     return Finding(
         subject,
         f"{problem}, so {permission.consequence}" if permission.consequence else problem,
-        remedy,
+        permission.remedy,
         bool(permission.consequence),
     )
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from provisioner.backend import Flavor, FlavorSettings, GpuModel, Shape
 from provisioner_kubernetes.api import Json
 from provisioner_kubernetes.pod_flavors import ARCH_LABEL, PodFlavor, model_label, requirements, with_arch
-from provisioner_kubernetes.pod_settings import PodSettings, Requirement
+from provisioner_kubernetes.pod_settings import PodSettings, Requirement, tolerated
 from provisioner_kubernetes.quantities import MIB, amount
 
 _GPU_RESOURCE = re.compile(r"nvidia\.com/(gpu|mig-.+?)(\.shared)?|amd\.com/(gpu|[a-z]px_nps\d)")
@@ -31,7 +31,7 @@ class Node:
         tolerations = [toleration.manifest() for toleration in pod.tolerations]
         return (
             all(_holds(rule, self.labels.get(rule.key)) for rule in requirements(pod))
-            and all(_tolerated(taint, tolerations) for taint in self.taints)
+            and all(tolerated(taint, tolerations) for taint in self.taints)
             and all(self.has(resource) for resource in [*pod.resources, gpu_resource] if resource)
         )
 
@@ -75,15 +75,6 @@ def _holds(rule: Requirement, value: str | None) -> bool:
         return value is not None and value.isdecimal() and sign * (int(value) - int(rule.values[0])) > 0
     found = value in rule.values if rule.values else value is not None
     return found == (rule.operator in ("In", "Exists"))
-
-
-def _tolerated(taint: Json, tolerations: Sequence[Json]) -> bool:
-    return taint["effect"] == "PreferNoSchedule" or any(
-        item.get("key", taint["key"]) == taint["key"]
-        and item.get("effect", taint["effect"]) == taint["effect"]
-        and (item["operator"] == "Exists" or item.get("value", "") == taint.get("value", ""))
-        for item in tolerations
-    )
 
 
 def _serves(pod_flavor: PodFlavor, node: Node) -> bool:

@@ -9,6 +9,8 @@ MANAGED_BY = "app.kubernetes.io/managed-by"
 INSTANCE = "app.kubernetes.io/instance"
 MANAGER = "pilot-provisioner"
 NO_RECORD = PREFIX + "no-exit-record"
+DRAIN = PREFIX + "drain"  # the reason. The pod sees it as a file in this volume:
+DRAIN_VOLUME = "pilot-drain"
 
 
 def is_reserved(key: str) -> bool:

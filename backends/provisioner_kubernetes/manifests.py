@@ -14,6 +14,7 @@ from provisioner_kubernetes.settings import ClusterSettings, KubernetesFlavor
 Settings = ClusterSettings[KubernetesFlavor]
 JOB_KEPT = 7 * 86400  # clears ended Jobs if the service no longer runs
 _SHARED_MEMORY = "/dev/shm"
+_DRAIN_FILE = PurePosixPath("/etc/pilot-drain/reason")
 _TEMPORARY = ("/tmp", "/var/tmp", _SHARED_MEMORY)
 # What a root startd needs to start jobs under their own accounts, and end them. `baseline` allows these.
 _ROOT_CAPABILITIES = ["CHOWN", "DAC_OVERRIDE", "KILL", "SETGID", "SETUID"]
@@ -38,6 +39,9 @@ def template(launch: Launch, pod_flavor: PodFlavor, settings: Settings, service:
     volumes, container["volumeMounts"] = _volumes(program, pod, settings, meta["annotations"])
     if not virtual:
         _add_temporary_directories(launch, pod, env, volumes, container["volumeMounts"])
+    if program.drain_path_env and not virtual:
+        env[program.drain_path_env] = str(_DRAIN_FILE)
+        _add_drain_file(volumes, container["volumeMounts"])
     # Kubernetes would expand $(NAME), and halve $$.
     variables: list[Json] = [{"name": key, "value": re.sub(r"\$(?=[$(])", "$$", env[key])} for key in env]
     if not virtual:
@@ -211,6 +215,13 @@ def _add_temporary_directories(
         size = launch.pilot.group.shape.memory_mib + pod.memory_headroom // 2
         volumes.append({"name": "pilot-shm", "emptyDir": {"medium": "Memory", "sizeLimit": f"{size}Mi"}})
         mounts.append({"name": "pilot-shm", "mountPath": _SHARED_MEMORY})
+
+
+def _add_drain_file(volumes: list[Json], mounts: list[Json]) -> None:
+    """It is empty while the annotation is not set. The kubelet would not update a subPath mount."""
+    items = [{"path": _DRAIN_FILE.name, **_field(f"metadata.annotations['{identity.DRAIN}']")}]
+    volumes.append({"name": identity.DRAIN_VOLUME, "downwardAPI": {"items": items}})
+    mounts.append({"name": identity.DRAIN_VOLUME, "mountPath": str(_DRAIN_FILE.parent), "readOnly": True})
 
 
 def _source(volume: Volume) -> Json:

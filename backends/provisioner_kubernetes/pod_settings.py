@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema, model_validator
@@ -114,6 +115,15 @@ class Toleration(Table):
 
     def manifest(self) -> Json:
         return {"operator": "Exists" if self.value is None else "Equal"} | self.model_dump(exclude_none=True)
+
+
+def tolerated(taint: Json, tolerations: Sequence[Json]) -> bool:
+    return taint["effect"] == "PreferNoSchedule" or any(
+        item.get("key", taint["key"]) == taint["key"]
+        and item.get("effect", taint["effect"]) == taint["effect"]
+        and (item.get("operator") == "Exists" or item.get("value", "") == taint.get("value", ""))
+        for item in tolerations
+    )
 
 
 def _taint_key(value: Any) -> Any:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from provisioner.backend import Cause, Ending, Pilot, State, read_exit_record
 from provisioner_kubernetes import identity
 from provisioner_kubernetes.api import Json
+from provisioner_kubernetes.pod_settings import tolerated
 from provisioner_kubernetes.virtual import is_virtual
 
 _NORMAL_WAITING = (None, "", "ContainerCreating", "PodInitializing")  # any other reason is an error
@@ -15,6 +16,7 @@ _PREEMPTION = re.compile(r"Evicted|Preempting|OutOf.*|Node(Affinity|Lost|Shutdow
 # The kubelet's three messages for a pod that is over a limit of its own. A full node has another.
 _OVER_OWN_DISK = re.compile(r"storage usage exceeds|exceeded its local ephemeral storage|Usage of EmptyDir")
 _OUT_OF_TIME = ("DeadlineExceeded", "SlurmJobTimeout")
+_CORDON = {"key": "node.kubernetes.io/unschedulable", "effect": "NoSchedule"}
 _TOKEN = re.compile(r"eyJ[\w-]{5,}\.[\w-]+\.[\w-]*")
 
 
@@ -28,6 +30,7 @@ class Handle(NamedTuple):
     pod: Ref | None
     job: Ref | None
     virtual: bool | None = None  # whether the pod was made for a virtual kubelet; None for a Job alone
+    ignores_cordon: bool = False
 
 
 def without_tokens(text: str) -> str:
@@ -60,6 +63,8 @@ def from_pod(pod: Json, *, gone: bool = False, virtual: bool = False) -> Pilot:
     if virtual:
         placed = started
     owners = (owner for owner in meta.get("ownerReferences") or () if owner["kind"] == "Job")
+    ignores_cordon = tolerated(_CORDON, pod["spec"].get("tolerations") or ())
+    drainable = _is_drainable(pod["spec"])
     pilot = replace(
         identity.read(pod),
         state=State.STARTING if placed else State.QUEUED,
@@ -68,7 +73,10 @@ def from_pod(pod: Json, *, gone: bool = False, virtual: bool = False) -> Pilot:
         started=started,
         node="" if virtual else node,  # avoiding a virtual node would exclude the whole site
         terminating="deletionTimestamp" in meta,
-        handle=Handle(_ref(meta), next(map(_ref, owners), None), is_virtual(pod)),
+        handle=Handle(_ref(meta), next(map(_ref, owners), None), is_virtual(pod), ignores_cordon),
+        image=_image(pod["spec"]),
+        drainable=drainable,
+        drain=(meta.get("annotations") or {}).get(identity.DRAIN, "")[:100] if drainable else "",
     )
     # Wait for the final phase, which brings the reason. With a sidecar, that phase may never come.
     only_sidecars_left = "terminated" in state and len(statuses) > 1
@@ -87,12 +95,15 @@ def from_pod(pod: Json, *, gone: bool = False, virtual: bool = False) -> Pilot:
 def from_job(job: Json) -> Pilot:
     """The Job represents the pilot only while it has no pod."""
     meta, conditions = job["metadata"], _conditions(job)
+    spec = job.get("spec", {}).get("template", {}).get("spec", {})
     pilot = replace(
         identity.read(job),
         created=epoch(meta["creationTimestamp"]) or 0,
         detail="its Job has made no pod yet",
         terminating="deletionTimestamp" in meta,
         handle=Handle(None, _ref(meta)),
+        image=_image(spec),
+        drainable=_is_drainable(spec),
     )
     for kind in ("Complete", "Failed", "FailureTarget"):
         if (end := conditions.get(kind, {})).get("status") == "True":
@@ -101,6 +112,15 @@ def from_job(job: Json) -> Pilot:
             ending = Ending(cause, at, one_line("its pod is gone", end.get("message")))
             return replace(pilot, state=State.ENDED, detail="", ending=ending)
     return pilot
+
+
+def _image(spec: Json) -> str:
+    ours = (each for each in spec.get("containers") or () if each["name"] == identity.CONTAINER)
+    return next((each.get("image", "") for each in ours), "")
+
+
+def _is_drainable(spec: Json) -> bool:
+    return any(volume["name"] == identity.DRAIN_VOLUME for volume in spec.get("volumes") or ())
 
 
 def _ref(meta: Json) -> Ref:

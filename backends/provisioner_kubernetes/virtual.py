@@ -26,6 +26,10 @@ class VirtualKubelet(Table):
     flags_annotation: ClassVar[str]
     unsupported_volumes: ClassVar[tuple[str, ...]]
 
+    @property
+    def cannot_drain(self) -> str:
+        return f"{self.system} cannot pass a request to drain on to a running pod"
+
     def selector(self) -> dict[str, str]:
         raise NotImplementedError
 

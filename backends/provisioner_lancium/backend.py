@@ -33,6 +33,7 @@ from provisioner_lancium.settings import LanciumSettings
 WAITING = ("created", "submitted", "queued", "ready")
 ENDED = ("finished", "error")
 OUTPUT_TIMEOUT = 600  # seconds that an ended job's output may take to arrive, from the first request
+CANNOT_DRAIN = "Lancium cannot pass a request to drain on to a running job"
 
 
 class Entry(NamedTuple):
@@ -75,7 +76,8 @@ class LanciumBackend(Backend[LanciumSettings]):
         others = [entry for entry in originals if not self._is_ours(entry) and entry.status != "created"]
         with endings_deadline:
             pilots = tuple(map(self._pilot, filter(self._is_ours, originals)))
-            return Observation(self.flavors(), pilots, others=tuple(map(self._pilot, others)))
+            renamed = tuple(map(self._pilot, others))
+        return Observation(self.flavors(), pilots, others=renamed, cannot_drain=CANNOT_DRAIN)
 
     def launch(self, launch: Launch) -> None:
         job, token = job_for(launch, self.settings, self.service), self.pilot_token()
@@ -106,6 +108,17 @@ class LanciumBackend(Backend[LanciumSettings]):
         assert isinstance(pilot.handle, int)
         with self._deadline():
             self._delete(pilot.handle, ENDED if pilot.state is State.ENDED else WAITING)
+
+    def evict(self, pilot: Pilot) -> None:
+        """A terminated job keeps no output. So it is deleted too, or it would count as a failed pilot."""
+        assert isinstance(pilot.handle, int)
+        with self._deadline():
+            for method, path, body in (("POST", "/terminate", {}), ("DELETE", "", None)):
+                try:
+                    self._api.call(method, f"/jobs/{pilot.handle}{path}", body)
+                except ApiError as error:
+                    if error.status not in (404, 409):  # it is gone, or is neither queued nor running
+                        raise
 
     def render(self, launch: Launch) -> str:
         return json.dumps({"job": job_for(launch, self.settings, self.service)}, indent=2)

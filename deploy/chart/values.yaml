@@ -22,6 +22,8 @@ serviceAccount:
 rbac:
   # Rights for each Kubernetes backend that has no kubeconfig, in its namespace.
   create: true
+  # Also a ClusterRole to list nodes, so that pilots on a cordoned node drain. `discover = true` implies it.
+  readNodes: false
 
 serviceMonitor:
   enabled: false

@@ -4,6 +4,7 @@ import secrets
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from threading import Thread
 from typing import Any
 
@@ -15,11 +16,13 @@ from provisioner.backend import (
     BackendError,
     Cause,
     Changed,
+    DrainReason,
     Group,
     Launch,
     Pilot,
     Purpose,
     Refusal,
+    Rejected,
     Shape,
     State,
 )
@@ -52,7 +55,7 @@ class BackendContract:
         pilot = Pilot(
             name, Group(backend.name, flavor.name, shape), Purpose.TRIAL, "0123abcd4567", "89efcdab"
         )
-        return Launch(pilot, self._site.program())
+        return Launch(pilot, replace(self._site.program(), drain_path_env="PILOT_DRAIN_FILE"))
 
     def launched(self, backend: Backend[Any]) -> Pilot:
         launch = self.example(backend)
@@ -102,6 +105,8 @@ class BackendContract:
             assert getattr(found, field) == getattr(launch.pilot, field)
         assert (found.state, found.started, found.ending) == (State.QUEUED, None, None)
         assert found.created > 0
+        assert found.image in ("", launch.program.image)
+        assert not found.drain
         assert not (found.inherited or found.terminating or found.stuck)
         # A flavor that has since left the settings must still count against the quota.
         assert self.seen(self.backend(flavors={}), launch.pilot.name).group == launch.pilot.group
@@ -181,6 +186,57 @@ class BackendContract:
         assert not site.token or site.token not in f"{ended} {backend.report(ended)}"
         self.clear(backend, pilot.name)
 
+    def test_a_request_to_drain_is_stored_or_the_backend_says_that_it_cannot(self, site: Site) -> None:
+        backend, reason = self.backend(), DrainReason.OPERATOR
+        name, other = self.launched(backend).name, self.launched(backend).name
+        site.start(name)
+        running = self.seen(backend, name, lambda pilot: pilot.started)
+        if backend.observe().cannot_drain:
+            with pytest.raises(Rejected):
+                backend.drain(running, reason)
+            return
+        assert running.drainable
+        assert not site.drain_file(name)
+        backend.drain(running, reason)
+        backend.drain(running, reason)
+        for each in (backend, self.backend()):
+            asked = self.seen(each, name, lambda pilot: pilot.drain == reason)
+            assert (asked.state, asked.terminating) == (State.STARTING, False)
+            assert not self.seen(each, other).drain
+        wait_for(lambda: (text := site.drain_file(name)) is None or text.strip() == reason, "the file")
+
+        with suppress(Changed):  # a queued pilot may have to be asked again later
+            backend.drain(self.seen(backend, other), reason)
+            self.seen(self.backend(), other, lambda pilot: pilot.drain == reason)
+
+        site.finish(name, IDLE_RECORD.replace("idle", "drained"), 0)
+        ended = self.seen(backend, name, lambda pilot: pilot.ending and pilot.ending.cause is Cause.DRAINED)
+        backend.drain(ended, reason)
+        backend.drain(running, reason)
+        self.clear(backend, name)
+        backend.drain(running, reason)
+        assert site.pilots() == [other]
+
+    def test_an_evicted_pilot_ends_or_the_backend_says_that_it_cannot(self, site: Site) -> None:
+        backend = self.backend()
+        stale, queued, other = (self.launched(backend) for _ in range(3))
+        site.start(stale.name)  # unlike `remove`, it also ends a pilot that has started since it was seen
+        if type(backend).evict is Backend.evict:
+            with pytest.raises(Rejected):
+                backend.evict(stale)
+            return
+
+        def live() -> list[str]:
+            return [each.name for each in backend.observe().pilots if not (each.ending or each.terminating)]
+
+        backend.evict(stale)
+        backend.evict(queued)
+        wait_for(lambda: live() == [other.name], "only the evicted pilots to end", site.patience)
+        self.clear(backend, queued.name)
+        backend.evict(queued)
+        backend.evict(stale)
+        assert live() == [other.name]
+
     def test_other_owners_pilots_are_neither_listed_nor_touched(self, site: Site) -> None:
         # Their names begin as ours do, which catches a test of the prefix.
         others = [self.backend(service="contract-2"), self.backend(name="site-2")]
@@ -212,6 +268,8 @@ class BackendContract:
                 "observe": backend.observe,
                 "launch": lambda: backend.launch(launch),
                 "remove": lambda: backend.remove(pilot),
+                "drain": lambda: backend.drain(pilot, DrainReason.OPERATOR),
+                "evict": lambda: backend.evict(pilot),
                 "check": lambda: any(finding.problem for finding in backend.check([launch])),
             }
             for item in calls.items():

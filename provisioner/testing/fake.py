@@ -109,7 +109,8 @@ class FakeSite(Site):
     @contextmanager
     def hanging(self) -> Iterator[Mapping[str, Any]]:
         """Calls fail at once, as they would after their timeout."""
-        with self.failing(BackendError("the site does not answer"), "observe", "launch", "remove"):
+        methods = ("observe", "launch", "remove", "drain", "evict")
+        with self.failing(BackendError("the site does not answer"), *methods):
             yield {}
 
 

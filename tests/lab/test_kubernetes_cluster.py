@@ -6,10 +6,8 @@ import threading
 from dataclasses import replace
 
 import pytest
-import yaml
 
-from lab import cluster, node
-from lab.host import CHECKOUT
+from lab import node
 from lab.service import backend_settings
 from lab.slurm import Slurm
 from provisioner.backend import Cause, Changed, Group, Launch, NoCapacity, Pilot, Program, Shape, State
@@ -126,6 +124,31 @@ def test_real_containers_get_their_inputs_and_their_endings_are_told_apart(space
     wait_for(gone, "the stuck pilots to go")
 
 
+def test_a_real_pod_reads_its_request_to_drain_and_has_its_grace_when_evicted(space, connect):
+    backend = connect(pod_patch=running_script())
+    farewell = f"echo '{RECORD.replace('idle', 'sigterm')}' >/dev/termination-log; exit"
+    wait = 'echo up; until [ -s "$DRAIN" ]; do sleep 0.1; done; cat "$DRAIN"; sleep 600 & wait'
+    name = start(
+        backend, f"bye() {{ sleep 3; {farewell}; }}; trap bye TERM; {wait}", drain_path_env="DRAIN", grace=60
+    )
+    pilot = seen(backend, name, lambda pilot: pilot.started and backend.report(pilot).log == "up\n")
+    assert (pilot.image, pilot.drainable) == (node.PAUSE_IMAGE, True)
+
+    namesake = replace(
+        pilot, handle=pilot.handle._replace(pod=pilot.handle.pod._replace(uid="an-earlier-pod"))
+    )
+    backend.drain(namesake, "outdated")
+    backend.evict(namesake)
+    meta = space.get("Pod", name)["metadata"]
+    assert not {"deletionTimestamp", "pilot-provisioner/drain"} & {*meta, *meta["annotations"]}
+
+    backend.drain(pilot, "operator")
+    wait_for(lambda: backend.report(pilot).log == "up\noperator", "the pod to read the reason")
+    backend.evict(pilot)
+    ending = seen(backend, name, lambda pilot: pilot.ending).ending
+    assert (ending.cause, ending.jobs_run) == (Cause.SIGTERM, 2)
+
+
 @both_workloads
 def test_a_preemption_between_two_polls_is_reported(space, connect, workload):
     space.enforce("baseline")
@@ -200,7 +223,9 @@ def test_check_names_each_fault_with_its_remedy(sandbox, space, connect):
     wrong = sandbox.folder / "wrong"
     wrong.write_text(node.kubeconfig("wrong", space.name))
     eager = priority_class(space, "eager", 100)
-    assert problems() == ""
+    assert problems().startswith("warning rights on nodes: this account may not list nodes, so pilots on a")
+    space.allow_nodes()
+    wait_for(lambda: problems() == "", "the right to list nodes")
     assert "there is no such file" in problems(kubeconfig=str(sandbox.folder / "none"))
     assert problems(kubeconfig=str(wrong)).startswith("error credentials: ")
     assert problems(namespace="nowhere").startswith("error namespace nowhere: it does not exist")
@@ -213,7 +238,10 @@ def test_check_names_each_fault_with_its_remedy(sandbox, space, connect):
     assert problems() == "error Secret pilot-token: it does not exist"
     rules = [{"apiGroups": [""], "resources": ["pods"], "verbs": ["create", "get", "list", "watch"]}]
     space.patch("Role", "pilot-provisioner", {"rules": rules})
-    found = wait_for(lambda: "delete" in (text := problems(discover=True)) and text, "the right to go")
+    space.delete("ClusterRoleBinding", space.name)
+    found = wait_for(
+        lambda: "nodes" in (text := problems(discover=True)) and "delete" in text and text, "the rights to go"
+    )
     assert "error rights on pods: this account may not delete pods" in found
     assert "warning rights on nodes" in found
     assert space.pods() == []
@@ -234,17 +262,7 @@ def test_gpu_flavors_are_discovered_and_pods_land_on_the_models_that_they_may_us
         return space.add_node(product.lower(), labels, capacity={"nvidia.com/gpu": "4"})
 
     big, small = gpu_node("NVIDIA-A100", "81920", "8"), gpu_node("Tesla-T4", "15360", "7")
-    role = yaml.safe_load((CHECKOUT / "deploy/rbac-cluster.yaml").read_text())
-    space.apply(role | {"metadata": {"name": space.name}})
-    space.apply(
-        {
-            "apiVersion": role["apiVersion"],
-            "kind": "ClusterRoleBinding",
-            "metadata": {"name": space.name},
-            "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": space.name},
-            "subjects": [{"kind": "ServiceAccount", "name": cluster.ACCOUNT, "namespace": space.name}],
-        }
-    )
+    space.allow_nodes()
     common = {"discover": True, "tolerations": [space.toleration], "node_selector": {"site": space.name}}
     found = {flavor.name: flavor for flavor in connect(**common).observe().flavors}
     assert list(found) == ["default", "tesla-t4", "nvidia-a100"]

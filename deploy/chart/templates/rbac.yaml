@@ -33,7 +33,7 @@ subjects:
 
 {{- /* A test keeps these rules equal to those of deploy/rbac.yaml and deploy/rbac-cluster.yaml. */}}
 {{- define "provisioner.rules" -}}
-- {apiGroups: [""], resources: [pods], verbs: [create, get, list, watch, delete]}
+- {apiGroups: [""], resources: [pods], verbs: [create, get, list, watch, delete, patch]}
 - {apiGroups: [batch], resources: [jobs], verbs: [create, get, list, watch, delete]}
 - {apiGroups: [""], resources: [events, resourcequotas], verbs: [list]}
 - {apiGroups: [""], resources: [pods/log], verbs: [get]}
@@ -44,13 +44,13 @@ subjects:
 
 {{- if .Values.rbac.create }}
 {{- $secrets := dict }}
-{{- $discover := false }}
+{{- $readNodes := .Values.rbac.readNodes }}
 {{- range (include "provisioner.settings" . | fromToml).backends }}
   {{- if and (eq (.type | default "" | trim | lower) "kubernetes") (not .kubeconfig) }}
     {{- $namespace := .namespace | default $.Release.Namespace | trim }}
     {{- $secret := .token_secret | default "pilot-token" | trim }}
     {{- $_ := set $secrets $namespace (append (get $secrets $namespace | default list) $secret) }}
-    {{- $discover = or $discover .discover }}
+    {{- $readNodes = or $readNodes .discover }}
   {{- end }}
 {{- end }}
 {{- /* Releases of one name in two namespaces must not share a role. */}}
@@ -58,7 +58,7 @@ subjects:
 {{- range $namespace, $names := $secrets }}
 {{- include "provisioner.grant" (dict "root" $ "kind" "Role" "name" $name "namespace" $namespace "rules" (include "provisioner.rules" $names)) }}
 {{- end }}
-{{- if $discover }}
+{{- if $readNodes }}
 {{- include "provisioner.grant" (dict "root" $ "kind" "ClusterRole" "name" $name "rules" $clusterRules) }}
 {{- end }}
 {{- end }}

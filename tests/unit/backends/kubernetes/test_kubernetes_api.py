@@ -6,20 +6,22 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, urlsplit
 
 import pytest
 
-from provisioner.backend import BackendError, NoCapacity, Refusal, Rejected
+from provisioner.backend import BackendError, Changed, NoCapacity, Refusal, Rejected
 from provisioner.model import Cause, Group, Launch, Pilot, Program, Shape
 from provisioner.testing import make_backend, wait_for
-from provisioner_kubernetes import credentials
+from provisioner_kubernetes import credentials, draining
 from provisioner_kubernetes.cache import Cache
 from provisioner_kubernetes.credentials import CredentialsError, FileCredentials
 
 PROGRAM = Program("image", {}, "/token", "/scratch", 600, 5, 10000)
 LAUNCH = Launch(Pilot("new", Group("site", "default", Shape(1, 64, 64))), PROGRAM)
+REVIEWS = "selfsubjectaccessreviews"
 SECRET = "s3cr3t-t0ken"
 
 
@@ -56,7 +58,7 @@ class Handler(BaseHTTPRequestHandler):
             reply = replies.pop(0) if len(replies) > 1 else replies[0]
             return self.misbehave(reply) if isinstance(reply, bytes) else self.reply(*reply)
 
-    do_GET = do_POST = do_DELETE = answer
+    do_GET = do_POST = do_PATCH = do_DELETE = answer
 
     def reply(self, status, body, headers=()):
         data = json.dumps(body).encode()
@@ -268,6 +270,86 @@ def test_a_launch_is_called_refused_only_if_it_surely_made_no_pod(server, backen
         backend.launch(LAUNCH)
     assert (type(caught.value) if isinstance(caught.value, Refusal) else None) is expected
     assert count(server, "POST") == attempts
+
+
+def review(allowed):
+    return 201, {"status": {"allowed": allowed}}
+
+
+def running(name, node="n1", version=1, **spec):
+    made = pod(name, version, phase="Running")
+    made["spec"] = {"nodeName": node, "volumes": [{"name": "pilot-drain"}], **spec}
+    return made
+
+
+def test_the_right_to_patch_is_reviewed_now_and_then_and_after_a_refusal(server, backend, monkeypatch):
+    server.script["GET", "pods"] = [page(pod("a", 1))]
+    server.script["POST", REVIEWS] = [(400, {}), review(False), review(True), (400, {}), review(False)]
+    assert "has not said" in backend.observe().cannot_drain
+    backend.observe()
+    assert count(server, "POST", REVIEWS) == 1
+    with monkeypatch.context() as patch:
+        patch.setattr(draining, "CHECK_EVERY", -1)
+        assert "may not patch pods; apply" in backend.observe().cannot_drain
+        assert [backend.observe().cannot_drain for _ in range(2)] == ["", ""]
+    [pilot] = backend.observe().pilots
+    server.script["PATCH", "a"] = [(403, {"message": "a webhook says no"})]
+    with pytest.raises(Rejected, match="may not patch pods"):
+        backend.drain(pilot, "operator")
+    assert "may not patch pods" in backend.observe().cannot_drain
+    server.script["POST", REVIEWS] = [review(True)]
+    with pytest.raises(Rejected, match="a webhook says no"):
+        backend.drain(pilot, "operator")
+
+
+def test_a_request_to_drain_shows_before_the_watch_does(server, backend):
+    old, asked = running("old", volumes=[]), running("a", version=11)
+    for each in (old, asked):
+        each["metadata"]["annotations"] = {"pilot-provisioner/drain": "outdated"}
+    server.script = {("GET", "pods"): [page(running("a"), old)], ("PATCH", "a"): [(200, asked)]}
+    backend.drain(backend.observe().pilots[0], "outdated")
+    assert [(p.drainable, p.drain) for p in backend.observe().pilots] == [(True, "outdated"), (False, "")]
+
+
+def test_an_inherited_pod_and_a_job_without_a_pod_are_not_patched(server, backend):
+    job = pod("job", 2) | {"spec": {"template": {"spec": running("job")["spec"]}}}
+    server.script = {("GET", "pods"): [page(running("a"))], ("GET", "jobs"): [page(job)]}
+    podless, legacy = backend.observe().pilots
+    assert podless.drainable
+    with pytest.raises(Changed, match="no pod yet"):
+        backend.drain(podless, "operator")
+    for call in (backend.evict, lambda pilot: backend.drain(pilot, "operator")):
+        with pytest.raises(Rejected, match="another provisioner's"):
+            call(replace(legacy, inherited=True))
+    assert not {"PATCH", "DELETE"} & {request[0] for request in server.requests}
+
+
+def test_a_pilot_is_cordoned_only_if_its_replacement_would_go_elsewhere(server, backend, monkeypatch):
+    def cordoned():
+        return [pilot.name for pilot in backend.observe().pilots if pilot.cordoned]
+
+    anywhere = running("anywhere", tolerations=[{"operator": "Exists"}])
+    server.script = {
+        ("GET", "pods"): [page(running("a"), running("b", "n2"), anywhere)],
+        ("GET", "nodes"): [page({"metadata": {"name": "n1"}})],
+        ("POST", REVIEWS): [review(True)],
+    }
+    assert cordoned() == ["a"]
+    server.events.put(("ADDED", running("later", version=11)))  # so the node is open again
+    wait_for(lambda: "later" in names(backend), "the new pod")
+    assert (cordoned(), count(server, "GET", "nodes")) == (["a"], 1)
+    monkeypatch.setattr(draining, "CHECK_EVERY", -1)
+    server.script["GET", "nodes"] = [(400, {}), page()]
+    assert (cordoned(), cordoned()) == (["a"], [])
+    server.script["POST", REVIEWS] = [review(False)]
+    assert (cordoned(), count(server, "GET", "nodes")) == ([], 3)
+
+
+def test_a_virtual_kubelet_cannot_drain_whatever_the_rights(server, backend):
+    server.script["POST", REVIEWS] = [review(True)]
+    with closing(make_backend({"type": "kubernetes", "kubeconfig": "unused", "hpk": {}})) as virtual:
+        assert virtual.observe().cannot_drain.startswith("HPK cannot")
+        assert [each.subject for each in virtual.check([]) if each.warning] == ["draining"]
 
 
 def test_a_rotated_token_is_used_at_the_next_check(server, backend, tmp_path, monkeypatch):

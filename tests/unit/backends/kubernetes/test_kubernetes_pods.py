@@ -190,7 +190,10 @@ def test_bad_settings_are_refused_at_load(text, expected):
 @pytest.mark.parametrize("system", ["interlink", "hpk"])
 def test_the_virtual_kubelet_examples_make_pods_that_those_systems_can_run(system):
     (settings,) = load(ROOT / f"configs/{system}.toml").backends.values()
-    made = KubernetesBackend("k", settings, "osg").template(launch("cpu", token_path_env="TOKEN_FILE"))
+    made = KubernetesBackend("k", settings, "osg").template(
+        launch("cpu", token_path_env="TOKEN_FILE", drain_path_env="DRAIN")
+    )
+    assert "drain" not in str(made).lower()
     spec, container = made["spec"], made["spec"]["containers"][0]
     assert not settings.withdraw
     assert identity.NO_RECORD in made["metadata"]["annotations"]
