@@ -56,7 +56,8 @@ def simulate(
         typer.Option("--workload", "-w", metavar="NAME", help=f"{', '.join(WORKLOADS)}. Default: all."),
     ] = None,
     history: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Replay the output of condor_history -json or -long.")
+        Path | None,
+        typer.Option(metavar="FILE", help="Replay condor_history -json or -long, or an SWF trace."),
     ] = None,
     compare: Annotated[
         bool, typer.Option("--compare", help="Run models of four other provisioners too.")
@@ -119,7 +120,8 @@ def simulate(
 
 
 def workloads(names: Sequence[str], path: Path | None) -> dict[str, Callable[[int], Scenario]]:
-    from provisioner.simulation.history import BadHistory, read_history
+    from provisioner.simulation.history import read_history
+    from provisioner.simulation.traces.records import BadHistory
 
     names = [name.strip().lower() for name in names] or ([] if path else list(WORKLOADS))
     if unknown := [name for name in names if name not in WORKLOADS]:
@@ -132,8 +134,8 @@ def workloads(names: Sequence[str], path: Path | None) -> dict[str, Callable[[in
             history = read_history(path)
         except BadHistory as error:
             raise Failure(f"{path}: {error}", 2) from None
-        for why, jobs in history.skipped.items():
-            print(f"provisioner: jobs left out, as each {why}: {jobs}", file=sys.stderr)
+        for line in history.skipped.lines():
+            print(f"provisioner: {line}", file=sys.stderr)
         found["history"] = lambda _: Scenario(history.jobs, start=history.start)
     return found
 

@@ -21,7 +21,8 @@ from provisioner.config.legacy.ini import KEYS
 from provisioner.config.loading import SettingsError, load, validate
 from provisioner.pool.access import PoolError, expiry, read_tokens
 from provisioner.reporting.explain import parse_job
-from provisioner.simulation.history import BadHistory, read_history
+from provisioner.simulation.history import read_history
+from provisioner.simulation.traces.records import BadHistory
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 
