@@ -133,6 +133,7 @@ class CheckedService(SimulatedService):
             full = {p.group for p in queued if snapshot.now - p.created > self.settings.scaling.spill_after}
             surplus = [pilot for pilot in surplus if pilot.group not in full]
         surplus = [pilot for pilot in surplus if cycle.evidence.pilots.is_current(pilot) and not pilot.drain]
+        surplus = [pilot for pilot in surplus if not self.settings.policy(pilot.group.flavor_id).drain]
         for job_class in (each for queue in snapshot.queues for each in queue.classes):
             for pilot in surplus:
                 fit = job_class.fits[pilot.group.flavor_id]

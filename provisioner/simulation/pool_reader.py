@@ -26,6 +26,7 @@ class SimulatedPoolReader:
         self._slots: dict[Startd, tuple[object, Slot]] = {}  # each with the state that it was made from
         self._began, self._steady_since = world.clock.now, 0.0
         self._view, self._demand = PoolView(ok=False), KnownDemand((), False)
+        self._unread: list[SourceState] = []
 
     async def read(
         self, query: JobQuery, slot_attributes: frozenset[str], legacy: bool, wait_timeout: float | None
@@ -37,6 +38,11 @@ class SimulatedPoolReader:
         readings = [self._read_schedd(schedd, classes[schedd]) for schedd in self._schedds]
         uptime = self._world.clock.now - self._steady_since if self._view.ok else None
         self._demand = known_demand(readings, uptime)
+        self._unread = [
+            SourceState("schedd", schedd, False, "no answer", each.age, bool(each.queue))
+            for schedd, each in zip(self._schedds, readings, strict=True)
+            if not each.ok
+        ]
 
     def _read_collector(self) -> PoolView:
         world = self._world
@@ -90,7 +96,7 @@ class SimulatedPoolReader:
         )
 
     def states(self) -> Sequence[SourceState]:
-        return ()
+        return self._unread
 
     def token_expiry(self) -> float | None:
         return None
