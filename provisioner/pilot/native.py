@@ -44,4 +44,5 @@ def program(slot: SlotAttributes, spec: PilotSpec) -> Program:
         command=("/usr/bin/tini", "-s", "--", "/usr/local/lib/pilot/run"),
         containers=settings.containers != "off",
         separate_users=settings.separate_users,
+        drain_path_env="PILOT_DRAIN_FILE",
     )

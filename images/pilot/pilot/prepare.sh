@@ -64,6 +64,11 @@ sign_own_token() {
 configure() { printf '%s\n' "$@" >>"$dir/found"; }
 advertise() { configure "SLOT1_$1 = $2" "SLOT1_STARTD_ATTRS = \$(SLOT1_STARTD_ATTRS) $1"; }
 
+advertise_start() {
+    advertise PilotStartTime "$(date +%s)"
+    [[ -z ${PILOT_DRAIN_FILE:-} ]] || advertise PilotCanDrain true
+}
+
 find_gpus() {
     local options ids
     ((PILOT_GPUS)) || { configure "MACHINE_RESOURCE_INVENTORY_GPUs =" "MACHINE_RESOURCE_GPUs = 0"; return; }

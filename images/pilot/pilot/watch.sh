@@ -1,11 +1,13 @@
 # Decides when a pilot ends, and writes its exit record. It reads the slot's state from the startd,
 # not from the collector.
-# The script that sources it defines daemons_run, stop_daemons and clean_up, and sets $logs and $collectors.
+# The script that sources it defines daemons_run, reconfigure_startd, stop_daemons and clean_up,
+# and sets $logs and $collectors.
 
 SECONDS=0
 exec 3>&1 4>&2 # a signal may come while a command's output is redirected
 logs='' collectors='' child=''
-jobs_run=0 busy_seconds=0 running=0
+jobs_run=0 busy_seconds=0 running=0 takes_jobs_until=0
+drain='' drains_since='' # the request to drain, and when the startd was told to take no more jobs
 unreachable='' refusals=0 # why the last ping of the collector failed, and how often it refused the token
 
 say() { printf '%(%FT%T%z)T %s\n' -1 "$*"; }
@@ -14,10 +16,59 @@ say() { printf '%(%FT%T%z)T %s\n' -1 "$*"; }
 within() {
     timeout -k 1 "$@" &
     child=$!
-    wait "$child"
+    wait_for_child
+}
+
+# Like `within`, but it also stops the command when there is news of draining.
+until_news() {
+    timeout -k 1 "$@" &
+    child=$!
+    [[ ${PILOT_DRAIN_FILE:-} ]] && {
+        # Nothing writes to this input, so `read` waits without starting a process.
+        while read -rt 0.5; (($? > 128)) && kill -0 "$child"; do
+            has_news && kill "$child"
+        done <> <(:) &>/dev/null 3>&- 4>&- &
+    }
+    wait_for_child
+}
+
+wait_for_child() {
+    wait "$child" 2>/dev/null
     local code=$?
     child=''
     return $code
+}
+
+# The first news is the request. After that, the startd's log shows that a job may have ended.
+has_news() {
+    if [[ $drains_since ]]; then
+        [[ $logs/StartLog -nt $logs/queried ]]
+    else
+        asked_to_drain
+    fi
+}
+
+# Sets $drain. It opens the file, because a network file system may show an old size until then.
+asked_to_drain() {
+    local reason=''
+    [[ $drain ]] && return
+    [[ -f ${PILOT_DRAIN_FILE:-} ]] && read -rN 200 reason 2>/dev/null <"$PILOT_DRAIN_FILE"
+    [[ $reason ]] || return
+    reason=${reason%$'\n'}
+    drain="asked to drain (${reason//[^[:print:]]/ })"
+}
+
+# Only for the time before the startd starts.
+end_if_asked() { ! asked_to_drain || end drained "$drain"; }
+
+# START is false from GLIDEIN_ToRetire on, and the startd tests it whenever a job is about to start.
+# HTCondor's own draining and peaceful shutdown would evict a job that asks for no retirement time.
+take_no_more_jobs() {
+    say "$drain"
+    drains_since=$(date +%s)
+    advertise GLIDEIN_ToRetire "$drains_since"
+    configure "CLAIM_WORKLIFE = 0" # so that a schedd does not try to reuse a claim
+    reconfigure_startd
 }
 
 clamp() { echo $(($1 < $2 ? $2 : $1 > $3 ? $3 : $1)); }
@@ -55,17 +106,18 @@ before_ping() { :; }
 before_query() { :; }
 on_startd_timeout() { end failed "the startd has not answered for 10 minutes"; }
 
-# Succeeds if any collector lets this pilot advertise. If none does, $unreachable says why.
+# Fails if no collector lets this pilot advertise, and $unreachable says why. A draining pilot needs none.
 ping_collector() {
     local collector ping_timeout refused=''
     ping_timeout=$(clamp $((PILOT_CONNECT_TIMEOUT / 2)) 3 20)
     before_ping
     for collector in $(set -f && shuf -e -- ${collectors//,/ }); do
-        if _CONDOR_COLLECTOR_HOST=$collector within "$ping_timeout" \
+        if _CONDOR_COLLECTOR_HOST=$collector until_news "$ping_timeout" \
             condor_ping -type collector -verbose ADVERTISE_STARTD >"$logs/PingLog" 2>&1; then
             unreachable='' refusals=0
             return 0
         fi
+        asked_to_drain && return
         grep -qE 'AUTHENTICATE:|DENIED' "$logs/PingLog" && refused=$collector
     done
     if [[ $refused ]]; then
@@ -84,25 +136,31 @@ reach_collector() {
         # Waiting does not fix a refused token, so give the machine back early.
         ((refusals >= 3 || SECONDS - since >= PILOT_CONNECT_TIMEOUT || SECONDS >= PILOT_LIFETIME)) &&
             end no_collector "$unreachable"
-        within $((pause + 1)) sleep "$pause"
+        until_news $((pause + 1)) sleep "$pause"
+        end_if_asked
         pause=$(clamp $((pause * 2)) 1 "$(clamp $((PILOT_CONNECT_TIMEOUT / 10)) 1 30)")
     done
+    end_if_asked
 }
 
-# Sets $running, $jobs_run and $busy_seconds. A new claim counts as running, because its job starts soon.
+# Sets $running, $jobs_run, $busy_seconds and $takes_jobs_until, all as they were at one moment.
+# A new claim counts as running, because its job starts soon.
 query_startd() {
-    local address active started finished so_far total=0
+    local address active started finished so_far last total=0
+    : >"$logs/queried"
     [[ -s $logs/.startd_address ]] && read -r address <"$logs/.startd_address" || return
     _CONDOR_SEC_CLIENT_AUTHENTICATION_METHODS=FS within "$1" condor_status -direct "$address" -af \
         'Activity != "Idle" || (State == "Claimed" && time() - EnteredCurrentActivity < 12)' \
         'JobStarts ?: 0' \
         'int((JobBusyTimeAvg ?: 0) * (JobBusyTimeCount ?: 0) + 0.5)' \
-        'ifThenElse(Activity == "Idle", 0, (time() - JobStart) ?: 0)' >"$logs/slots" 2>/dev/null
+        'ifThenElse(Activity == "Idle", 0, (time() - JobStart) ?: 0)' \
+        'GLIDEIN_ToRetire ?: 0' >"$logs/slots" 2>/dev/null
     [[ -s $logs/slots ]] || return
-    running=0
-    while read -r active started finished so_far; do
-        [[ $started$finished$so_far =~ ^[0-9]+$ ]] || continue
+    running=0 takes_jobs_until=0
+    while read -r active started finished so_far last; do
+        [[ $started$finished$so_far$last =~ ^[0-9]+$ ]] || continue
         [[ $active == true ]] && ((++running))
+        ((last > takes_jobs_until)) && takes_jobs_until=$last
         ((total += so_far, jobs_run = started, busy_seconds = finished + total))
     done <"$logs/slots"
     return 0
@@ -117,9 +175,13 @@ watch() {
     ping_every=$(clamp $((PILOT_CONNECT_TIMEOUT / 2)) 1 300)
     while daemons_run; do
         before_query
+        # A signal would kill a startd that is not up yet.
+        [[ $up && ! $drains_since ]] && asked_to_drain && take_no_more_jobs
         if query_startd 20; then
             [[ $up ]] || { say "the slot is up"; up=1 idle_since=$SECONDS; }
             answered=$SECONDS
+            # No job can start after an answer that shows both of these.
+            [[ $drains_since ]] && ((!running && takes_jobs_until <= drains_since)) && end drained "$drain"
         fi
         ((SECONDS - answered < 600)) || on_startd_timeout
         ((running || jobs_run > seen)) && idle_since=$SECONDS seen=$jobs_run
@@ -131,7 +193,7 @@ watch() {
         else
             check_limits
         fi
-        within 11 sleep "$([[ $up ]] && echo "$tick" || echo 0.5)"
+        until_news 11 sleep "$([[ $up ]] && echo "$tick" || echo 0.5)"
     done
 }
 
