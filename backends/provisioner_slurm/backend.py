@@ -3,6 +3,7 @@
 identity  what the pilot is, written before sbatch      token   until the pilot ends
 id        Slurm's job id, written after sbatch          output  what the pilot printed
 claim     "started TIME NODE", or "withdrawn"           exit    "CODE TIME"
+drain     empty, or the reason of a request to drain
 """
 
 import re
@@ -65,6 +66,7 @@ class SlurmBackend(Backend[SlurmSettings]):
             self.flavors(),
             tuple(pilot for folder, pilot in pilots.items() if folder in own),
             others=tuple(pilot for folder, pilot in pilots.items() if folder not in own),
+            cannot_drain="",
         )
 
     def _pilots(self, records: dict[Folder, Record]) -> dict[Folder, Pilot]:
@@ -87,7 +89,8 @@ class SlurmBackend(Backend[SlurmSettings]):
         name, token = launch.pilot.name, self.pilot_token()
         folder = self._path(Folder(self.name, name))
         created = int(launch.pilot.created or time.time())
-        identity = urlencode({**write_identity(launch.pilot), "created": created})
+        about = {"image": launch.program.image, "drainable": bool(launch.program.drain_path_env)}
+        identity = urlencode({**write_identity(launch.pilot), "created": created, **about})
         script = f"""\
 mkdir -p {self._root}; chmod 700 {self._root}
 if ! mkdir {folder} 2>/dev/null; then
@@ -98,6 +101,7 @@ if ! mkdir {folder} 2>/dev/null; then
 fi
 cd {folder}
 echo {quote(identity)} >identity
+touch drain
 printf '%s\\n' {quote(token)} >token
 printf %s {quote(batch_script(launch, self.settings, folder))} >job.sh
 {sbatch_command(launch, self.settings, folder)} job.sh >id 2>errors || {{ echo refused; cat errors; }}
@@ -127,6 +131,27 @@ printf %s {quote(batch_script(launch, self.settings, folder))} >job.sh
             self._withdraw(self._folder_of(pilot))
         else:
             self._run(self._delete_command(self._folder_of(pilot)))
+
+    def drain(self, pilot: Pilot, reason: str) -> None:
+        # The file is written in place, because the container would not see one that replaced it.
+        path = f"{self._path(self._folder_of(pilot))}/drain"
+        self._run(f"if [ -e {path} ]; then printf %s {quote(' '.join(reason.split()))} >{path}; fi")
+
+    def evict(self, pilot: Pilot) -> None:
+        folder = self._folder_of(pilot)
+        with self._deadline():
+            if pilot.started is None:
+                with suppress(Changed):
+                    return self._withdraw(folder)
+            # Without --batch, Slurm would signal the pilot's jobs too, and HTCondor might record them
+            # as completed. scancel fails if the job has just ended.
+            self._run(f"""\
+find_ids() {{
+  jobs=$({self._squeue_command(folder.pilot)})
+  ids=$(echo "$jobs" | awk '$3 == "{self._path(folder)}" && $2 != "COMPLETING" {{ print $1 }}')
+}}
+find_ids
+if [ -n "$ids" ] && ! scancel --batch --signal=TERM $ids; then find_ids; [ -z "$ids" ]; fi""")
 
     def render(self, launch: Launch) -> str:
         folder = self._path(Folder(self.name, launch.pilot.name))
@@ -230,7 +255,7 @@ if [ -d {self._root} ]; then ls {self._root}/. >/dev/null; fi
 if [ -d {self._service_root} ]; then
   cd {self._service_root}; ls . >/dev/null
   for folder in */*/; do echo "$folder"; done
-  printf '%s\\n' */*/identity */*/id */*/claim */*/exit | xargs grep -sH . || true
+  printf '%s\\n' */*/identity */*/id */*/claim */*/exit */*/drain | xargs grep -sH . || true
 fi
 {SQUEUE}"""
         return parse_listing(self._run(script), self._service_root)

@@ -9,6 +9,7 @@ from provisioner_slurm.settings import EARLY_SIGNAL, SlurmSettings
 
 # With --containall these are the pilot's own, so it may count and delete jobs' files there.
 _PRIVATE = {"PILOT_PRIVATE_DIRECTORIES": "/tmp /var/tmp /dev/shm"}
+_DRAIN_PATH = "/etc/pilot/drain"
 
 
 def minutes(launch: Launch, settings: SlurmSettings) -> int:
@@ -62,14 +63,18 @@ def batch_script(launch: Launch, settings: SlurmSettings, folder: str) -> str:
     options = settings.options(launch.pilot.group.flavor)
     scratch = quote(options.scratch_dir) if options.scratch_dir else '"${TMPDIR:-/tmp}"'
     gpus = launch.pilot.group.shape.gpus
+    env, files = {**program.env, **_PRIVATE}, {"token": program.token_path}
+    if program.drain_path_env:
+        env[program.drain_path_env] = files["drain"] = _DRAIN_PATH
     arguments = [
         f"{quote(settings.apptainer)} exec --containall{' --nv' if gpus else ''}",
         f'--workdir "$work/tmp" --bind "$work/scratch":{quote(program.scratch_path)}',
-        f"--pwd {quote(program.scratch_path)} --bind {quote(f'{folder}/token:{program.token_path}:ro')}",
+        f"--pwd {quote(program.scratch_path)}",
+        *(f"--bind {quote(f'{folder}/{name}:{path}:ro')}" for name, path in files.items()),
         join([*options.apptainer_options, image_source(program.image)]),
         # Apptainer's own ways to set a variable split it at commas, or evaluate it.
         'env ${CUDA_VISIBLE_DEVICES+"CUDA_VISIBLE_DEVICES=$CUDA_VISIBLE_DEVICES"}' if gpus else "env",
-        *(quote(f"{key}={value}") for key, value in {**program.env, **_PRIVATE}.items()),
+        *(quote(f"{key}={value}") for key, value in env.items()),
         join(program.command),
     ]
     container = " \\\n  ".join(arguments)
@@ -85,6 +90,7 @@ finish() {{
 }}
 work=
 trap finish EXIT
+trap 'exit 143' TERM
 {options.setup}
 work=$(mktemp -d -p {scratch} pilot.XXXXXXXX) && mkdir "$work/scratch" "$work/tmp" || exit
 # A site's default mounts could show the state folder to the pilot's jobs.

@@ -100,6 +100,12 @@ def pilot_of(folder: Folder, record: Record) -> Pilot:
     created = _number(stored.get("created") or (job.submitted if job else "")) or 0
     pilot = read_identity(folder.pilot, stored)
     pilot = replace(pilot, created=created, placed=started, started=started, node=node, handle=folder)
+    pilot = replace(
+        pilot,
+        image=stored.get("image", ""),
+        drainable=stored.get("drainable") == "True",
+        drain=record.files.get("drain", ""),
+    )
     if job is None:
         return pilot
     if job.state in _WAITING and not started:
@@ -136,6 +142,8 @@ def ended(pilot: Pilot, record: Record, exit_line: str, output: str) -> Pilot:
             ending = replace(ending, cause=cause)
     elif record.files.get("claim") == "withdrawn" or (state == "CANCELLED" and not pilot.started):
         ending = Ending(Cause.WITHDRAWN, at)
+    elif code == "143" and not cause:
+        ending = Ending(Cause.SIGTERM, at, "told to stop while it started")
     elif cause or not (state or code):
         ending = Ending(
             cause or Cause.VANISHED, at, f"Slurm job {record.files.get('id', '')} {state or 'is gone'}"

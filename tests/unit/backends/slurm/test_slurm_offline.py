@@ -143,3 +143,47 @@ def test_another_backends_pilot_is_listed_only_if_this_cluster_knows_it_or_it_ha
     }
     backend.remove(others["ended"])
     assert sorted(folder.name for folder in old.iterdir()) == ["elsewhere", "half-made", "queued"]
+
+
+@pytest.fixture
+def local(tmp_path):
+    """Makes backends on this host, whose sbatch accepts every job and whose squeue shows it as pending."""
+    pending = 'for f in {}/contract/site/*; do echo "job|7|PENDING|10|N/A||$f|Priority"; done'.format(
+        tmp_path
+    )
+    for name, script in {"sbatch": "echo 7", "squeue": pending, "token": "secret"}.items():
+        (tmp_path / name).write_text(script if name == "token" else f"#!/bin/sh\n{script}")
+        (tmp_path / name).chmod(0o700)
+    prefix = ["env", f"PATH={tmp_path}:{os.environ['PATH']}"]
+    paths = {"state_dir": str(tmp_path), "token_file": str(tmp_path / "token")}
+    return lambda: make_backend({**TABLE, **paths, "command_prefix": prefix})
+
+
+def launched(backend, **fields):
+    program = Program("/images/a&b c.sif", {}, "/token", "/pilot", 3600, 30, None, ("run",), **fields)
+    backend.launch(Launch(Pilot("p", Group("site", "default", Shape(1, 1, 1))), program))
+    [pilot] = backend.observe().pilots
+    return pilot
+
+
+def test_a_request_to_drain_is_text_in_the_mounted_file_and_survives_a_restart(local, tmp_path):
+    pilot = launched(local(), drain_path_env="PILOT_DRAIN_FILE")
+    assert (pilot.image, pilot.drainable, pilot.drain) == ("/images/a&b c.sif", True, "")
+    with (tmp_path / "contract/site/p/drain").open() as mounted:
+        local().drain(pilot, "it's $(false)\nsite/q/id:8")
+        assert mounted.read() == "it's $(false) site/q/id:8"
+    assert [each.drain for each in local().observe().pilots] == ["it's $(false) site/q/id:8"]
+
+
+def test_a_program_that_reads_no_request_is_not_drainable(local):
+    assert not launched(local()).drainable
+
+
+def test_a_pilot_of_an_older_service_gets_no_request(local, tmp_path):
+    folder = tmp_path / "contract/site/p"
+    folder.mkdir(parents=True)
+    (folder / "identity").write_text("backend=site&flavor=default&created=10\n")
+    [pilot] = local().observe().pilots
+    assert (pilot.image, pilot.drainable) == ("", False)
+    local().drain(pilot, "operator")
+    assert local().observe().pilots == (pilot,)
