@@ -18,4 +18,5 @@ LAUNCHES = Backoff(2, 60)
 # The first slow evaluation may be due to the worker or the machine, so the job class is soon tried again.
 EVALUATIONS = Backoff(1, 3600, factor=60)
 SCHEDD_POLICY = Backoff(120, 120)  # queries for a schedd's configuration and records
+SCHEDD_COUNTS = Backoff(2, 300)  # queries for whether it has new jobs
 NEGOTIATOR = Backoff(6, 60)  # queries for its interval; it may be just starting

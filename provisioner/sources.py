@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import threading
 import time
 from collections.abc import Awaitable, Callable, Iterable
@@ -13,8 +14,19 @@ from provisioner.errors import CallError, error_text
 QUICK_READING = 0.5  # after one of these, cycles wait for a late source again
 ARRIVALS_INTERVAL = 1  # between cycles, each schedd is asked this often whether it has new idle jobs
 LEAST_CYCLE_INTERVAL = 2  # new jobs start a cycle early, but no sooner than this after the last one began
+NO_ANSWER_YET = "no answer yet"
 
 T = TypeVar("T")
+
+
+class Pace:
+    """Keeps a mean rate, and allows bursts: each use adds a pause, and time that was not used is saved."""
+
+    def __init__(self) -> None:
+        self.due = -math.inf  # the time of the next use
+
+    def add(self, now: float, pause: float, *, saved: float) -> None:
+        self.due = max(self.due, now - saved) + pause
 
 
 @dataclass(frozen=True)
@@ -49,7 +61,7 @@ class Source(Generic[T]):
         return self.task is not None and not self.task.done()
 
     def state(self) -> SourceState:
-        error = self.error or (None if self.ok else "no answer yet")
+        error = self.error or (None if self.ok else NO_ANSWER_YET)
         return SourceState(self.kind, self.name, self.ok, error, self.age, self.value is not None)
 
     def refresh(self, read: Callable[[], Awaitable[T]]) -> None:

@@ -7,17 +7,18 @@ import time
 import urllib3
 
 from benchmarks.scale import load
+from benchmarks.scale.cycles import HTCONDOR, JOBS
 from benchmarks.scale.results import Figures, Results, measure
 from lab import node
 from lab.cluster import Namespace, Object
 from lab.host import LabError, wait_for
+from lab.pool import Pool
 from lab.sandbox import Sandbox
 from lab.service import Service
 
 PILOTS = 1000
 ROUNDS = 5
-JOBS = 3  # for the latency
-POLL_SECONDS = 5
+PAUSES = (0, 0, 2.1, 3.1, 7.5)  # from a cycle to a submission; 0 is the worst
 # No scheduler has this name, so the pods stay as they were made, and cost the machine nothing more.
 UNSCHEDULED = {"backends": {"lab": {"pod_patch": {"spec": {"schedulerName": "none"}}}}}
 
@@ -70,19 +71,31 @@ def _just_after_a_cycle(service: Service) -> None:
         time.sleep(0.02)
 
 
-def latency(sandbox: Sandbox, results: Results, _: float) -> None:
-    """Each job is submitted at the worst moment of the cycle, and has a new job class."""
-    pool = sandbox.pool()
+def latency(sandbox: Sandbox, results: Results, size: float) -> None:
+    """At the default poll interval: in an empty pool, and then beside many jobs that fit nothing."""
+    pool = sandbox.pool(HTCONDOR)
     namespace = sandbox.namespace(pool)
     service = sandbox.service(pool, namespace)
-    service.configure(UNSCHEDULED | {"service": {"poll_interval": f"{POLL_SECONDS}s"}}).start()
-    waits = []
-    for jobs in range(1, JOBS + 1):
-        _just_after_a_cycle(service)
-        began = time.monotonic()
-        pool.submit(f"executable = /bin/true\nrequest_cpus = {jobs}\nqueue")
-        while len(namespace.pods()) < jobs and time.monotonic() - began < 60:
-            time.sleep(0.02)
-        waits.append(time.monotonic() - began)
-    results.show("from condor_submit to the pod", {"poll interval": POLL_SECONDS, "longest": max(waits)})
-    results.target("seconds", max(waits), most=POLL_SECONDS + 1)
+    del service.settings["service"]["poll_interval"]
+    service.configure(UNSCHEDULED).start()
+    for queued in (0, round(JOBS * size)):
+        if queued:
+            pool.submit(f"executable = /bin/true\nrequirements = TARGET.NoSuchThing\nqueue {queued}")
+            _just_after_a_cycle(service)
+        waits = []
+        for pause in PAUSES:
+            _just_after_a_cycle(service)
+            time.sleep(pause)
+            waits.append(_until_its_pod(pool, namespace))
+        figures = {"queued jobs": queued, "median": statistics.median(waits), "longest": max(waits)}
+        results.show("from condor_submit to the pod", figures)
+        results.target("seconds", max(waits), most=3)
+
+
+def _until_its_pod(pool: Pool, namespace: Namespace) -> float:
+    """The job has a new job class."""
+    pods, began = len(namespace.pods()), time.monotonic()
+    pool.submit(f"executable = /bin/true\nrequest_memory = {500 + pods}\nqueue")
+    while len(namespace.pods()) == pods and time.monotonic() - began < 60:
+        time.sleep(0.02)
+    return time.monotonic() - began

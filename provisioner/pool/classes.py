@@ -170,14 +170,19 @@ def merged(parts: Iterable[Part]) -> list[Part]:
 
 
 def _sum(parts: list[Part]) -> Part:
-    classes = [part.job_class for part in parts]
+    job_class = joined([part.job_class for part in parts])
+    return Part(job_class, parts[0].factory, sum(part.groups for part in parts))
+
+
+def joined(classes: list[JobClass]) -> JobClass:
+    """The first of several equal classes, with the jobs of all."""
     places = [place for each in classes for place in each.places or ()]
-    job_class = replace(
+    return replace(
         classes[0],
         count=sum(each.count for each in classes),
+        unmaterialized=sum(each.unmaterialized for each in classes),
         first_job=min((each.first_job for each in classes), key=job_id),
         timings=tuple(times for each in classes for times in each.timings),
-        places=(min(places), max(places)) if places else None,
+        places=(min(places), max(places)) if all(each.places for each in classes) else None,
         waited={wait: sum(each.waited.get(wait, 0) for each in classes) for wait in classes[0].waited},
     )
-    return Part(job_class, parts[0].factory, sum(part.groups for part in parts))

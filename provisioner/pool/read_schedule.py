@@ -1,72 +1,79 @@
-"""How often a schedd is read, and how much of it.
+"""When one schedd is queried, so that our queries take at most 5% of its time.
 
-Grouping a long queue keeps a schedd busy, so its full readings are spaced out. Between them, only the jobs
-submitted since the last one are grouped, and added. They are in later clusters, so no job is counted twice.
+A schedd does nothing else while it groups jobs. Between full readings of a long queue, only the jobs
+submitted since the last one are grouped, and added. They are in later clusters, so none is counted twice.
 """
 
 import time
+from collections import deque
 from dataclasses import replace
 
-from provisioner.model import JobClass, Queue
+from provisioner.model import Queue
+from provisioner.pool.classes import joined
 from provisioner.pool.queue_reading import MOST_CLASSES, QueueReading
+from provisioner.sources import Pace
 
-SCHEDD_SHARE = 0.05  # of a schedd's time, which our queries may take
-NEW_JOBS_SHARE = 0.02  # the part of that which queries for new jobs may take
-QUICK_QUERY = 0.25  # below this, most of the time is the network's, not the schedd's
-LONGEST_INTERVAL = 300  # between full readings
+SCHEDD_SHARE = 0.045  # of a schedd's time. The rest of the 5% is for reading its configuration and records
+NEW_JOBS_SHARE = 0.02  # the part of that which readings of new jobs may take
+COUNTS_SHARE = 0.01  # likewise, for asking whether there are new jobs
+SAVED = 60  # the unused share of this many seconds is kept for later
+QUICK_QUERY = 0.25  # a full reading that takes longer cannot use what is saved
 LEAST_NEW_CLASSES = 1000  # there is room for these, even if the full reading reached its limit
+
+
+class _Costs:
+    """Of one kind of query. A stall of either machine must not make a schedd seem slow."""
+
+    def __init__(self) -> None:
+        self._latest = deque[float](maxlen=3)
+
+    def of(self, took: float) -> float:
+        """The first query is free, and a later one counts at most twice as much as a recent one."""
+        self._latest.append(took)
+        return min(took, 2 * min(self._latest)) if len(self._latest) > 1 else 0
 
 
 class ReadSchedule:
     def __init__(self) -> None:
         self.full = QueueReading(Queue("", 0), 0)  # the last full reading
-        self._full_at = 0.0
-        self._took: list[float] = []  # the latest full readings
-        self._spent = 0.0  # on new jobs, since the last full reading
-        self._new_jobs_due = 0.0
+        self._full_costs, self._new_jobs_costs, self._counts_costs = _Costs(), _Costs(), _Costs()
+        self._all, self._new_jobs, self._counts = Pace(), Pace(), Pace()
 
     def is_full_reading_due(self) -> bool:
-        """A single slow reading does not start the spacing, and at most doubles the interval."""
-        if len(self._took) < 2 or min(self._took) <= QUICK_QUERY:
-            return True
-        took = min(self._took[-1], 2 * min(self._took))
-        interval = (took + self._spent) / SCHEDD_SHARE
-        return time.monotonic() - self._full_at >= min(interval, LONGEST_INTERVAL)
+        return time.monotonic() >= self._all.due
 
     def are_new_jobs_due(self) -> bool:
-        return time.monotonic() >= self._new_jobs_due
+        return time.monotonic() >= self._new_jobs.due
+
+    def are_counts_due(self) -> bool:
+        return time.monotonic() >= self._counts.due
 
     def room_for_new_classes(self) -> int:
         return max(MOST_CLASSES - len(self.full.queue.classes), LEAST_NEW_CLASSES)
 
     def take_full(self, reading: QueueReading) -> Queue:
-        self.full, self._full_at = reading, time.monotonic()
-        self._took, self._spent, self._new_jobs_due = [*self._took[-2:], reading.queue.took], 0, 0
+        self.full, now = reading, time.monotonic()
+        cost = self._full_costs.of(reading.queue.took)
+        self._all.due = min(self._all.due, now)  # after an error, it is read before it is due
+        self._all.add(now, cost / SCHEDD_SHARE, saved=SAVED if cost <= QUICK_QUERY else 0)
         return reading.queue
 
     def take_new_jobs(self, reading: QueueReading) -> Queue:
         """The sum has the time of the full reading, whose jobs may have started since."""
         full, new = self.full.queue, reading.queue
-        self._spent += new.took
-        self._new_jobs_due = time.monotonic() + new.took / NEW_JOBS_SHARE
+        self._charge(self._new_jobs_costs.of(new.took), self._new_jobs, NEW_JOBS_SHARE)
         classes = list(full.classes)
         places = {(each.key, each.ad, each.blocked): place for place, each in enumerate(classes)}
         for each in new.classes:
             if (place := places.get((each.key, each.ad, each.blocked))) is None:
                 classes.append(replace(each, read_at=new.read_at))
             else:
-                classes[place] = _sum(classes[place], each)
+                classes[place] = joined([each, classes[place]])
         return replace(new, read_at=full.read_at, classes=tuple(classes))
 
+    def note_counts(self, took: float) -> None:
+        self._charge(self._counts_costs.of(took), self._counts, COUNTS_SHARE)
 
-def _sum(old: JobClass, new: JobClass) -> JobClass:
-    places = (*old.places, *new.places) if old.places and new.places else ()
-    return replace(
-        new,
-        count=old.count + new.count,
-        first_job=old.first_job,
-        waited={wait: jobs + old.waited.get(wait, 0) for wait, jobs in new.waited.items()},
-        unmaterialized=old.unmaterialized + new.unmaterialized,
-        timings=old.timings + new.timings,
-        places=(min(places), max(places)) if places else None,
-    )
+    def _charge(self, cost: float, kind: Pace, share: float) -> None:
+        kind.add(now := time.monotonic(), cost / share, saved=SAVED)
+        self._all.add(now, cost / SCHEDD_SHARE, saved=SAVED)

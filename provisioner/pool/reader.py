@@ -22,6 +22,7 @@ from provisioner.pool.workers import Workers
 from provisioner.sources import Source, SourceState, cancel, wait_for
 
 NEGOTIATOR_INTERVAL = 60
+COUNTS_A_SECOND = 20  # queries for new jobs, to all schedds together
 LOOKUP_WORKERS = 2  # for `explain`, in addition to those that read queues
 
 Answer = Job | NotMaterialized | BaseException | None  # None: the schedd has no such job
@@ -79,6 +80,17 @@ class PoolReader:
             self.slot_attributes = wanted | old if len(old) < MOST_ASKED else wanted
             if self.view().slots:
                 await self._read_collectors(legacy, wait_timeout)
+        for reader in self._readers.values():
+            reader.note_used()
+
+    async def wait_for_new_jobs(self) -> None:
+        """Asks the schedds in turn for their counts, until one has new jobs. Call it between cycles."""
+        readers = {name: self._readers[name] for name in self.schedds}
+        while not any(reader.has_new_jobs() for reader in readers.values()):
+            if due := [name for name, reader in readers.items() if reader.are_counts_due()]:
+                first = min(due, key=lambda name: readers[name].counts_due)
+                readers[first].refresh_counts(self.schedds[first])
+            await asyncio.sleep(1 / COUNTS_A_SECOND)
 
     async def _read_collectors(self, legacy: bool, wait_timeout: float | None) -> None:
         for source in self._collectors:
@@ -129,11 +141,11 @@ class PoolReader:
         for name in chosen:
             if name not in self._readers:
                 self._readers[name] = ScheddReader(name, self._queries)
-        for source in self._queues:
-            if source.name not in chosen and not source.busy:
+        for name, reader in list(self._readers.items()):
+            if name not in chosen and not ((source := reader.source).busy or reader.counts.busy):
                 source.error = "the collector no longer lists it"
                 if source.age > DEMAND_EXPIRES or not (source.value and source.value.classes):
-                    del self._readers[source.name]
+                    del self._readers[name]
 
     def _is_chosen(self, each: Schedd) -> bool:
         pool = self.settings
@@ -197,5 +209,5 @@ class PoolReader:
 
     async def close(self) -> None:
         await cancel([source.task for source in self._collectors] + [self._negotiator.task])
-        await cancel(source.task for source in self._queues)
+        await cancel(s.task for each in self._readers.values() for s in (each.source, each.counts))
         await self.workers.close()

@@ -1,8 +1,9 @@
 """What is asked of a schedd and what it tells of one job, and the query itself, which runs in a worker."""
 
 import re
+import time
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import classad2
 import htcondor2
@@ -21,6 +22,7 @@ _MATCHING = (
     *("JobStatus", "JobUniverse", "Requirements", "RequestCpus", "RequestMemory", "RequestDisk"),
     *("RequestGPUs", "RequireGPUs", "ConcurrencyLimits", "ConcurrencyLimitsExpr", "Owner", "AccountingGroup"),
 )
+_COUNTS = ["JobsSubmitted", "TotalHeldJobs"]
 NAMES_OVERWRITTEN = re.compile(rf"\b({'|'.join(OVERWRITTEN)})\b", re.IGNORECASE)
 IS_GROUPED = " && ".join(f"{name} isnt undefined" for name in OVERWRITTEN)
 
@@ -59,6 +61,22 @@ class NotMaterialized:
     paused: str = ""  # why the factory makes no jobs now, if it is paused
     max_idle: int | None = None
     max_materialize: int | None = None
+
+
+class Counts(NamedTuple):
+    """From a schedd's own ad."""
+
+    submitted: int  # since it started; always up to date
+    held: int  # as of its last count, which follows a release within seconds
+    took: float
+
+
+def read_counts(schedd: Schedd) -> Counts:
+    """Unlike for a query of its jobs, the schedd starts no process for this, and does not read its queue."""
+    daemon, began = htcondor2.Collector(classad2.ClassAd(schedd.ad)), time.monotonic()
+    [ad] = daemon.query(htcondor2.AdType.Schedd, projection=_COUNTS)
+    submitted, held = (int(ads.number(ads.lines(ad).get(name.lower()))) for name in _COUNTS)
+    return Counts(submitted, held, time.monotonic() - began)
 
 
 def query(schedd: Schedd, constraint: str, projection: list[str], option: str, limit: int = -1) -> list[Any]:

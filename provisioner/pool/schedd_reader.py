@@ -1,38 +1,78 @@
-"""Keeps the latest reading of one schedd."""
+"""Keeps the latest reading of one schedd, and notices when it has new jobs."""
 
+import time
 from functools import partial
 
+from provisioner.backoff import SCHEDD_COUNTS
 from provisioner.model import Queue
 from provisioner.pool.collector import Schedd
 from provisioner.pool.policy_reader import PolicyReader
 from provisioner.pool.query_limit import QueryLimit
 from provisioner.pool.queue_reading import MOST_CLASSES, QueueReading, read_queue
 from provisioner.pool.read_schedule import ReadSchedule
-from provisioner.pool.schedd import JobQuery
-from provisioner.sources import Source
+from provisioner.pool.schedd import Counts, JobQuery, read_counts
+from provisioner.sources import ARRIVALS_INTERVAL, Source
 
 
 class ScheddReader:
     def __init__(self, name: str, limit: QueryLimit) -> None:
         self.source = Source[Queue]("schedd", name)
         self.policy = PolicyReader()
+        self.counts = Source[Counts]("counts", name)
+        self.counts_due, self._counts_failures = 0.0, 0
         self._limit, self._schedule = limit, ReadSchedule()
+        # How often the counts have shown new jobs: so far, before the last reading, and before the one
+        # that the last cycle used.
+        self._arrivals = self._arrivals_read = self._arrivals_used = 0
+
+    @property
+    def _is_available(self) -> bool:
+        """Whether it answers, and none of our queries is under way."""
+        return self.source.ok and not (self.source.busy or self.counts.busy)
+
+    def has_new_jobs(self) -> bool:
+        """Whether a cycle would now see jobs that the last one did not."""
+        if self._arrivals_read > self._arrivals_used:  # the reading was too late for its cycle
+            return True
+        may_read = self._schedule.is_full_reading_due() or self._schedule.are_new_jobs_due()
+        return self._arrivals > self._arrivals_read and self._is_available and may_read
+
+    def note_used(self) -> None:
+        self._arrivals_used = self._arrivals_read
+
+    def are_counts_due(self) -> bool:
+        return time.monotonic() >= self.counts_due and self._is_available and self._schedule.are_counts_due()
+
+    def refresh_counts(self, schedd: Schedd) -> None:
+        self.counts.refresh(partial(self._read_counts, schedd))
+
+    async def _read_counts(self, schedd: Schedd) -> Counts:
+        began, old = time.monotonic(), self.counts.value
+        self.counts_due = began + SCHEDD_COUNTS.pause(self._counts_failures)
+        self._counts_failures += 1  # unless it answers
+        new = await self._limit.call(schedd.name, 0, read_counts, schedd)
+        self.counts_due, self._counts_failures = began + ARRIVALS_INTERVAL, 0
+        self._schedule.note_counts(new.took)
+        if not old or new.submitted != old.submitted or new.held < old.held:
+            self._arrivals += 1
+        return new
 
     def refresh(self, schedd: Schedd, job_query: JobQuery) -> None:
         """Starts the reading that is due, if any."""
-        if not self.source.ok or self._schedule.is_full_reading_due():
-            self.source.refresh(partial(self._read_all, schedd, job_query))
-        elif self._schedule.are_new_jobs_due():
-            self.source.refresh(partial(self._read_new_jobs, schedd, job_query))
+        full = not self.source.ok or self._schedule.is_full_reading_due()
+        if full or self._schedule.are_new_jobs_due():
+            self.source.refresh(partial(self._read_queue, schedd, job_query, full=full))
 
-    async def _read_all(self, schedd: Schedd, job_query: JobQuery) -> Queue:
-        await self.policy.refresh(partial(self._limit.call, schedd.name, 0), schedd)
-        found = await self._read(schedd, job_query, 0, MOST_CLASSES, self._schedule.full.in_sections)
-        return self._schedule.take_full(found)
-
-    async def _read_new_jobs(self, schedd: Schedd, job_query: JobQuery) -> Queue:
-        after, most = self._schedule.full.last_cluster, self._schedule.room_for_new_classes()
-        return self._schedule.take_new_jobs(await self._read(schedd, job_query, after, most, False))
+    async def _read_queue(self, schedd: Schedd, job_query: JobQuery, *, full: bool) -> Queue:
+        arrivals, schedule = self._arrivals, self._schedule
+        if full:
+            await self.policy.refresh(partial(self._limit.call, schedd.name, 0), schedd)
+            found = await self._read(schedd, job_query, 0, MOST_CLASSES, schedule.full.in_sections)
+        else:
+            after, most = schedule.full.last_cluster, schedule.room_for_new_classes()
+            found = await self._read(schedd, job_query, after, most, False)
+        self._arrivals_read = arrivals
+        return schedule.take_full(found) if full else schedule.take_new_jobs(found)
 
     async def _read(
         self, schedd: Schedd, job_query: JobQuery, after: int, most: int, in_sections: bool

@@ -16,6 +16,7 @@ from provisioner.errors import error_text
 from provisioner.reporting.making import make_report
 from provisioner.reporting.report import Report
 from provisioner.service import systemd
+from provisioner.service.early_cycles import EarlyCycles, is_unfinished
 from provisioner.service.leader import Election
 from provisioner.service.provisioner import Provisioner
 from provisioner.sources import cancel
@@ -111,20 +112,42 @@ class Daemon:
 
     async def _poll(self) -> None:
         wait_timeout: float = FIRST_WAIT_TIMEOUT
+        early_cycles, is_early = EarlyCycles(), False
         while True:
             self._wake.clear()
             if self._reload_wanted and await self._reload():
-                wait_timeout = FIRST_WAIT_TIMEOUT
+                wait_timeout, early_cycles = FIRST_WAIT_TIMEOUT, EarlyCycles()
             began, interval = self._monotonic(), self.provisioner.settings.service.poll_interval
+            unfinished = False
             try:
                 cycle = await self.provisioner.cycle(wait_timeout)
                 self.publish(cycle, await self.provisioner.runtime.run(partial(make_report, cycle)))
-                self._progress = self._monotonic()
+                self._progress, unfinished = self._monotonic(), is_unfinished(cycle)
             except Exception as error:  # health fails if this goes on, and the service is then restarted
                 log.error("the cycle failed: %s", error_text(error), exc_info=error)
             wait_timeout = min(LONGEST_WAIT_TIMEOUT, max(0.5, interval / 2))
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._wake.wait(), max(0.001, began + interval - self._monotonic()))
+            earliest = early_cycles.allowed_at(began, self._monotonic(), interval, was_early=is_early)
+            is_early = await self._wait(earliest, began + interval, unfinished=unfinished)
+
+    async def _wait(self, earliest: float, latest: float, *, unfinished: bool) -> bool:
+        """Until the next cycle. True if it comes early, for new jobs or to finish the last one's work."""
+
+        async def wait_for_work() -> None:
+            await asyncio.sleep(earliest - self._monotonic())
+            if self.election and self.election.term() is None:  # only the leader can serve them
+                await self._wake.wait()
+            elif not unfinished:
+                await self.provisioner.pool.wait_for_new_jobs()
+
+        work, woken = asyncio.create_task(wait_for_work()), asyncio.create_task(self._wake.wait())
+        try:
+            left = max(0.001, latest - self._monotonic())
+            done, _ = await asyncio.wait([work, woken], timeout=left, return_when=asyncio.FIRST_COMPLETED)
+            for task in done:
+                task.result()  # raises its error, if any
+            return work in done
+        finally:
+            await cancel([work, woken])
 
     async def _watchdog(self) -> None:
         interval = systemd.watchdog_interval()

@@ -1,10 +1,10 @@
-"""What is read of a long queue, and of attributes that a schedd's grouping hides."""
+"""When and what is read of a queue, and attributes that a schedd's grouping hides."""
 
 import asyncio
 from collections import Counter
 
 import pytest
-from queues import backend, jobs, reasons
+from queues import NOWHERE, backend, jobs, pilots, reasons
 
 from lab.host import wait_for
 from provisioner.config.loading import load
@@ -16,14 +16,13 @@ from provisioner.pool.schedd import JobQuery
 @pytest.fixture
 def read_classes(service, monkeypatch):
     """Reads the pool, and gives the job classes. Every schedd counts as slow."""
-    for name, value in {"QUICK_QUERY": 0, "SCHEDD_SHARE": 1e-9, "NEW_JOBS_SHARE": 1e9}.items():
-        monkeypatch.setattr(read_schedule, name, value)
+    monkeypatch.setattr(read_schedule, "NEW_JOBS_SHARE", 1e9)
     job_query = JobQuery('Site =!= "other"', frozenset({"Project"}), waits=(0.1,))
     with asyncio.Runner() as runner:
         reader = PoolReader(load(service.configure({}).settings_file).pool, "default")
 
         def read(full=False):
-            monkeypatch.setattr(read_schedule, "LONGEST_INTERVAL", 0 if full else 3600)
+            monkeypatch.setattr(read_schedule.ReadSchedule, "is_full_reading_due", lambda _: full)
             runner.run(reader.read(job_query, frozenset(), False, None))
             assert [source.error for source in reader.states()] == [None, None]
             return reader.queues()[0].classes
@@ -118,3 +117,17 @@ def test_an_attribute_that_the_grouping_overwrites_keeps_its_value(pool, service
     assert planned() == {"no_match": 9, "quota.pilots": 6}
     service.configure({"pool": {"job_filter": f"{name} == 71"}})
     assert planned() == {"quota.pilots": 6}
+
+
+def test_a_submission_or_a_release_gets_its_pod_before_the_poll_interval_is_over(pool, namespace, service):
+    anonymous = pool.add_schedd("ap2", anonymous=True)
+    wait_for(lambda: len(pool.condor("condor_status", "-schedd", "-af", "Name").split()) == 2, "both schedds")
+    held = pool.submit(jobs(1, "hold = true"))
+    settings = {"service": {"poll_interval": "1h"}, "pool": {"authentication": "optional"}}
+    service.configure(settings | backend(**NOWHERE)).start()
+    wait_for(service.status, "the first cycle")
+    for count, schedd in enumerate((pool.schedd, anonymous), 1):
+        schedd.submit(jobs())
+        wait_for(lambda count=count: len(pilots(namespace)) == count, f"a pod for the job on {schedd.name}")
+    pool.condor("condor_release", str(held))
+    wait_for(lambda: len(pilots(namespace)) == 3, "a pod for the released job")

@@ -1,5 +1,6 @@
 """A slow schedd's share of time, on a made-up clock."""
 
+from collections import Counter
 from types import SimpleNamespace
 
 import pytest
@@ -20,24 +21,30 @@ def reading(*classes, took=0.0, read_at=0):
     return QueueReading(Queue("ap", read_at, classes, took=took), 7)
 
 
-@pytest.mark.parametrize("poll", [1, 15])
-@pytest.mark.parametrize("new_jobs", [0.06, 0.5, 2])
-def test_queries_for_new_jobs_come_out_of_the_same_share(clock, poll, new_jobs):
-    schedule, busy, full = read_schedule.ReadSchedule(), 0, 0
+@pytest.mark.parametrize("poll", [2, 15])
+@pytest.mark.parametrize(
+    ("full", "new_jobs", "counts"), [(0.2, 0.2, 0.2), (2, 0.06, 0.002), (2, 2, 0.05), (19, 0.5, 0.002)]
+)
+def test_all_queries_come_out_of_the_same_share(clock, poll, full, new_jobs, counts):
+    schedule, busy = read_schedule.ReadSchedule(), Counter()
+
+    def query(kind, took):
+        clock.now += took
+        busy[kind] += took
+        return took
+
     while clock.now < 36000:
-        took = 0
         if schedule.is_full_reading_due():
-            clock.now += (took := 2)
-            full += 1
-            schedule.take_full(reading(took=took))
+            schedule.take_full(reading(took=query("full", full)))
         elif schedule.are_new_jobs_due():
-            clock.now += (took := new_jobs)
-            schedule.take_new_jobs(reading(took=took))
-        busy += took
-        clock.now += poll
-    assert 0.03 < busy / clock.now <= 0.05
-    assert busy > 2 * full
-    assert clock.now / full < 100
+            schedule.take_new_jobs(reading(took=query("new jobs", new_jobs)))
+        for _ in range(poll):
+            clock.now += 1
+            if schedule.are_counts_due():
+                schedule.note_counts(query("counts", counts))
+    assert busy.total() / clock.now <= 0.05
+    assert busy["full"] / clock.now > 0.01
+    assert busy["counts"]
 
 
 def test_new_jobs_join_their_class_and_replace_the_last_ones(clock):
@@ -78,7 +85,19 @@ def test_a_schedd_that_grows_slower_gets_a_longer_interval_at_once_but_at_most_d
     schedule = read_schedule.ReadSchedule()
     for took in (1, 1, latest):
         schedule.take_full(reading(took=took))
-    clock.now += 39
+    clock.now += 44
     assert not schedule.is_full_reading_due()
     clock.now += 1
+    assert schedule.is_full_reading_due()
+
+
+@pytest.mark.parametrize("stalled", range(3))
+def test_a_stall_during_a_reading_of_new_jobs_delays_no_later_reading(clock, stalled):
+    schedule = read_schedule.ReadSchedule()
+    for took in (0.3, 0.3):  # as on a busy machine
+        schedule.take_full(reading(took=took))
+    for turn in range(3):
+        schedule.take_new_jobs(reading(took=9 if turn == stalled else 0.05))
+        assert schedule.are_new_jobs_due()
+    clock.now += 15
     assert schedule.is_full_reading_due()
