@@ -5,7 +5,9 @@ from provisioner.reasons import Reason, Why
 from provisioner.sources import LEAST_CYCLE_INTERVAL, NO_ANSWER_YET, Pace
 
 CYCLES_SHARE = 0.2  # of the time, which early cycles may take
-MOST_IN_AN_INTERVAL = 8  # in the mean; so a long poll interval still spares the backends
+# A poll interval this long is meant to spare a backend, so early cycles then average one in each interval.
+LONG_INTERVAL = 60
+SAVED_INTERVALS = 10  # the unused share of this many poll intervals is kept for later
 
 
 class EarlyCycles:
@@ -15,8 +17,8 @@ class EarlyCycles:
     def allowed_at(self, began: float, ended: float, interval: float, *, was_early: bool) -> float:
         """Call it after each cycle. Gives the earliest time of the next."""
         if was_early:
-            pause = max((ended - began) / CYCLES_SHARE, interval / MOST_IN_AN_INTERVAL)
-            self._pace.add(began, pause, saved=interval)
+            pause = max((ended - began) / CYCLES_SHARE, interval if interval >= LONG_INTERVAL else 0)
+            self._pace.add(began, pause, saved=SAVED_INTERVALS * interval)
         return max(began + LEAST_CYCLE_INTERVAL, self._pace.due)
 
 

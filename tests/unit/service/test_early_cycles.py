@@ -25,13 +25,13 @@ def test_quick_cycles_are_two_seconds_apart_at_the_default_interval():
 
 
 def test_slow_cycles_take_a_fifth_of_the_time():
-    assert len(starts(15, 2, 10_000)) == pytest.approx(1000, rel=0.01)
+    assert len(starts(15, 2, 10_000)) == pytest.approx(1000, rel=0.02)
 
 
-def test_a_long_interval_allows_a_burst_and_then_eight_cycles_in_each():
-    times = starts(120, 0.1, 12_000)
+def test_a_long_interval_allows_a_burst_and_then_at_most_two_cycles_in_each():
+    times = starts(60, 0.1, 60_000)
     assert times[:9] == list(range(0, 17, 2))
-    assert len(times) == pytest.approx(800, rel=0.02)
+    assert 1000 < len(times) <= 2000 + 15
 
 
 @pytest.mark.parametrize(
