@@ -156,7 +156,9 @@ WORDING: dict[str, Wording] = {
         Kind.LIMITED, "The backend is full or busy.", operator="Add a backend to spill over to."
     ),
     Reason.PAUSED: Wording(
-        Kind.LIMITED, "The operator has paused the backend or the flavor.", operator="Remove `paused = true`."
+        Kind.LIMITED,
+        "The operator has paused the backend or the flavor, or is draining it.",
+        operator="Remove `paused = true` or `drain = true`.",
     ),
     Reason.REJECTED: Wording(Kind.FAULT, "The backend refuses our launches.", operator=_CHECK),
     Reason.REFUSED: Wording(
@@ -268,6 +270,15 @@ CLOSEST_FIRST: tuple[str, ...] = (
     Reason.TRIAL,
     "",
 )
+
+# Why a pilot is asked to drain, by `DrainReason`.
+DRAIN_REASONS = {
+    "operator": "the operator ran `provisioner drain`",
+    "setting": "the backend or the flavor has `drain = true`",
+    "outdated": "it was made from older settings",
+    "cordoned": "its node is cordoned",
+    "unneeded": "it is idle, and no job is likely to need it",
+}
 
 _BACKENDS_OWN = Wording(
     Kind.LIMITED,

@@ -8,6 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
+from prometheus_client.parser import text_string_to_metric_families
+
 from engines import Replay
 from provisioner.config.loading import validate
 from provisioner.model import (
@@ -122,6 +124,16 @@ class Served:
     def show(self, cycle):
         self.daemon._progress = time.monotonic()
         self.daemon.publish(cycle)
+
+
+def families(server):
+    return list(text_string_to_metric_families(server.routes.answer("/metrics").body.decode()))
+
+
+def series(server, name, *labels):
+    """Those that are not zero, by the values of some labels."""
+    samples = (s for family in families(server) for s in family.samples if s.name == f"provisioner_{name}")
+    return {" ".join(s.labels[label] for label in labels): s.value for s in samples if s.value}
 
 
 @contextlib.contextmanager

@@ -66,6 +66,10 @@ class ClusterSettings(BackendSettings[F], PodSettings, Generic[F]):
     def can_separate_users(self) -> bool:
         return not self.virtual_kubelet
 
+    @property
+    def can_drain(self) -> bool:
+        return not self.virtual_kubelet
+
     def problems(self, flavor: str, pilot: PilotSettings) -> list[str]:
         table = self.flavors.get(flavor) or KubernetesFlavor()
         pod = self.pod_settings(table)

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from provisioner.cli import checking, explaining, importing, running, simulating, starting, status
+from provisioner.cli import checking, draining, explaining, importing, running, simulating, starting, status
 from provisioner.cli.common import Failure
 from provisioner.config.loading import SettingsError
 from provisioner.errors import error_text
@@ -25,6 +25,7 @@ app.command()(running.plan)
 app.command()(checking.check)
 app.command()(status.status)
 app.command()(explaining.explain)
+app.command()(draining.drain)
 app.command()(checking.render)
 app.command()(starting.init)
 app.command()(simulating.simulate)

@@ -13,6 +13,7 @@ from provisioner.cli.tables import size_text
 from provisioner.cli.terminal import Block, Table, print_blocks
 from provisioner.config.loading import load
 from provisioner.config.settings import Settings
+from provisioner.reasons import DRAIN_REASONS
 from provisioner.reporting.explain import NotFound, parse_job
 from provisioner.reporting.explanations import FitRow, JobExplanation, PilotExplanation
 from provisioner.reporting.report import to_json
@@ -108,6 +109,9 @@ def pilot_blocks(pilot: PilotExplanation) -> Iterator[Block]:
     facts = {
         "Flavor": pilot.flavor_id,
         "Shape": size_text(pilot),
+        "Image": pilot.image,
+        "Settings": "outdated" if pilot.outdated else None,
+        "Drain": _drain(pilot),
         "Node": pilot.node,
         "Created": _date(pilot.created),
         "Started": _date(pilot.started),
@@ -122,6 +126,13 @@ def pilot_blocks(pilot: PilotExplanation) -> Iterator[Block]:
     for title, lines in (("Events:", pilot.events), ("End of its log:", pilot.log.splitlines())):
         if lines:
             yield from ("", title, *(f"  {line}" for line in lines))
+
+
+def _drain(pilot: PilotExplanation) -> str | None:
+    if pilot.cannot_drain:
+        return f"not possible: {pilot.cannot_drain}"
+    reason = pilot.drain_reason
+    return reason and f"asked: {DRAIN_REASONS.get(reason, reason)}"
 
 
 def _date(time: float | None) -> str | None:

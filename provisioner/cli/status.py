@@ -23,7 +23,7 @@ def status(
     config: SettingsOption = DEFAULT_SETTINGS,
     url: UrlOption = None,
     watch: Annotated[bool, typer.Option("--watch", "-w", help="Show each new cycle, until Ctrl-C.")] = False,
-    pilots: Annotated[bool, typer.Option("--pilots", help="List live and ended pilots too.")] = False,
+    pilots: Annotated[bool, typer.Option("--pilots", help="List every live pilot, and ended ones.")] = False,
     as_json: JsonOption = False,
 ) -> None:
     """Show what the running service sees."""
@@ -32,7 +32,7 @@ def status(
         with contextlib.suppress(KeyboardInterrupt):
             _watch(address, pilots, as_json)
         return
-    current, document = common.ask_service(address, "/status", Status)
+    current, document = common.ask_service(address, "/status", Status, **{"pilots": "all"} if pilots else {})
     if as_json:
         common.print_json(document)
     else:

@@ -1,12 +1,23 @@
 """A report, as lines and tables."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 
 from provisioner.cli.terminal import Block, Table
-from provisioner.reasons import Kind
-from provisioner.reporting.report import GroupRow, LivePilotRow, PauseRow, Report, Size, SourceRow, Status
+from provisioner.reasons import DRAIN_REASONS, Kind
+from provisioner.reporting.report import (
+    GroupRow,
+    ImageRow,
+    LivePilotRow,
+    PauseRow,
+    Report,
+    Size,
+    SourceRow,
+    Status,
+)
+
+MOST_NAMES = 5
 
 
 def status_blocks(status: Status, *, pilots: bool = False) -> Iterator[Block]:
@@ -16,21 +27,24 @@ def status_blocks(status: Status, *, pilots: bool = False) -> Iterator[Block]:
     if not status.healthy:
         yield f"STALLED: what follows is {_duration(status.age_s)} old."
     yield from report_blocks(status)
+    yield from _images(status.images)
     if pilots:
         yield from _live_pilots(status.live, status.time)
         if (more := sum(status.pilots.values()) - len(status.live)) > 0:
-            yield f"and {more} older ones"
+            yield f"and {more} more"
         yield from _table(
             ("Ended pilot", "Flavor", "Cause", "Ago", "Jobs run", "Detail"),
             [
-                (p.name, p.flavor_id, p.cause, _ago(p.ended, status.time), p.jobs_run, p.detail)
+                (p.name, p.flavor_id, p.cause, ago(p.ended, status.time), p.jobs_run, p.detail)
                 for p in status.ended
             ],
         )
     elif status.live or status.ended:
-        yield from _live_pilots([pilot for pilot in status.live if pilot.problem], status.time)
+        yield from _live_pilots(
+            [p for p in status.live if p.problem or p.draining or p.outdated], status.time
+        )
         yield ""
-        yield "--pilots lists the pilots; `provisioner explain` says more about a job or a pilot."
+        yield "--pilots lists all pilots; `provisioner explain` says more about a job or a pilot."
 
 
 def report_blocks(report: Report) -> Iterator[Block]:
@@ -53,6 +67,7 @@ def report_blocks(report: Report) -> Iterator[Block]:
         ("Paused", "Shape", "Jobs", "Reason", "Next probe", "Ends when"),
         [_pause(pause, report.time) for pause in report.pauses],
     )
+    yield from _drains(report)
     if held_back := [row for row in report.reasons if row.kind != Kind.COMING]:
         yield ""
         yield from (f"{row.reason}: {row.meaning} {row.remedy or ''}".rstrip() for row in held_back)
@@ -69,22 +84,60 @@ def _sources(sources: Sequence[SourceRow]) -> Iterator[str]:
             yield f"{source.kind} {source.name} cannot be read: {source.error}{since}"
 
 
-def _live_pilots(pilots: Sequence[LivePilotRow], now: float) -> Iterator[Block]:
+def _images(images: Sequence[ImageRow]) -> Iterator[Block]:
     return _table(
-        ("Pilot", "Flavor", "State", "Age", "Jobs", "Node", "Detail"),
+        ("Flavor", "Image", "Pilots", "Jobs", "Outdated", "Draining", "Cannot drain"),
         [
             (
-                p.name,
-                p.flavor_id,
-                p.state,
-                _ago(p.created, now),
-                p.running_jobs,
-                p.node,
-                p.problem or p.detail,
+                i.flavor_id,
+                i.image,
+                i.pilots,
+                i.running_jobs,
+                i.outdated,
+                sum(i.draining.values()),
+                i.cannot_drain,
             )
+            for i in images
+        ],
+    )
+
+
+def _live_pilots(pilots: Sequence[LivePilotRow], now: float) -> Iterator[Block]:
+    return _table(
+        ("Pilot", "Flavor", "Image", "State", "Age", "Jobs", "Node", "Detail"),
+        [
+            (p.name, p.flavor_id, p.image, p.state, ago(p.created, now), p.running_jobs, p.node, _detail(p))
             for p in pilots
         ],
     )
+
+
+def _detail(pilot: LivePilotRow) -> str:
+    notes = (
+        pilot.draining and f"draining ({pilot.drain_reason})",
+        pilot.outdated and "outdated",
+        pilot.cannot_drain and "cannot drain",
+        pilot.problem or pilot.detail,
+    )
+    return ", ".join(note for note in notes if note)
+
+
+def _drains(report: Report) -> Iterator[Block]:
+    names = defaultdict(list)
+    for row in report.drains:
+        names[row.flavor_id, row.reason].append(row.pilot)
+    return _table(
+        ("Asks to drain" if report.acting else "Would ask to drain", "Flavor", "Why", "Pilots"),
+        [
+            (len(some), flavor, f"{reason}: {DRAIN_REASONS.get(reason, '')}".rstrip(": "), _some(some))
+            for (flavor, reason), some in names.items()
+        ],
+    )
+
+
+def _some(names: Sequence[str]) -> str:
+    more = len(names) - MOST_NAMES
+    return ", ".join(names[:MOST_NAMES]) + (f" and {more} more" if more > 0 else "")
 
 
 def _pause(pause: PauseRow, now: float) -> Sequence[object]:
@@ -109,7 +162,7 @@ def _waiting(group: GroupRow) -> str:
     return f"{text} ({group.detail})" if group.detail else text
 
 
-def _ago(time: float | None, now: float) -> str | None:
+def ago(time: float | None, now: float) -> str | None:
     return None if time is None else _duration(now - time)
 
 

@@ -168,6 +168,11 @@ class BackendSettings(Policy, Generic[F]):
         """Whether the backend starts a `Program` that has `separate_users` as root, with a private token."""
         return False
 
+    @property
+    def can_drain(self) -> bool:
+        """False if these settings rule it out, although the backend has a `drain` method."""
+        return True
+
     def problems(self, flavor: str, pilot: PilotSettings) -> list[str]:
         """The flavor's pilot settings that this backend does not support, each with its remedy."""
         return []

@@ -11,8 +11,8 @@ import tomli
 from pydantic import BaseModel, ValidationError
 
 from provisioner import files
-from provisioner.backend import backend_class, backend_types
-from provisioner.config.backends import DEFAULT_FLAVOR, Policy
+from provisioner.backend import Backend, backend_class, backend_types
+from provisioner.config.backends import DEFAULT_FLAVOR, BackendSettings, Policy
 from provisioner.config.pilot import PilotSettings
 from provisioner.config.settings import PoolSettings, ScalingSettings, ServiceSettings, Settings
 from provisioner.model import FlavorId
@@ -118,6 +118,7 @@ def _conflicts(settings: Settings, backend_names: set[str]) -> Iterator[str]:
     if settings.service.leader_election not in {None, *backend_names}:
         yield f"[service] leader_election: must name a backend: {', '.join(sorted(backend_names))}"
     for name, backend in settings.backends.items():
+        yield from _impossible_drains(name, backend)
         for flavor in backend.flavors or [DEFAULT_FLAVOR]:
             pilot = settings.policy(FlavorId(name, flavor)).pilot
             yield from (f"[pilot] {problem}" for problem in pilot.problems())
@@ -127,6 +128,16 @@ def _conflicts(settings: Settings, backend_names: set[str]) -> Iterator[str]:
                     f"[backends.{name}] separate_users: this backend cannot start a pilot as root;"
                     f" set separate_users = false in [backends.{name}.pilot]"
                 )
+
+
+def _impossible_drains(name: str, backend: BackendSettings[Any]) -> Iterator[str]:
+    tables = {name: backend, **{f"{name}.flavors.{key}": flavor for key, flavor in backend.flavors.items()}}
+    for where in (where for where, table in tables.items() if table.drain):
+        if not backend.can_drain or backend_class(backend.type).drain is Backend.drain:
+            yield (
+                f"[backends.{where}] drain: this backend cannot ask its pilots to drain;"
+                " set paused = true instead, and wait until they end"
+            )
 
 
 def _error_message(model: type[BaseModel], prefix: Sequence[str], error: Mapping[str, Any]) -> str:

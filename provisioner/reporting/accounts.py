@@ -9,8 +9,9 @@ from logging import INFO, WARNING
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
-from provisioner.model import FAILURES, Cause, Purpose
+from provisioner.model import FAILURES, Cause, DrainReason, Purpose
 from provisioner.reporting.logs import log_event
+from provisioner.reporting.metrics import drain_label
 from provisioner.reporting.report import PilotRow, Report, to_json
 
 REMEMBERED = 20_000  # ended pilots, in case a backend shows one again
@@ -25,6 +26,7 @@ class Accounts:
             return Counter(f"provisioner_{name}", text, ("backend", *labels), registry=registry)
 
         self._ended = counter("pilots_ended", "Pilots that have ended.", "cause")
+        self._drained = counter("pilots_drained", "Pilots that ended because they were asked to.", "reason")
         self._overruns = counter("pilot_overruns", "Pilots that ran out of memory or disk.", "resource")
         self._jobs = counter("jobs_run", "Jobs run by pilots that have ended.")
         self._held = counter("held_seconds", "CPU and GPU time held by pilots that have a node.", "resource")
@@ -68,6 +70,8 @@ class Accounts:
         self._first_job.labels(backend)
         for cause in Cause:
             self._ended.labels(backend, cause)
+        for reason in DrainReason:
+            self._drained.labels(backend, reason)
         for resource in ("memory", "disk"):
             self._overruns.labels(backend, resource)
         for resource in _RESOURCES:
@@ -93,6 +97,8 @@ class Accounts:
 
     def _count_ending(self, pilot: PilotRow) -> None:
         self._ended.labels(pilot.backend, pilot.cause).inc()
+        if pilot.cause == Cause.DRAINED:
+            self._drained.labels(pilot.backend, drain_label(pilot.drain_reason or "")).inc()
         if pilot.overrun:
             self._overruns.labels(pilot.backend, pilot.overrun).inc()
         self._jobs.labels(pilot.backend).inc(pilot.jobs_run or 0)

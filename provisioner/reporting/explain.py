@@ -13,7 +13,7 @@ from provisioner.planning.results import Waiting
 from provisioner.pool.schedd import SLOTLESS_UNIVERSES, Job, NotMaterialized
 from provisioner.reasons import Reason, Why, wording_of
 from provisioner.reporting.explanations import FitRow, JobExplanation, JobSize, PilotExplanation, WaitingRow
-from provisioner.reporting.pilots import pilot_row
+from provisioner.reporting.pilots import live_row, pilot_row
 from provisioner.reporting.report import PilotRow, PilotType, Size
 
 _STATUSES = {1: "idle", 2: "running", 3: "removed", 4: "completed", 5: "held", 6: "running", 7: "suspended"}
@@ -196,5 +196,12 @@ def explain_pilot(cycle: Cycle, pilot: Pilot, events: Sequence[str], log: str) -
     """`events` and `log` come from its backend."""
     explanation = pilot_row(PilotExplanation, pilot, events=tuple(events), log=log)
     if active := cycle.evidence.pilots.active.get(pilot.name):
-        return replace(explanation, state=active.state, detail=active.problem or explanation.detail)
+        row = live_row(active, cycle)
+        return replace(
+            explanation,
+            state=row.state,
+            detail=row.problem or row.detail,
+            outdated=row.outdated,
+            cannot_drain=row.cannot_drain,
+        )
     return explanation

@@ -49,3 +49,5 @@ class JobExplanation:
 class PilotExplanation(PilotRow):
     events: tuple[str, ...]
     log: str
+    outdated: bool = False
+    cannot_drain: str | None = None

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from provisioner.engine import Cycle
 from provisioner.model import Group, State
 from provisioner.planning.results import Waiting
-from provisioner.reporting import jobs
+from provisioner.reporting import drains, jobs
 from provisioner.reporting.pilots import PilotTotals, ended_rows, live_rows, pilot_row, pilot_totals
 from provisioner.reporting.report import (
     ACTIVE_STATES,
@@ -24,7 +24,7 @@ from provisioner.reporting.report import (
 TOKEN_WARNING = 7 * 86400  # before a token is too short for a new pilot's life
 
 
-def make_report(cycle: Cycle) -> Report:
+def make_report(cycle: Cycle, *, all_pilots: bool = False) -> Report:
     snapshot, plan = cycle.snapshot, cycle.plan
     totals = pilot_totals(cycle)
     waiting, reasons = jobs.by_group(plan.waiting), jobs.reason_rows(plan.waiting)
@@ -46,12 +46,14 @@ def make_report(cycle: Cycle) -> Report:
         sources=tuple(_source_rows(cycle)),
         flavors=tuple(_flavor_rows(cycle)),
         removals=tuple(RemovalRow(pilot=each.pilot.name, reason=each.reason) for each in plan.removals),
-        live=live_rows(cycle),
+        live=live_rows(cycle, all_pilots=all_pilots),
         ended=ended_rows(cycle.evidence.pilots.ended.values()),
         poll_interval_s=cycle.settings.service.poll_interval,
         negotiation_period_s=snapshot.pool.negotiation_period,
-        warnings=(*_warnings(cycle, backends), *plan.warnings),
+        warnings=(*_warnings(cycle, backends), *drains.warnings(cycle), *plan.warnings),
         pauses=jobs.pause_rows(plan),
+        images=drains.image_rows(cycle),
+        drains=drains.drain_rows(cycle),
         cycle_seconds=cycle.seconds,
         pool_token_expiry=cycle.token_expiry.get(None),
         backends=backends,

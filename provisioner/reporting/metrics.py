@@ -9,8 +9,8 @@ from importlib.metadata import version
 from prometheus_client import CollectorRegistry, ProcessCollector, disable_created_metrics, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from provisioner.model import FlavorId
-from provisioner.reasons import WORDING, Reason
+from provisioner.model import DrainReason, FlavorId
+from provisioner.reasons import DRAIN_REASONS, WORDING, Reason
 from provisioner.reporting.report import ACTIVE_STATES, Report, ServiceState
 from provisioner.text import printable
 
@@ -34,6 +34,11 @@ class _LabelValues:
         if value not in self._known and len(self._known) < self._most:
             self._known[value] = printable(value)[:200]
         return self._known.get(value, OTHER)
+
+
+def drain_label(reason: str) -> str:
+    """Whoever may change a pilot on its backend can store any text as the reason."""
+    return reason if reason in DRAIN_REASONS else OTHER
 
 
 def _gauge(name: str, text: str, labels: Sequence[str], values: Mapping[Labels, float]) -> Metric:
@@ -78,6 +83,7 @@ class Metrics:
             count = len(report.warnings) - errors + bool(service.lease_error)
             yield _one("warnings", "Warnings in the status that have no metric of their own.", count)
             yield from self._demand(report)
+            yield from self._draining(report)
             yield from self._sources(report, service.now)
             yield from _backends(report)
 
@@ -114,6 +120,26 @@ class Metrics:
         yield _gauge("pilots_granted", "New pilots granted in the last cycle.", by_reason, granted)
         yield _gauge("pilots", "Live pilots.", ("backend", "flavor", "state"), pilots)
 
+    def _draining(self, report: Report) -> Iterator[Metric]:
+        draining: Counter[Labels] = Counter()
+        outdated: Counter[Labels] = Counter()
+        cannot: Counter[Labels] = Counter()
+        for flavor in report.flavors:
+            labels = self._labels(flavor.flavor_id)
+            outdated[labels] = cannot[labels] = draining[*labels, DrainReason.OPERATOR] = 0
+        for row in report.images:
+            labels = self._labels(row.flavor_id)
+            outdated[labels] += row.outdated
+            cannot[labels] += row.cannot_drain
+            for reason, count in row.draining.items():
+                draining[*labels, drain_label(reason)] += count
+        by_flavor = ("backend", "flavor")
+        yield _gauge(
+            "pilots_draining", "Live pilots that were asked to drain.", (*by_flavor, "reason"), draining
+        )
+        yield _gauge("pilots_outdated", "Live pilots made from older settings.", by_flavor, outdated)
+        yield _gauge("pilots_undrainable", "Live pilots that cannot be asked to drain.", by_flavor, cannot)
+
     def _sources(self, report: Report, now: float) -> Iterator[Metric]:
         up: dict[Labels, float] = {}
         ages: dict[Labels, float] = {}
@@ -141,7 +167,7 @@ def _backends(report: Report) -> Iterator[Metric]:
             expiry["pilot", backend.name] = backend.token_expiry
             needed["pilot", backend.name] = backend.longest_pilot_life
     yield launches
-    yield _gauge("backend_failing", "1 if the latest launch or removal failed.", ("backend",), failing)
+    yield _gauge("backend_failing", "1 if the latest launch, removal or drain failed.", ("backend",), failing)
     labels = ("token", "backend")
     yield _gauge("token_expiry_timestamp_seconds", "When a token expires, if ever.", labels, expiry)
     yield _gauge("token_needed_seconds", "For how long a new pilot needs its token.", labels, needed)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from provisioner.engine import Cycle
 from provisioner.model import Cause, Group, Pilot, State
+from provisioner.reporting import drains
 from provisioner.reporting.report import LivePilotRow, PilotRow
 from provisioner.state.pilots import ActivePilot
 
@@ -31,6 +32,8 @@ def pilot_row(kind: type[Row], pilot: Pilot, **changes: Any) -> Row:
         "jobs_run": ending and ending.jobs_run,
         "busy_seconds": ending.busy_seconds if ending and has_exit_record else None,
         "held_seconds": _held_seconds(pilot),
+        "image": pilot.image or None,
+        "drain_reason": pilot.drain or None,
     }
     return kind.of_group(pilot.group, **fields | changes)
 
@@ -44,29 +47,30 @@ def _held_seconds(pilot: Pilot) -> int | None:
     return 0 if pilot.ending.cause is Cause.WITHDRAWN else None
 
 
-def live_rows(cycle: Cycle) -> tuple[LivePilotRow, ...]:
-    """Those with a problem first, and then the newest."""
-
-    def running_jobs(active: ActivePilot) -> int | None:
-        if active.slot:
-            return active.slot.running
-        return 0 if cycle.snapshot.pool.ok or active.pilot.started is None else None
-
-    shown = heapq.nsmallest(
-        MOST_PILOTS,
-        cycle.evidence.pilots.active.values(),
-        key=lambda active: (not active.problem, -active.pilot.created, active.pilot.name),
+def live_row(active: ActivePilot, cycle: Cycle) -> LivePilotRow:
+    is_known = cycle.snapshot.pool.ok or active.pilot.started is None
+    return pilot_row(
+        LivePilotRow,
+        active.pilot,
+        state=active.state,
+        problem=active.problem or None,
+        running_jobs=active.slot.running if active.slot else 0 if is_known else None,
+        outdated=cycle.evidence.pilots.is_outdated(active.pilot),
+        draining=active.is_draining,
+        cannot_drain=drains.obstacle(active, cycle) or None,
     )
-    return tuple(
-        pilot_row(
-            LivePilotRow,
-            active.pilot,
-            state=active.state,
-            problem=active.problem or None,
-            running_jobs=running_jobs(active),
-        )
-        for active in shown
-    )
+
+
+def live_rows(cycle: Cycle, *, all_pilots: bool = False) -> tuple[LivePilotRow, ...]:
+    """Those with a problem first, then the draining ones, the outdated ones, and the newest."""
+    inventory = cycle.evidence.pilots
+
+    def rank(active: ActivePilot) -> tuple[bool, bool, bool, float, str]:
+        pilot, is_outdated = active.pilot, inventory.is_outdated(active.pilot)
+        return not active.problem, not active.is_draining, not is_outdated, -pilot.created, pilot.name
+
+    most = len(inventory.active) if all_pilots else MOST_PILOTS
+    return tuple(live_row(each, cycle) for each in heapq.nsmallest(most, inventory.active.values(), key=rank))
 
 
 def ended_rows(pilots: Iterable[Pilot]) -> tuple[PilotRow, ...]:

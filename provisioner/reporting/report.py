@@ -65,12 +65,29 @@ class PilotRow(PilotType):
     jobs_run: int | None
     busy_seconds: float | None
     held_seconds: int | None = None  # from getting a node to its end
+    image: str | None = None
+    drain_reason: str | None = None  # of the request that its backend keeps
 
 
 @dataclass(frozen=True, kw_only=True)
 class LivePilotRow(PilotRow):
     problem: str | None
     running_jobs: int | None
+    outdated: bool = False
+    draining: bool = False
+    cannot_drain: str | None = None  # why a request would not reach it
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageRow(OnFlavor):
+    """The live pilots of one flavor that run one image."""
+
+    image: str | None
+    pilots: int
+    running_jobs: int
+    outdated: int
+    draining: Mapping[str, int]  # by reason
+    cannot_drain: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -129,6 +146,12 @@ class FlavorRow(OnFlavor):
 
 @dataclass(frozen=True, kw_only=True)
 class RemovalRow:
+    pilot: str
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class DrainRow(OnFlavor):
     pilot: str
     reason: str
 
@@ -193,6 +216,8 @@ class Report:
     negotiation_period_s: float | None
     warnings: tuple[str, ...]
     pauses: tuple[PauseRow, ...] = ()
+    images: tuple[ImageRow, ...] = ()
+    drains: tuple[DrainRow, ...] = ()
 
     # For the metrics and the log. Inherited pilots are not counted in these.
     cycle_seconds: NotInJson[float] = 0

@@ -16,12 +16,14 @@ from provisioner.pool.access import UNREACHABLE, PoolError, read_tokens, tokens_
 from provisioner.pool.policy import MATCH_LIMIT
 from provisioner.pool.reader import access_of
 from provisioner.pool.workers import Workers
+from provisioner.reporting import drains
 from provisioner.reporting.making import make_report
 from provisioner.service.backends import Connection
 from provisioner.service.launches import example_launch
 from provisioner.service.provisioner import Provisioner
 
 _PILOT_TOKEN = "the pilots' token"
+_NEW_IMAGE = "build the image from this version's images/pilot, and set [pilot] image to it"
 _NEW_READ_TOKEN = "make one with `condor_token_create -identity provisioner@POOL -authz READ`"
 _NEW_PILOT_TOKEN = (
     "make a new one with `condor_token_create -identity pilot@POOL -authz READ -authz ADVERTISE_MASTER"
@@ -63,9 +65,23 @@ def _old_images(cycle: Cycle) -> Iterator[Finding]:
                 f"flavor {flavor}: image",
                 f"{count} of its pilots run an older image. There, jobs have no HOME, PATH or ssh, and a fast"
                 " overrun of memory or disk is not held",
-                "build the image from this version's images/pilot, and set [pilot] image to it",
+                _NEW_IMAGE,
                 warning=True,
             )
+
+
+def _old_pilots(cycle: Cycle) -> Iterator[Finding]:
+    """Those that cannot drain, although their backend could ask them."""
+    old = Counter(
+        (live.pilot.group.flavor_id, cause, live.pilot.drainable)
+        for live in cycle.evidence.pilots.active.values()
+        if not (live.pilot.inherited or cycle.snapshot.backends[live.pilot.group.backend].cannot_drain)
+        and (cause := drains.obstacle(live, cycle))
+    )
+    for (flavor, cause, is_image), count in old.items():
+        problem = f"{count} of its pilots cannot be asked to drain: {cause}"
+        remedy = _NEW_IMAGE if is_image else "wait until they end, or end them with `provisioner drain --now`"
+        yield Finding(f"flavor {flavor}: draining", problem, remedy, warning=True)
 
 
 async def check_online(settings: Settings) -> list[Finding]:
@@ -79,7 +95,15 @@ async def check_online(settings: Settings) -> list[Finding]:
     notes = [Finding("service", text, warning=True) for text in make_report(cycle).warnings]
     schedds = _schedd_limits(cycle, {name: each.problem for name, each in provisioner.pool.policies.items()})
     backends = (finding for some in found for finding in some)
-    return [*_pool(cycle), *schedds, *backends, *_old_images(cycle), *notes, *_election(settings)]
+    return [
+        *_pool(cycle),
+        *schedds,
+        *backends,
+        *_old_images(cycle),
+        *_old_pilots(cycle),
+        *notes,
+        *_election(settings),
+    ]
 
 
 def _pool(cycle: Cycle) -> Iterator[Finding]:
@@ -133,6 +157,10 @@ async def _backend(connection: Connection, cycle: Cycle) -> list[Finding]:
         found.append(
             Finding("listing pilots", reader.source.error, "check its address, credentials and rights")
         )
+    is_told = any(each.problem and "drain" in each.subject for each in found)  # by the backend's own check
+    if reader.is_read and not is_told and (cause := reader.observation().cannot_drain):
+        remedy = "to empty it, set `paused = true` and wait until its pilots end"
+        found.append(Finding("draining", f"no pilot can be asked to drain: {cause}", remedy, warning=True))
     try:
         text = await sources.answer(token, opened.timeout)
     except Exception as error:

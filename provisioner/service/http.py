@@ -19,6 +19,7 @@ from provisioner.errors import error_text
 from provisioner.reporting.accounts import Accounts
 from provisioner.reporting.explain import NotFound
 from provisioner.reporting.history import History
+from provisioner.reporting.making import make_report
 from provisioner.reporting.metrics import CONTENT_TYPE, Metrics
 from provisioner.reporting.report import Report, ServiceState, Status, to_json
 from provisioner.service.daemon import Daemon
@@ -90,8 +91,10 @@ class Routes:
         )
         return service, daemon.report
 
-    def _status(self, _: Mapping[str, str]) -> Reply:
+    def _status(self, query: Mapping[str, str]) -> Reply:
         service, report = self._current()
+        if query.get("pilots") == "all" and (cycle := self._daemon.latest):
+            report = make_report(cycle, all_pilots=True)
         if not report:
             return json_reply({"error": "the first cycle has not ended yet"}, 503)
         return json_reply(to_json(Status.of(report, service, self._history.columns())))

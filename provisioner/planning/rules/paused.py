@@ -1,4 +1,4 @@
-"""No pilots where the operator has set `paused`."""
+"""No pilots where the operator has set `paused` or `drain`."""
 
 from collections.abc import Iterator
 
@@ -9,5 +9,6 @@ from provisioner.reasons import Reason, Why
 
 def limits(situation: Situation, wanted: Wanted) -> Iterator[Limit]:
     flavor = wanted.group.flavor_id
-    if situation.settings.policy(flavor).paused:
-        yield Limit(Scope.of(flavor), 0, Why(Reason.PAUSED, str(flavor)), everywhere=True)
+    if (policy := situation.settings.policy(flavor)).paused:
+        detail = f"{flavor} has `drain = true`" if policy.drain else str(flavor)
+        yield Limit(Scope.of(flavor), 0, Why(Reason.PAUSED, detail), everywhere=True)

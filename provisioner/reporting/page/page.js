@@ -149,18 +149,38 @@ function showPauses({ pauses, time }) {
   ]);
 }
 
+function showImages({ images }) {
+  $("images-section").hidden = !images.length;
+  table("images", images, "None.", [
+    ["Flavor", "short", flavor],
+    ["Image", "", (i) => i.image],
+    ["Pilots", "number", (i) => i.pilots],
+    ["Jobs", "number", (i) => i.running_jobs],
+    ["Outdated", "number", (i) => i.outdated],
+    ["Cannot drain", "number", (i) => i.cannot_drain],
+    ["Draining", "", (i) => states(i.draining) || "none"],
+  ]);
+}
+
+function pilotDetail(p) {
+  const notes = [p.draining && `draining (${p.drain_reason})`, p.outdated && "outdated", p.cannot_drain && "cannot drain"];
+  return [...notes, p.problem ?? p.detail].filter(Boolean).join(", ");
+}
+
 function showPilots({ live, ended, pilots, time }) {
   const all = sum(Object.values(pilots));
   const identity = [["Pilot", "short", (p) => explainLink("pilot", p.name)], ["Flavor", "short", flavor]];
   $("live-title").textContent = `Live pilots (${live.length < all ? `${live.length} of ` : ""}${all.toLocaleString("en")})`;
   table("live", live, "None.", [
     ...identity,
+    ["Image", "", (p) => p.image],
     ["State", "short", (p) => tag(p.problem ? "bad" : p.state === "busy" ? "good" : "plain", p.state)],
     ["Age", "number", (p) => p.created && duration(time - p.created)],
     ["Jobs", "number", (p) => p.running_jobs],
     ["Node", "", (p) => p.node],
-    ["Detail", "", (p) => p.problem ?? p.detail],
+    ["Detail", "", pilotDetail],
   ]);
+  if (live.length < all) $("live").append(el("p", "muted", el("code", "", "provisioner status --pilots"), " lists them all."));
   $("ended-title").textContent = `Ended pilots that backends still keep (${ended.length})`;
   table("ended", ended, "None.", [
     ...identity,
@@ -188,7 +208,7 @@ function show(status) {
   // Redrawing would clear the text that the reader has selected.
   if (status.time === drawn || (!getSelection().isCollapsed && status.time - drawn < SELECTION_GRACE_S)) return;
   drawn = status.time;
-  for (const part of [showFigures, showSources, showDemand, showPauses, showPilots, showChart]) part(status);
+  for (const part of [showFigures, showSources, showDemand, showPauses, showImages, showPilots, showChart]) part(status);
 }
 
 function showAge() {

@@ -4,22 +4,11 @@ import re
 from dataclasses import replace
 
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
-from cycles import HOSTILE, ended, jobs, running, schedd, slot
+from cycles import HOSTILE, ended, families, jobs, running, schedd, series, slot
 from paths import ROOT
 from provisioner.model import Cause, Ceiling, State
 from provisioner.reporting import metrics
-
-
-def families(server):
-    return list(text_string_to_metric_families(server.routes.answer("/metrics").body.decode()))
-
-
-def series(server, name, *labels):
-    """Those that are not zero, by the values of some labels."""
-    samples = (s for family in families(server) for s in family.samples if s.name == f"provisioner_{name}")
-    return {" ".join(s.labels[label] for label in labels): s.value for s in samples if s.value}
 
 
 def test_gauges_follow_the_plan_and_go_when_it_does(script, server):
