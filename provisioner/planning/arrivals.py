@@ -25,17 +25,16 @@ def update(
         idle[demand.first_group] += demand.job_class.count
     found = {}
     for group in evidence.pilots.by_group:
-        last = before.get(group) or Arrivals(now, idle[group], 0, ())
-        started = last.started + evidence.pilots.jobs_just_started.get(group, 0)
         period = evidence.run_times.of(group).start_up + situation.settings.service.poll_interval
-        if periods := int((now - last.since) // period):
-            rate = max(0, started + idle[group] - last.idle) * period / (now - last.since)
-            past = (*last.past, *[rate] * min(periods, PERIODS))
-            found[group] = Arrivals(now, idle[group], 0, past[-PERIODS:])
-        else:
-            found[group] = last._replace(started=started)
+        since, last_period, last_idle, jobs, past = before.get(group) or (now, period, idle[group], 0, ())
+        # Periods end at their own times, so that the counts do not depend on how often cycles run.
+        if periods := int((now - since) // last_period):
+            past = (*past, max(0, jobs), *[0] * min(periods - 1, PERIODS))[-PERIODS:]
+            since, jobs = since + periods * last_period, 0
+        jobs += evidence.pilots.jobs_just_started.get(group, 0) + idle[group] - last_idle
+        found[group] = Arrivals(since, period, idle[group], jobs, past)
     return found
 
 
 def likely(arrivals: Arrivals) -> int:
-    return round(sorted(arrivals.past)[-LIKELY_IN]) if len(arrivals.past) >= LIKELY_IN else 0
+    return sorted(arrivals.past)[-LIKELY_IN] if len(arrivals.past) >= LIKELY_IN else 0

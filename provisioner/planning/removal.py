@@ -36,7 +36,7 @@ def surplus(
         queued.sort(key=lambda pilot: (pilot.created, pilot.name))
         names += [pilot.name for pilot in reversed(queued[needed:])]
     cycles = {name: before.surplus[name] + counts if name in before.surplus else 1 for name in names}
-    return cycles, situation.now if counts else before.counted_at
+    return cycles, situation.now if counts or not before.surplus else before.counted_at
 
 
 def _is_unstarted(each: ActivePilot) -> bool:

@@ -47,9 +47,10 @@ class Arrivals(NamedTuple):
     """The jobs that were submitted for a pilot group, in periods as long as a pilot's start-up."""
 
     since: float  # when the present period began
-    idle: int  # jobs at that time
-    started: int  # jobs since then
-    past: tuple[float, ...]  # the arrivals in each earlier period, the latest last
+    period: float
+    idle: int  # jobs in the last cycle
+    jobs: int  # that have arrived in the present period
+    past: tuple[int, ...]  # the arrivals in each earlier period, the latest last
 
 
 class Pause(NamedTuple):

@@ -13,7 +13,10 @@ class Clock:
         self._order = count()
 
     def after(self, seconds: float, action: Callable[..., None], *arguments: Any) -> None:
-        heapq.heappush(self._events, (self.now + seconds, next(self._order), action, arguments))
+        self.at(self.now + seconds, action, *arguments)
+
+    def at(self, time: float, action: Callable[..., None], *arguments: Any) -> None:
+        heapq.heappush(self._events, (time, next(self._order), action, arguments))
 
     def step(self) -> None:
         self.now, _, action, arguments = heapq.heappop(self._events)

@@ -10,6 +10,7 @@ from itertools import chain, zip_longest
 from provisioner import sizes
 from provisioner.model import GpuModel, Shape
 from provisioner.simulation.clock import Clock
+from provisioner.simulation.cycle_timer import CycleTimer
 from provisioner.simulation.scenario import Job, JobKind, Scenario
 from provisioner.testing.fake import StoredPilot
 
@@ -63,20 +64,24 @@ def gpu_serves(model: GpuModel, kind: JobKind) -> bool:
 
 
 class SimulatedPool:
-    def __init__(self, clock: Clock, scenario: Scenario, on_idle: Callable[[Startd], None]) -> None:
-        self._clock, self._scenario, self._on_idle = clock, scenario, on_idle
+    def __init__(
+        self, clock: Clock, timer: CycleTimer, scenario: Scenario, on_idle: Callable[[Startd], None]
+    ) -> None:
+        self._clock, self._timer, self._scenario, self._on_idle = clock, timer, scenario, on_idle
         self.idle: dict[JobKind, list[QueuedJob]] = {}  # heaps, the oldest job first
         self.startds: dict[str, Startd] = {}  # those in the collector
         self.completed: Counter[JobKind] = Counter()
         self.waits: list[float] = []  # of completed jobs
         self.used_core_seconds = self.used_gpu_seconds = 0.0
         self.progressed = clock.now  # when a job was last submitted or completed
+        self.last_claim = -math.inf
         self._open: dict[Startd, None] = {}  # with a free CPU
         self._last_cycle, self._next_cycle = -math.inf, math.inf
 
     def submit(self, number: int, job: Job) -> None:
         self._enqueue(QueuedJob(number, job, 0))
         self.progressed = self._clock.now
+        self._timer.note_submission()
         self.negotiate_by(max(self._clock.now, self._last_cycle + self._scenario.negotiation_delay))
 
     def _enqueue(self, entry: QueuedJob) -> None:
@@ -87,6 +92,7 @@ class SimulatedPool:
         startd.registered = True
         self.startds[startd.pilot.name] = startd
         self._open[startd] = None
+        self._timer.note_change()
         self._on_idle(startd)
 
     def leave(self, startd: Startd) -> None:
@@ -101,7 +107,7 @@ class SimulatedPool:
     def negotiate_by(self, time: float) -> None:
         if time < self._next_cycle:
             self._next_cycle = time
-            self._clock.after(time - self._clock.now, self._negotiate, time)
+            self._clock.at(time, self._negotiate, time)
 
     def _negotiate(self, due: float) -> None:
         if due != self._next_cycle:
@@ -171,6 +177,8 @@ class SimulatedPool:
         entry.waited += self._clock.now - entry.since
         entry.since = self._clock.now
         startd.running[entry] = claimed
+        self.last_claim = max(self.last_claim, claimed)
+        self._timer.note_change()
         startd.jobs_run += 1
         startd.free = startd.free.minus(kind.need)
         if not startd.free.cpus:
@@ -183,6 +191,7 @@ class SimulatedPool:
         self.used_gpu_seconds += seconds * need.gpus
         startd.busy_seconds += seconds
         startd.free = startd.free.minus(need, -1)
+        self._timer.note_change()
         return startd.running.pop(entry)
 
     def _complete(self, startd: Startd, entry: QueuedJob) -> None:

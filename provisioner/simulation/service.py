@@ -10,11 +10,12 @@ from provisioner.model import Flavor
 from provisioner.service.backends import BackendSet
 from provisioner.simulation.pool_reader import SimulatedPoolReader
 from provisioner.simulation.scenario import FaultKind
+from provisioner.simulation.skipping import quiet_until
 from provisioner.simulation.world import World
 from provisioner.testing import FakeBackend
 from provisioner.testing.runtime import VirtualRuntime
 
-QUIET_INTERVAL = 600  # between cycles while no job waits and no pilot is starting
+_FAULTS_OF_PILOTS = {FaultKind.CRASHING_IMAGE, FaultKind.MISSING_IMAGE, FaultKind.BLACK_HOLE}
 
 
 def flavors_of(settings: Settings) -> list[Flavor]:
@@ -29,8 +30,8 @@ class SimulatedService:
         self.interval = settings.service.poll_interval
         world.service = settings.service.name
         self.term: int | None = 1
-        has_spares = any(settings.policy(flavor.id).flavor.spares for flavor in flavors_of(settings))
-        self._skip_quiet_cycles = skip_quiet_cycles and not has_spares
+        world.timer.starts_early = True
+        self._skip_quiet_cycles = skip_quiet_cycles and world.faults.keys() <= _FAULTS_OF_PILOTS
         self._runtime = VirtualRuntime(lambda: world.clock.now)
         self._loop = asyncio.new_event_loop()
         self._start()
@@ -56,26 +57,17 @@ class SimulatedService:
         self._engine.reconfigure(settings, self.pool)
         self.settings = settings
 
-    def cycle(self) -> None:
+    def cycle(self) -> float | None:
         if self.world.has_fault(FaultKind.RESTART):
             self.restart()
-        elif not (self._skip_quiet_cycles and self._is_quiet()):
-            self.latest = self._loop.run_until_complete(self._step())
+            return None
+        self.latest = self._loop.run_until_complete(self._step())
+        return quiet_until(self.latest, self.world.pool.last_claim) if self._skip_quiet_cycles else None
 
     async def _step(self) -> Cycle:
         cycle = await self._engine.step()
         await self.backends.finish()
         return cycle
-
-    def _is_quiet(self) -> bool:
-        """A cycle would start and withdraw nothing now, and the next one learns the same."""
-        world, latest = self.world, self.latest
-        return (
-            latest is not None
-            and not (world.pool.idle or latest.plan.waiting)
-            and len(world.live) == len(world.pool.startds)
-            and world.clock.now - latest.snapshot.now < QUIET_INTERVAL
-        )
 
     def close(self) -> None:
         for task in asyncio.all_tasks(self._loop):  # those that Ctrl-C interrupted

@@ -13,6 +13,7 @@ from provisioner.backend import BackendError, Rejected
 from provisioner.model import Cause, Ending, Flavor, Launch, Pilot, State
 from provisioner.service.launches import DetailedLaunch
 from provisioner.simulation.clock import Clock
+from provisioner.simulation.cycle_timer import CycleTimer
 from provisioner.simulation.pool import PilotRules, SimulatedPool, Startd, gpu_serves
 from provisioner.simulation.scenario import Fault, FaultKind, JobKind, Scenario, Site
 from provisioner.testing import FakeSite
@@ -29,7 +30,8 @@ class Policy(Protocol):
 
     interval: float
 
-    def cycle(self) -> None: ...
+    def cycle(self) -> float | None:
+        """May return a time before which cycles can be skipped, for as long as nothing changes."""
 
     def close(self) -> None: ...
 
@@ -93,7 +95,8 @@ class World:
         self.scenario, self.flavors = scenario, {flavor.id: flavor for flavor in flavors}
         self.random = random.Random(seed)
         self.clock = Clock(scenario.start)
-        self.pool = SimulatedPool(self.clock, scenario, self._idle)
+        self.timer = CycleTimer(self.clock)
+        self.pool = SimulatedPool(self.clock, self.timer, scenario, self._idle)
         self.clusters = {
             f.backend: Cluster(f.backend, scenario.sites.get(f.backend, scenario.site), self) for f in flavors
         }
@@ -122,6 +125,7 @@ class World:
         cluster = self.clusters[pilot.group.backend]
         self.live[pilot.name] = cluster.stored[pilot.name] = startd
         self.spares += bool(rules.wait)
+        self.timer.note_change()
         if not self._place(startd, avoid, suspect):
             cluster.queued[startd] = (avoid, suspect)
         return startd
@@ -142,13 +146,13 @@ class World:
         node = BLACK_HOLE if on_black_hole else self.random.choice(nodes)
         cluster.used_cpus += pilot.group.shape.cpus
         startd.update(state=State.STARTING, placed=self.clock.now, node=node)
+        self.timer.note_change()
         models = self.flavors[pilot.group.flavor_id].gpus
         if models := tuple(m for m in models if not pilot.gpu_models or m.id in pilot.gpu_models):
             startd.gpu = self.random.choice(models)
         self.clock.after(site.start_up * self.random.uniform(0.5, 1.5), self._start, startd)
         if site.preempted_after:
-            life = self.random.expovariate(1 / site.preempted_after)
-            self.clock.after(life, self.end, startd, Cause.PREEMPTED)
+            self._end_after(self.random.expovariate(1 / site.preempted_after), startd, Cause.PREEMPTED)
         return True
 
     def _start(self, startd: Startd) -> None:
@@ -156,6 +160,8 @@ class World:
         cluster = self.clusters[pilot.group.backend]
         if pilot.ending:
             return
+        if self.faults:  # an ordinary start changes no plan
+            self.timer.note_change()
         if self.has_fault(FaultKind.MISSING_IMAGE, cluster.name):
             startd.update(stuck=True, detail="the image cannot be pulled")
             self.clock.after(300, self._start, startd)  # the kubelet's longest back-off
@@ -170,7 +176,17 @@ class World:
             return
         startd.retires = now + rules.lifetime
         self.clock.after(cluster.site.registration, self._register, startd)
-        self.clock.after(rules.lifetime + rules.retirement, self.end, startd, Cause.LIFETIME)
+        self.clock.after(rules.lifetime, self._show, startd)
+        self._end_after(rules.lifetime + rules.retirement, startd, Cause.LIFETIME)
+
+    def _end_after(self, seconds: float, startd: Startd, cause: Cause) -> None:
+        """The last cycle before that is not skipped, since it counts the run time of the pilot's jobs."""
+        self.clock.after(max(0, seconds - self.timer.interval), self._show, startd)
+        self.clock.after(seconds, self.end, startd, cause)
+
+    def _show(self, startd: Startd) -> None:
+        if not startd.pilot.ending:
+            self.timer.note_change()
 
     def _register(self, startd: Startd) -> None:
         if not startd.pilot.ending:
@@ -202,6 +218,8 @@ class World:
             return
         cluster, shape = self.clusters[pilot.group.backend], pilot.group.shape
         self.pool.leave(startd)
+        if self.pool.idle or cause is not Cause.DRAINED:
+            self.timer.note_change()
         del self.live[pilot.name]
         self.spares -= bool(startd.rules.wait)
         record = startd.jobs_run if pilot.started is not None else None
@@ -235,28 +253,28 @@ class World:
         runnable = {kind: count for kind, count in kinds.items() if self.can_run(kind)}
         total = sum(runnable.values())
 
-        def tick() -> None:
-            policy.cycle()
-            clock.after(policy.interval, tick)
+        def cycle() -> float | None:
             if on_progress:
                 on_progress(len(pool.waits) / max(1, total))
+            return policy.cycle()
 
-        clock.after(self.random.uniform(0, policy.interval), tick)
+        self.timer.start(cycle, policy.interval, self.random.uniform(0, policy.interval))
         pool.negotiate_by(clock.now + self.random.uniform(0, scenario.negotiation_period))
         last = scenario.start + (jobs[-1].submitted if jobs else 0)
         earliest = max(last, scenario.start + scenario.lasts)
         give_up_after = self.give_up_after + max((job.seconds for job in jobs), default=0)
-        while clock.now <= earliest:
-            clock.step()
+        clock.advance(earliest - clock.now)
         if scenario.match_limit:  # jobs that never run would block the jobs behind them for ever
             for kind in kinds.keys() - runnable.keys():
                 pool.idle.pop(kind, None)
+            self.timer.note_change()
         for kind, count in runnable.items():
             while pool.completed[kind] < count and clock.now < pool.progressed + give_up_after:
                 clock.step()
         stranded = [entry for kind in runnable for entry in pool.idle.get(kind, ())]
         waits = sorted(pool.waits + [entry.waited + clock.now - entry.since for entry in stranded])
         pool.idle.clear()
+        self.timer.note_change()
         deadline = clock.now + 86400
         while len(self.live) > self.spares and clock.now < deadline:
             clock.step()

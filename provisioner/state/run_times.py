@@ -3,6 +3,7 @@
 A restart loses all but what the exit records of the listed pilots say.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -48,7 +49,7 @@ class RunTimes:
         weight = _weight(now - self.at)
         work: dict[Group, Work] = defaultdict(Work)
         for group, (busy_seconds, jobs, start_up) in self.by_group.items():
-            if group in keep:
+            if group in keep or pilots.current.get(group):
                 work[group] = Work(busy_seconds * weight, jobs * weight, start_up)
         seconds: dict[Group, float] = defaultdict(float)
         ended: dict[Group, float] = defaultdict(float)
@@ -60,7 +61,7 @@ class RunTimes:
                 ended[group] += each.jobs_ended - last.jobs_ended
                 if not _is_newly_claimed(each, now):
                     since = each.claimed_at if _is_newly_claimed(last, self.at) else self.at
-                    seconds[group] += last.slot.running * max(0, now - since)
+                    seconds[group] += last.slot.running * _weighted(now - since)
             elif each.pilot.placed and not last.claimed:
                 start_up = 0.8 * work[group].start_up + 0.2 * (now - each.pilot.placed)
                 work[group] = work[group]._replace(start_up=start_up)
@@ -86,3 +87,8 @@ def _is_newly_claimed(each: ActivePilot, now: float) -> bool:
 
 def _weight(age: float) -> float:
     return float(0.5 ** (max(0, age) / HALF_LIFE))
+
+
+def _weighted(seconds: float) -> float:
+    """The last so many seconds, each with its weight. The sum does not depend on how often cycles run."""
+    return (1 - _weight(seconds)) * HALF_LIFE / math.log(2)

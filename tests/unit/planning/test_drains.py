@@ -97,7 +97,7 @@ def after_arrivals(jobs_in_each_period):
     scene.cycle()
     for jobs in jobs_in_each_period:
         scene.slots[busy] = replace(BUSY, jobs_started=scene.slots[busy].jobs_started + jobs)
-        scene.cycle(after=75)
+        scene.cycle(after=25).cycle(after=50)
     return scene, [scene.running(1, age=age, slot=IDLE)[0] for age in (50, 40, 30, 20, 10)]
 
 
@@ -123,7 +123,7 @@ def test_starts_that_shorten_the_queue_are_no_arrivals_and_a_growing_queue_is():
         scene.slots[busy] = replace(BUSY, jobs_started=started)
         scene.cycle(after=25).cycle(after=25).cycle(after=25)
     [arrivals] = scene.cycle(after=25).plan.arrivals.values()
-    assert arrivals.past == (0, 0, 2, 3, 0)
+    assert arrivals.past == (0, 0, 0, 2, 3)
 
 
 def test_a_draining_pilot_is_no_supply_but_holds_its_quota():

@@ -148,9 +148,7 @@ def test_another_backends_pilot_is_listed_only_if_this_cluster_knows_it_or_it_ha
 @pytest.fixture
 def local(tmp_path):
     """Makes backends on this host, whose sbatch accepts every job and whose squeue shows it as pending."""
-    pending = 'for f in {}/contract/site/*; do echo "job|7|PENDING|10|N/A||$f|Priority"; done'.format(
-        tmp_path
-    )
+    pending = f'for f in {tmp_path}/contract/site/*; do echo "job|7|PENDING|10|N/A||$f|Priority"; done'
     for name, script in {"sbatch": "echo 7", "squeue": pending, "token": "secret"}.items():
         (tmp_path / name).write_text(script if name == "token" else f"#!/bin/sh\n{script}")
         (tmp_path / name).chmod(0o700)
