@@ -142,7 +142,8 @@ printf %s {quote(batch_script(launch, self.settings, folder))} >job.sh
         with self._deadline():
             if pilot.started is None:
                 with suppress(Changed):
-                    return self._withdraw(folder)
+                    self._withdraw(folder)
+                    return
             # Without --batch, Slurm would signal the pilot's jobs too, and HTCondor might record them
             # as completed. scancel fails if the job has just ended.
             self._run(f"""\
