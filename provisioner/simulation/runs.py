@@ -71,14 +71,16 @@ class Case:
 def rows(
     cases: Sequence[Case], scenarios: Mapping[str, Sequence[Scenario]], on_progress: Callable[[float], None]
 ) -> Generator[Row, None, None]:
-    """In order, with a process for each core. A single case runs here, and reports its progress."""
-    if len(cases) == 1:
-        yield cases[0].run(scenarios[cases[0].workload], on_progress)
+    """In order, with a process for each core. The first case runs here, and reports its progress."""
+    first, *others = cases
+    if not others:
+        yield first.run(scenarios[first.workload], on_progress)
         return
-    processes = min(len(cases), os.cpu_count() or 1, MOST_PROCESSES)
+    processes = min(len(others), os.cpu_count() or 1, MOST_PROCESSES)
     # Only the parent handles Ctrl-C. It then ends the other processes.
     with get_context("spawn").Pool(processes, signal.signal, (signal.SIGINT, signal.SIG_IGN)) as pool:
-        results = [pool.apply_async(case.run, (scenarios[case.workload],)) for case in cases]
+        results = [pool.apply_async(case.run, (scenarios[case.workload],)) for case in others]
+        yield first.run(scenarios[first.workload], on_progress)
         yield from (result.get() for result in results)
 
 
