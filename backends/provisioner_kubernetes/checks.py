@@ -38,9 +38,8 @@ def findings(api: Api, settings: Settings, pods: Mapping[str, Json]) -> Iterator
         if not (yield from _namespace(api, missing)):
             return
         yield from (_right(permission, verbs) for permission, verbs in missing.items())
-        if virtual := settings.virtual_kubelet:
-            remedy = "empty it with `paused = true` or `drain --now`, or use the slurm backend"
-            yield Finding("draining", virtual.cannot_drain, remedy, warning=True)
+        if not (settings.virtual_kubelet or settings.discover):
+            yield _cordons(api)
         yield _token(api, settings)
         if "create" not in missing[_Permission("pods", _ALL_VERBS)]:
             for flavor, pod in pods.items():
@@ -75,13 +74,20 @@ def _permissions(settings: Settings) -> Iterator[_Permission]:
             remedy=GRANT_PATCH,
             subject="right to drain pilots",
         )
-        lost = "nothing is discovered, and " if settings.discover else ""
+    if settings.discover:
         yield _Permission(
             "nodes",
             ("list",),
-            consequence=f"{lost}pilots on a cordoned node are not drained",
-            remedy="apply and bind deploy/rbac-cluster.yaml, or set the Helm value rbac.readNodes",
+            consequence="nothing is discovered, and pilots on a cordoned node do not drain",
+            remedy="apply and bind deploy/rbac-cluster.yaml",
         )
+
+
+def _cordons(api: Api) -> Finding:
+    """It is no warning, because few clusters let a tenant list nodes."""
+    if api.may("list", "nodes"):
+        return Finding("cordoned nodes: their pilots drain")
+    return Finding("cordoned nodes: not seen, without the optional deploy/rbac-cluster.yaml")
 
 
 def _namespace(api: Api, missing: Mapping[_Permission, list[str]]) -> Generator[Finding, None, bool]:

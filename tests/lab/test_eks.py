@@ -122,7 +122,6 @@ def test_check_through_cognito_flags_what_would_keep_nodes_away(
     findings = json.loads(result.stdout)["checks"]
     ours = [each for each in findings if each["problem"] and each["subject"].startswith("backend lab: ")]
     assert {each["subject"].removeprefix("backend lab: "): each["result"] for each in ours} == {
-        "rights on nodes": "warning",
         "node role of node group bad": "warning",
         "scaling flavor bad from zero": "failed",
         f"priority class {namespace.name} of flavor bad": "warning",

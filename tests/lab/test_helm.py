@@ -48,6 +48,8 @@ def test_the_chart_grants_the_rights_of_the_plain_manifests_where_pilots_run(tmp
     assert made["RoleBinding"]["metadata"]["namespace"] == "work"
     assert made["RoleBinding"]["subjects"][0]["namespace"] == "home"
     assert not {"ServiceMonitor", "NetworkPolicy"} & set(made)
+    assert "ClusterRole" not in render(tmp_path, SETTINGS)
+    assert "ClusterRole" in render(tmp_path, SETTINGS, rbac={"readNodes": True})
     assert not {"Role", "ClusterRole"} & set(render(tmp_path, SETTINGS + 'kubeconfig = "far"\n'))
 
 

@@ -127,7 +127,7 @@ def test_real_containers_get_their_inputs_and_their_endings_are_told_apart(space
 def test_a_real_pod_reads_its_request_to_drain_and_has_its_grace_when_evicted(space, connect):
     backend = connect(pod_patch=running_script())
     farewell = f"echo '{RECORD.replace('idle', 'sigterm')}' >/dev/termination-log; exit"
-    wait = 'echo up; until [ -s "$DRAIN" ]; do sleep 0.1; done; cat "$DRAIN"; sleep 600 & wait'
+    wait = 'echo up; until [ -s "$DRAIN" ]; do sleep 0.1; done; cat "$DRAIN"; echo; sleep 600 & wait'
     name = start(
         backend, f"bye() {{ sleep 3; {farewell}; }}; trap bye TERM; {wait}", drain_path_env="DRAIN", grace=60
     )
@@ -143,7 +143,7 @@ def test_a_real_pod_reads_its_request_to_drain_and_has_its_grace_when_evicted(sp
     assert not {"deletionTimestamp", "pilot-provisioner/drain"} & {*meta, *meta["annotations"]}
 
     backend.drain(pilot, "operator")
-    wait_for(lambda: backend.report(pilot).log == "up\noperator", "the pod to read the reason")
+    wait_for(lambda: backend.report(pilot).log == "up\noperator\n", "the pod to read the reason")
     backend.evict(pilot)
     ending = seen(backend, name, lambda pilot: pilot.ending).ending
     assert (ending.cause, ending.jobs_run) == (Cause.SIGTERM, 2)
@@ -223,9 +223,7 @@ def test_check_names_each_fault_with_its_remedy(sandbox, space, connect):
     wrong = sandbox.folder / "wrong"
     wrong.write_text(node.kubeconfig("wrong", space.name))
     eager = priority_class(space, "eager", 100)
-    assert problems().startswith("warning rights on nodes: this account may not list nodes, so pilots on a")
-    space.allow_nodes()
-    wait_for(lambda: problems() == "", "the right to list nodes")
+    assert problems() == ""
     assert "there is no such file" in problems(kubeconfig=str(sandbox.folder / "none"))
     assert problems(kubeconfig=str(wrong)).startswith("error credentials: ")
     assert problems(namespace="nowhere").startswith("error namespace nowhere: it does not exist")
@@ -238,10 +236,7 @@ def test_check_names_each_fault_with_its_remedy(sandbox, space, connect):
     assert problems() == "error Secret pilot-token: it does not exist"
     rules = [{"apiGroups": [""], "resources": ["pods"], "verbs": ["create", "get", "list", "watch"]}]
     space.patch("Role", "pilot-provisioner", {"rules": rules})
-    space.delete("ClusterRoleBinding", space.name)
-    found = wait_for(
-        lambda: "nodes" in (text := problems(discover=True)) and "delete" in text and text, "the rights to go"
-    )
+    found = wait_for(lambda: "delete" in (text := problems(discover=True)) and text, "the right to go")
     assert "error rights on pods: this account may not delete pods" in found
     assert "warning rights on nodes" in found
     assert space.pods() == []

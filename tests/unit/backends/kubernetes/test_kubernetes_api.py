@@ -349,7 +349,6 @@ def test_a_virtual_kubelet_cannot_drain_whatever_the_rights(server, backend):
     server.script["POST", REVIEWS] = [review(True)]
     with closing(make_backend({"type": "kubernetes", "kubeconfig": "unused", "hpk": {}})) as virtual:
         assert virtual.observe().cannot_drain.startswith("HPK cannot")
-        assert [each.subject for each in virtual.check([]) if each.warning] == ["draining"]
 
 
 def test_a_rotated_token_is_used_at_the_next_check(server, backend, tmp_path, monkeypatch):
