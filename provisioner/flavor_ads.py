@@ -19,6 +19,7 @@ class FlavorAds:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._templates: dict[FlavorId, tuple[Flavor, SlotTemplate]] = {}
+        self._last_queries: tuple[object, tuple[JobQuery, frozenset[str]]] | None = None  # with their input
 
     def _template(self, flavor: Flavor) -> SlotTemplate:
         if flavor.id not in self._templates or self._templates[flavor.id][0] != flavor:
@@ -27,16 +28,22 @@ class FlavorAds:
 
     def queries(self, flavors: Iterable[Flavor], evidence: Evidence) -> tuple[JobQuery, frozenset[str]]:
         """The query for jobs, and the slot attributes to read, so that a pilot's side can be evaluated."""
+        seen = [(flavor, evidence.slot_ads.of(flavor.id)) for flavor in flavors]
+        if not self._last_queries or self._last_queries[0] != seen:
+            self._last_queries = seen, self._queries(seen)
+        return self._last_queries[1]
+
+    def _queries(self, seen: Iterable[tuple[Flavor, Iterable[SlotAd]]]) -> tuple[JobQuery, frozenset[str]]:
         of_jobs: set[str] = set()
         of_slots: set[str] = set()
         waits = set()
-        for flavor in flavors:
+        for flavor, slot_ads in seen:
             policy = self._settings.policy(flavor.id)
             waits.add(policy.min_job_wait)
             of_jobs |= {name for _, name in ads.references(policy.job_filter)}
             predicted = list(_outside_references(self._template(flavor).attributes))
             of_slots |= {name.lower() for scope, name in predicted if scope != "target"}
-            real = (_outside_references(ad.attributes) for ad in evidence.slot_ads.of(flavor.id))
+            real = (_outside_references(ad.attributes) for ad in slot_ads)
             for references in (predicted, *real):
                 of_jobs |= {name for scope, name in references if scope == "target" or not scope}
         query = JobQuery(self._settings.pool.job_filter, frozenset(of_jobs), tuple(sorted(waits - {0})))
@@ -44,8 +51,11 @@ class FlavorAds:
 
     def descriptions(self, flavors: Iterable[Flavor], evidence: Evidence) -> list[FlavorDescription]:
         outdated: dict[FlavorId, dict[str, SlotAd]] = defaultdict(dict)
-        for active in evidence.pilots.active.values():
-            if active.slot and not evidence.pilots.is_current(active.pilot):
+        pilots = evidence.pilots
+        for active in (
+            pilots.active.values() if sum(map(len, pilots.current.values())) < len(pilots.active) else ()
+        ):
+            if active.slot and not pilots.is_current(active.pilot):
                 outdated[active.pilot.group.flavor_id][active.slot.ad.id] = active.slot.ad
         descriptions = []
         for flavor in flavors:

@@ -7,6 +7,7 @@ import operator
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum, StrEnum
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from provisioner.reasons import Why
@@ -36,7 +37,7 @@ class Shape(NamedTuple):
         return all(map(operator.ge, self, other))
 
     def minus(self, other: "Shape", times: int = 1) -> "Shape":
-        return Shape(*(mine - theirs * times for mine, theirs in zip(self, other, strict=True)))
+        return Shape(*[mine - theirs * times for mine, theirs in zip(self, other, strict=True)])
 
     def copies_of(self, other: "Shape") -> int:
         """How many of `other` fit in this shape at once."""
@@ -73,6 +74,7 @@ class Group(NamedTuple):
     shape: Shape
 
     @property
+    @lru_cache(maxsize=4096)  # noqa: B019 - it is read for every pilot, many times in a cycle
     def flavor_id(self) -> FlavorId:
         return FlavorId(self.backend, self.flavor)
 
@@ -104,7 +106,7 @@ class Flavor:
     rank: int = 0  # the backend's own order among equally preferred flavors, lowest first
     note: str = ""  # shown to the operator
 
-    @property
+    @cached_property
     def id(self) -> FlavorId:
         return FlavorId(self.backend, self.name)
 
@@ -371,6 +373,10 @@ class Slot:
     image_version: int = 0  # of the native image; 0 if it does not say
     can_drain: bool = False  # it looks for a request to drain
 
+    @cached_property
+    def newest_claim(self) -> float:
+        return max((at for at, _ in self.claims), default=0)
+
 
 @dataclass(frozen=True)
 class PoolView:
@@ -417,6 +423,6 @@ class Snapshot:
         schedds_read = not self.has_unread_schedd and all(queue.ok for queue in self.queues)
         return self.complete and self.pool.ok and schedds_read
 
-    @property
+    @cached_property
     def flavors(self) -> list[Flavor]:
         return [flavor for observation in self.backends.values() for flavor in observation.flavors]

@@ -4,6 +4,7 @@ import math
 import re
 import zlib
 from collections.abc import Mapping
+from functools import lru_cache
 
 from provisioner.expressions import one_line
 from provisioner.pilot.slot import PilotSpec, SlotAttributes, merge
@@ -14,6 +15,7 @@ _QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
 _OCTAL = {"\\\\": "\\134", '\\"': "\\042", "$": "\\044"}
 
 
+@lru_cache(maxsize=1024)  # most are the same for every pilot
 def value(expression: str) -> str:
     """A ClassAd expression as a setting, where `$` starts a macro and strings have no escapes."""
     return _QUOTED.sub(_string, one_line(expression)).replace("$", "$(DOLLAR)")

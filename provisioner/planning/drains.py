@@ -45,9 +45,9 @@ def _told_to(situation: Situation) -> Iterator[Drain]:
 
 def _unneeded(situation: Situation, used: Set[str], recent: Mapping[Group, Arrivals]) -> Iterator[Drain]:
     for group, members in situation.evidence.pilots.by_group.items():
-        if not situation.idle_pilots_leave(group.flavor_id):
-            continue
         idle = [each for each in members if each.state is State.IDLE and each.pilot.name not in used]
+        if not (idle and situation.idle_pilots_leave(group.flavor_id)):
+            continue
         # Those that stay have the most time left until their own idle limit.
         idle.sort(key=lambda each: each.idle_since, reverse=True)
         for each in idle[arrivals.likely(recent[group]) :]:

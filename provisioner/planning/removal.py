@@ -25,7 +25,7 @@ def surplus(
     if any(queue.classes and not queue.ok for queue in situation.snapshot.queues):
         to_withdraw.clear()  # the jobs of an unread schedd could not get new pilots in their place
     alike: dict[object, list[Pilot]] = defaultdict(list)
-    for each in filter(_is_unstarted, pilots.active.values()):
+    for each in filter(_is_unstarted, [each for each in pilots.active.values() if not each.slot]):
         outdated = situation.is_obsolete(each) or situation.has_outdated_problem(each)
         if outdated or each.pilot.name in to_withdraw:
             names.append(each.pilot.name)

@@ -62,6 +62,8 @@ def subtract(
     situation: Situation, batches: Sequence[Sequence[Demand]], spares: Mapping[Group, int]
 ) -> Coverage:
     """Earlier batches choose first, and so do the earlier demands of a batch. Spares choose last."""
+    if not (any(batches) or spares):
+        return Coverage([], frozenset(), {}, {})
     supply = _Supply(situation)
     demands = [demand for batch in batches for demand in supply.cover(batch)]
     kept = {group: supply.keep_spares(group, count) for group, count in spares.items()}
@@ -209,6 +211,8 @@ def _free_resources(situation: Situation) -> Iterator[tuple[_Kind, list[_FreeRes
             continue
         for each in members:
             pilot, slot = each.pilot, each.slot
+            if slot and not slot.free.cpus and slot.newest_claim < oldest_reading - SLOW_CLAIM_TO_START:
+                continue  # most pilots, in most cycles
             if slot and not (pilot.terminating or each.is_draining):
                 stage, free = _Stage.READY, _free_in_slot(each, slot, now, oldest_reading)
             elif pilot.name in situation.on_their_way:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache
 
 from provisioner.expressions import literal
 from provisioner.model import Fit, FlavorId, GpuModel, SlotAd, SlotTemplate
@@ -19,6 +19,7 @@ _REQUIREMENTS = {
 }
 
 
+@lru_cache(maxsize=4096)
 def _job_ad(kind: JobKind) -> str:
     cpus, memory, disk, gpus = kind.need
     gpu = f"; RequireGPUs = Capability >= {kind.capability}" if kind.capability else ""
@@ -41,7 +42,7 @@ class SimulatedMatching:
     """Remembers the fits until a flavor or its real slot ads change."""
 
     def __init__(self) -> None:
-        self._known: dict[JobKind, dict[FlavorId, Fit]] = {}
+        self._known: dict[str, dict[FlavorId, Fit]] = {}  # by job ad
         self._made_for: object = None
 
     def fits(
@@ -52,10 +53,10 @@ class SimulatedMatching:
         ]
         if version != self._made_for:
             self._made_for, self._known = version, {}
-        if new := [kind for kind in kinds if kind not in self._known]:
+        if new := [ad for ad in dict.fromkeys(map(_job_ad, kinds)) if ad not in self._known]:
             plain = [
                 replace(each, template=_TEMPLATE, job_filter="true", outdated_ads=()) for each in flavors
             ]
             ids = [each.flavor.id for each in flavors]
-            self._known.update(zip(new, fit_all([(_job_ad(kind), ids) for kind in new], plain), strict=True))
-        return self._known
+            self._known.update(zip(new, fit_all([(ad, ids) for ad in new], plain), strict=True))
+        return {kind: self._known[_job_ad(kind)] for kind in kinds}

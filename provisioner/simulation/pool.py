@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from itertools import chain, zip_longest
 
 from provisioner import sizes
-from provisioner.model import GpuModel, Shape
+from provisioner.model import GpuModel, Shape, Slot
 from provisioner.simulation.clock import Clock
 from provisioner.simulation.cycle_timer import CycleTimer
 from provisioner.simulation.scenario import Job, JobKind, Scenario
@@ -57,6 +57,7 @@ class Startd(StoredPilot):
     jobs_run: int = 0
     busy_seconds: float = 0
     running: dict[QueuedJob, float] = field(default_factory=dict)  # with the time of the claim
+    slot: Slot | None = None  # its ad, if that has been read since its last change
 
 
 def gpu_serves(model: GpuModel, kind: JobKind) -> bool:
@@ -180,6 +181,7 @@ class SimulatedPool:
         self.last_claim = max(self.last_claim, claimed)
         self._timer.note_change()
         startd.jobs_run += 1
+        startd.slot = None
         startd.free = startd.free.minus(kind.need)
         if not startd.free.cpus:
             self._open.pop(startd, None)
@@ -190,6 +192,7 @@ class SimulatedPool:
         self.used_core_seconds += seconds * need.cpus
         self.used_gpu_seconds += seconds * need.gpus
         startd.busy_seconds += seconds
+        startd.slot = None
         startd.free = startd.free.minus(need, -1)
         self._timer.note_change()
         return startd.running.pop(entry)

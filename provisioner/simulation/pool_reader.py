@@ -23,7 +23,6 @@ class SimulatedPoolReader:
         self._schedds = sorted({job.kind.schedd for job in world.scenario.jobs})
         self._matching = SimulatedMatching()
         self._last_queues: dict[str, Queue] = {}
-        self._slots: dict[Startd, tuple[object, Slot]] = {}  # each with the state that it was made from
         self._began, self._steady_since = world.clock.now, 0.0
         self._view, self._demand = PoolView(ok=False), KnownDemand((), False)
         self._unread: list[SourceState] = []
@@ -49,12 +48,7 @@ class SimulatedPoolReader:
         if world.has_fault(FaultKind.COLLECTOR_UNREAD):
             self._steady_since = world.clock.now
             return replace(self._view, ok=False)
-        slots, before, self._slots = {}, self._slots, {}
-        for name, startd in world.pool.startds.items():
-            state, last = (startd.jobs_run, len(startd.running)), before.get(startd)
-            if not last or last[0] != state:
-                last = state, _slot(startd)
-            self._slots[startd], slots[name] = last, last[1]
+        slots = {name: startd.slot or _advertise(startd) for name, startd in world.pool.startds.items()}
         return PoolView(slots, True, self._steady_since, world.scenario.negotiation_period)
 
     def _read_schedd(self, schedd: str, classes: Sequence[JobClass]) -> LastReading:
@@ -89,6 +83,8 @@ class SimulatedPoolReader:
     async def fit(
         self, queues: Sequence[Queue], flavors: Sequence[FlavorDescription], wait_timeout: float | None
     ) -> tuple[Queue, ...]:
+        if not any(queue.classes for queue in queues):
+            return tuple(queues)
         fits = self._matching.fits([self._kinds[each.key] for q in queues for each in q.classes], flavors)
         return tuple(
             replace(q, classes=tuple(replace(each, fits=fits[self._kinds[each.key]]) for each in q.classes))
@@ -102,8 +98,8 @@ class SimulatedPoolReader:
         return None
 
 
-def _slot(startd: Startd) -> Slot:
-    return Slot(
+def _advertise(startd: Startd) -> Slot:
+    startd.slot = Slot(
         slot_ad(startd.gpu),
         startd.free,
         len(startd.running),
@@ -114,3 +110,4 @@ def _slot(startd: Startd) -> Slot:
         startd.idle_since,
         can_drain=True,
     )
+    return startd.slot

@@ -1,6 +1,6 @@
 """Which of the service's cycles need not be simulated, because they would do nothing.
 
-A cycle always runs after a job or a pilot has changed. This is about what the passing of time alone can cause.
+A cycle always runs after a job or a pilot has changed. This is about what time alone can cause.
 """
 
 from collections.abc import Iterator
@@ -51,10 +51,13 @@ def _deadlines(cycle: Cycle) -> Iterator[float]:
         if not each.slot:  # it may become late
             limits = settings.scaling.spill_after, policy.backend.start_timeout, policy.pilot.connect_timeout
             yield (pilot.placed or pilot.created) + min(limits)
-        elif each.state is State.IDLE:
-            if plan.waiting or (policy.pilot.idle_timeout is None and pilot.name not in asked):
-                yield now
-    if any(map(evidence.black_holes.is_suspicious, evidence.black_holes.rates)):
+        elif (
+            each.state is State.IDLE
+            and pilot.name not in asked
+            and (plan.waiting or policy.pilot.idle_timeout is None)
+        ):
+            yield now
+    if evidence.black_holes.suspicious:
         yield now
     yield from (pause.until for pause in plan.pauses if pause.until > now)
     if any(fit.learned for each in plan.waiting for fit in each.job_class.fits.values()):

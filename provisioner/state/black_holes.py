@@ -7,6 +7,7 @@ A restart loses all of it. A black hole that still runs is found again within a 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from statistics import median_high
 from typing import NamedTuple
 
@@ -36,8 +37,12 @@ class BlackHoles:
     rates: Mapping[str, JobRate] = field(default_factory=dict)  # of the pilots on which a job has ended
     found: Mapping[str, BlackHole] = field(default_factory=dict)
 
+    @cached_property
+    def suspicious(self) -> frozenset[str]:
+        return frozenset([name for name, rate in self.rates.items() if rate.short_jobs >= SUSPICIOUS_JOBS])
+
     def is_suspicious(self, pilot: str) -> bool:
-        return pilot in self.rates and self.rates[pilot].short_jobs >= SUSPICIOUS_JOBS
+        return pilot in self.suspicious
 
     def update(
         self, now: float, before: PilotInventory, pilots: PilotInventory, keep_for: float
@@ -45,7 +50,13 @@ class BlackHoles:
         rates = {name: rate for name, rate in self.rates.items() if name in pilots.active}
         for name, each in pilots.active.items():
             last = before.active.get(name)
-            if each.slot and last and last.slot and (ended := each.jobs_ended - last.jobs_ended) > 0:
+            if (
+                each is not last
+                and each.slot
+                and last
+                and last.slot
+                and (ended := each.jobs_ended - last.jobs_ended) > 0
+            ):
                 slots = max(1, each.slot.running, last.slot.running)
                 run_time = self._since_last_job(now, each) * slots / ended
                 short_jobs = (rates[name].short_jobs if name in rates else 0) + ended
@@ -78,7 +89,7 @@ class BlackHoles:
         self, now: float, pilots: PilotInventory
     ) -> Iterator[tuple[str, BlackHole | None]]:
         """A verdict on each suspicious pilot that has peers, which are of its group and class."""
-        groups = {pilots.active[name].pilot.group for name in self.rates if self.is_suspicious(name)}
+        groups = {pilots.active[name].pilot.group for name in self.suspicious}
         alike: dict[tuple[Group, str], list[ActivePilot]] = defaultdict(list)
         for each in (each for group in groups for each in pilots.current[group] if each.claimed):
             alike[each.pilot.group, each.pilot.job_class].append(each)

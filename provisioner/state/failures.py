@@ -6,7 +6,7 @@ A restart rebuilds both from the pilots that the backends still list.
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from provisioner.config.settings import ScalingSettings
@@ -41,12 +41,14 @@ class OfClass(NamedTuple):
 
 
 Scope = FlavorId | Group | OnNode | OfClass
+_on_node = lru_cache(maxsize=4096)(OnNode)  # faster than making it again in each cycle
 
 
 @dataclass(frozen=True)
 class FailureHistory:
     by_pilot: Mapping[str, PilotFailure] = field(default_factory=dict)
     successes: Mapping[Scope, float] = field(default_factory=dict)  # when the newest good pilot was created
+    flavors: frozenset[FlavorId] = frozenset()  # that they may be about
 
     def last_success(self, scope: Scope) -> float:
         return self.successes.get(scope, -1)
@@ -74,12 +76,12 @@ class FailureHistory:
             for name, failure in self.by_pilot.items()
             if failure.at > now - MAX_AGE and failure.pilot.group.flavor_id in pilots.unchanged
         }
-        successes = {
-            scope: at
-            for scope, at in self.successes.items()
-            if at > now - MAX_AGE
-            and (scope if isinstance(scope, FlavorId) else scope.flavor_id) in pilots.unchanged
-        }
+        successes = dict(self.successes)
+        for scope in [scope for scope, at in successes.items() if at <= now - MAX_AGE]:
+            del successes[scope]
+        for scope in self.successes if self.flavors - pilots.unchanged else ():
+            if (scope if isinstance(scope, FlavorId) else scope.flavor_id) not in pilots.unchanged:
+                successes.pop(scope, None)
         failed_classes = {failure.pilot.job_class for failure in failures.values()}
         for good in _good_pilots(now, pilots):
             _record(successes, _successes(good, progress, failed_classes))
@@ -91,7 +93,7 @@ class FailureHistory:
         failures = _latest(failures.values())
         for scope, streak in FailureHistory(failures, successes).due_to_jobs.items():
             _record(successes, ((scope, pilot.created) for pilot in survivors(now, scope, streak, pilots)))
-        return FailureHistory(failures, successes)
+        return FailureHistory(failures, successes, frozenset(pilots.revisions))
 
 
 def _record(successes: dict[Scope, float], new: Iterable[tuple[Scope, float]]) -> None:
@@ -121,24 +123,28 @@ def _successes(
 ) -> Iterator[tuple[Scope, float]]:
     newest, _ = good[-1]
     group, flavor = newest.group, newest.group.flavor_id
-    yield from ((flavor, newest.created), (group, newest.created))
+    yield flavor, newest.created
+    yield group, newest.created
     for node, created in {pilot.node: pilot.created for pilot, _ in good}.items():
-        yield OnNode(flavor, node), created
+        yield _on_node(flavor, node), created
     claimed = [pilot for pilot, had_a_job in good if had_a_job]
     # A job of another class may have taken the pilot. That is no success for the pilot's own class.
-    classes = {p.job_class: p.created for p in claimed if _has_moved_since(progress.get(p.job_class), p)}
-    yield from ((OfClass(group, key, Fault.UNCLAIMED), created) for key, created in classes.items())
+    classes = {
+        p.job_class: p.created
+        for p in claimed
+        if p.job_class not in progress or _has_moved_since(progress[p.job_class], p)
+    }
+    for key, created in classes.items():
+        yield OfClass(group, key, Fault.UNCLAIMED), created
     # The paused classes of a group share one probe. It counts for each class that has moved since.
-    if probes := [pilot.created for pilot in claimed if pilot.purpose is Purpose.PROBE]:
+    if failed_classes and (probes := [p.created for p in claimed if p.purpose is Purpose.PROBE]):
         for key in failed_classes & progress.keys():
             if progress[key].moved >= probes[-1]:
                 yield OfClass(group, key, Fault.UNCLAIMED), probes[-1]
 
 
-def _has_moved_since(progress: QueueProgress | None, pilot: Pilot) -> bool:
+def _has_moved_since(progress: QueueProgress, pilot: Pilot) -> bool:
     """Whether jobs of the class that a pilot was started for have left the queue since its launch."""
-    if progress is None:
-        return True
     return progress.moved >= pilot.created and (
         progress.has_moved or pilot.first_job not in progress.first_jobs
     )

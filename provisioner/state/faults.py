@@ -1,7 +1,7 @@
 """Decides whether a pilot has failed, and what is to blame."""
 
 from collections.abc import Iterator, Mapping
-from enum import Enum, auto
+from enum import StrEnum, auto
 from typing import NamedTuple
 
 from provisioner.config.settings import ScalingSettings
@@ -13,7 +13,7 @@ NORMAL_ENDS = (Cause.IDLE, Cause.LIFETIME, Cause.DRAINED)
 EARLY_DEATH = 1800  # a pilot that fails after it has run jobs for longer than this counts against nothing
 
 
-class Fault(Enum):
+class Fault(StrEnum):
     BROKEN = auto()  # it failed, was stuck or never registered
     UNCLAIMED = auto()  # it left without a job, while the jobs that it was started for waited
     JOB = auto()  # its job ended it

@@ -27,7 +27,7 @@ class FlavorHistory:
         proven, last_created = set(self.proven), dict(self.last_created)
         for group, members in pilots.current.items():
             # A claim is not enough. Large pilots would then fill a small cluster just before a fast scale-up.
-            if any(each.is_working(now) or each.jobs_ended for each in members):
+            if group.flavor_id not in proven and any(m.is_working(now) or m.jobs_ended for m in members):
                 proven.add(group.flavor_id)
         for pilot in pilots.just_ended:
             if pilot.ending and pilot.ending.jobs_run and pilots.is_current(pilot):

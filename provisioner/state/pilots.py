@@ -4,9 +4,10 @@ A restart loses when each pilot got its first job, and that a pilot which has le
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from operator import attrgetter
 from typing import NamedTuple
 
 from provisioner.config.settings import Settings
@@ -107,7 +108,7 @@ class PilotInventory:
     def by_group(self) -> Mapping[Group, Sequence[ActivePilot]]:
         """The active pilots, the oldest first."""
         groups = defaultdict(list)
-        for each in sorted(self.active.values(), key=lambda each: each.pilot.created):
+        for each in sorted(self.active.values(), key=attrgetter("pilot.created")):
             groups[each.pilot.group].append(each)
         return dict(groups)
 
@@ -128,13 +129,25 @@ class PilotInventory:
         return {pilot.group: pilot.created for pilot in probes}
 
     def update(self, snapshot: Snapshot, settings: Settings) -> "PilotInventory":
-        active, ended = {}, {}
+        active, ended, changed = {}, {}, []
+        now, slots, busy = snapshot.now, snapshot.pool.slots, State.BUSY
         for observation in snapshot.backends.values():
             for pilot in observation.pilots:
+                name = pilot.name
                 if pilot.ending:
-                    ended[pilot.name] = pilot
+                    ended[name] = pilot
+                elif (
+                    (last := self.active.get(name))
+                    and last.state is busy
+                    and last.pilot is pilot
+                    and (slot := slots.get(name))
+                    and last.slot is slot
+                    and now < slot.retires
+                ):
+                    active[name] = last  # most pilots, in most cycles
                 else:
-                    active[pilot.name] = _active(pilot, self.active.get(pilot.name), snapshot, settings)
+                    active[name] = _active(pilot, last, snapshot, settings)
+                    changed.append((last, active[name]))
         for pilot in snapshot.launching:
             if pilot.name not in active and pilot.name not in ended:
                 active[pilot.name] = ActivePilot(pilot, State.QUEUED, listed=False)
@@ -142,29 +155,29 @@ class PilotInventory:
         just_ended += [
             _vanished(last, snapshot.now)
             for name, last in self.active.items()
-            if last.listed
-            and name not in active
+            if name not in active
             and name not in ended
+            and last.listed
             and last.pilot.group.backend in snapshot.backends
         ]
         revisions = {flavor.id: settings.policy(flavor.id).revision for flavor in snapshot.flavors}
         unchanged = frozenset(flavor for flavor, _ in revisions.items() & self.revisions.items())
-        found = frozenset((active.keys() | ended.keys()) - self.active.keys() - self.ended.keys())
+        found = frozenset(active).union(ended).difference(self.active, self.ended)
         had_a_job = frozenset(
             p.name for p in just_ended if (last := self.active.get(p.name)) and last.claimed
         )
-        started = self._jobs_started_in(active)
+        started = _jobs_started(changed)
         return PilotInventory(
             active, ended, tuple(just_ended), found, had_a_job, revisions, unchanged, started
         )
 
-    def _jobs_started_in(self, now_active: Mapping[str, ActivePilot]) -> Counter[Group]:
-        started: Counter[Group] = Counter()
-        for name, each in now_active.items():
-            if each.slot and (last := self.active.get(name)) and each.slot is not last.slot:
-                before = last.slot.jobs_started if last.slot else 0
-                started[each.pilot.group] += each.slot.jobs_started - before
-        return started
+
+def _jobs_started(changed: Iterable[tuple[ActivePilot | None, ActivePilot]]) -> Counter[Group]:
+    started: Counter[Group] = Counter()
+    for last, each in changed:
+        if each.slot and last and each.slot is not last.slot:
+            started[each.pilot.group] += each.slot.jobs_started - (last.slot.jobs_started if last.slot else 0)
+    return started
 
 
 def cannot_drain(each: ActivePilot, snapshot: Snapshot) -> str:

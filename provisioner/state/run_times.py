@@ -53,18 +53,12 @@ class RunTimes:
                 work[group] = Work(busy_seconds * weight, jobs * weight, start_up)
         seconds: dict[Group, float] = defaultdict(float)
         ended: dict[Group, float] = defaultdict(float)
-        for name, each in pilots.active.items():
-            last, group = before.active.get(name), each.pilot.group
-            if not (last and each.slot):
-                continue
-            if last.slot:
-                ended[group] += each.jobs_ended - last.jobs_ended
-                if not _is_newly_claimed(each, now):
-                    since = each.claimed_at if _is_newly_claimed(last, self.at) else self.at
-                    seconds[group] += last.slot.running * _weighted(now - since)
-            elif each.pilot.placed and not last.claimed:
-                start_up = 0.8 * work[group].start_up + 0.2 * (now - each.pilot.placed)
-                work[group] = work[group]._replace(start_up=start_up)
+        for group, members in pilots.by_group.items():
+            seconds[group], jobs_ended, start_ups = self._since_last_cycle(now, before, members)
+            if jobs_ended or seconds[group]:
+                ended[group] = jobs_ended
+            for start_up in start_ups:
+                work[group] = work[group]._replace(start_up=0.8 * work[group].start_up + 0.2 * start_up)
         for pilot in pilots.just_ended:
             if pilot.name not in before.active and pilot.ending and pilot.ending.jobs_run:
                 weight = _weight(now - pilot.ending.at)
@@ -79,10 +73,31 @@ class RunTimes:
             work[group] = Work(start_up=work[group].start_up)
         return RunTimes(now, dict(work))
 
+    def _since_last_cycle(
+        self, now: float, before: PilotInventory, members: Iterable[ActivePilot]
+    ) -> tuple[float, int, list[float]]:
+        """The time that jobs ran, the jobs that ended, and the start-up of each pilot that joined."""
+        seconds, ended, start_ups, running = 0.0, 0, [], 0
+        long_claimed = self.at - NEWLY_CLAIMED
+        for each in members:
+            last = before.active.get(each.pilot.name)
+            if not (last and each.slot):
+                continue
+            if last is each and each.claimed_at <= long_claimed:  # most pilots, in most cycles
+                running += each.slot.running
+            elif last.slot:
+                ended += each.jobs_ended - last.jobs_ended
+                if not _is_newly_claimed(each, now):
+                    since = each.claimed_at if _is_newly_claimed(last, self.at) else self.at
+                    seconds += last.slot.running * _weighted(now - since)
+            elif each.pilot.placed and not last.claimed:
+                start_ups.append(now - each.pilot.placed)
+        return seconds + running * _weighted(now - self.at), ended, start_ups
+
 
 def _is_newly_claimed(each: ActivePilot, now: float) -> bool:
     """Its time is counted later. Hundreds of jobs that have just begun would look like a few long ones."""
-    return not each.jobs_ended and now - each.claimed_at < NEWLY_CLAIMED
+    return now - each.claimed_at < NEWLY_CLAIMED and not each.jobs_ended
 
 
 def _weight(age: float) -> float:
