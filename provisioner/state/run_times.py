@@ -54,9 +54,7 @@ class RunTimes:
         seconds: dict[Group, float] = defaultdict(float)
         ended: dict[Group, float] = defaultdict(float)
         for group, members in pilots.by_group.items():
-            seconds[group], jobs_ended, start_ups = self._since_last_cycle(now, before, members)
-            if jobs_ended or seconds[group]:
-                ended[group] = jobs_ended
+            seconds[group], ended[group], start_ups = self._since_last_cycle(now, before, members)
             for start_up in start_ups:
                 work[group] = work[group]._replace(start_up=0.8 * work[group].start_up + 0.2 * start_up)
         for pilot in pilots.just_ended:
