@@ -181,5 +181,11 @@ def _print(results: Sequence["Row"], seeds: int) -> None:
     )
     say()
     say(f"Simulated; seeds: {seeds}. Useless pilots ran no job.")
-    if any(row["unserved_jobs"] for row in results):
+    if lost := round(max(row["lost_core_hours"] for row in results if row["policy"] == "ours")):
+        say(f"Our waste includes up to {lost} core-hours of evicted jobs.")
+    if any(row["overlong_jobs"] for row in results):
+        say(
+            "Some unserved jobs run for longer than a pilot's lifetime and retirement; raise them in [pilot]."
+        )
+    if any(row["unserved_jobs"] > row["overlong_jobs"] for row in results):
         say("Unserved jobs match no pilot, or find no flavor, quota or capacity that holds them.")

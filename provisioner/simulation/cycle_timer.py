@@ -3,8 +3,9 @@
 import math
 from collections.abc import Callable
 
+from provisioner.service.early_cycles import EarlyCycles
 from provisioner.simulation.clock import Clock
-from provisioner.sources import ARRIVALS_INTERVAL, LEAST_CYCLE_INTERVAL
+from provisioner.sources import ARRIVALS_INTERVAL
 
 RunCycle = Callable[[], float | None]
 """It may return a time before which cycles can be skipped, for as long as nothing changes."""
@@ -17,6 +18,7 @@ class CycleTimer:
         self.starts_early = False
         self._clock, self.interval = clock, 0.0
         self._began, self._due = clock.now, math.inf
+        self._early, self._allowed = EarlyCycles(), -math.inf  # the service's own rule
         self._cycle: RunCycle = lambda: None
 
     def start(self, cycle: RunCycle, interval: float, delay: float) -> None:
@@ -33,19 +35,23 @@ class CycleTimer:
         self.note_change()
         if self.interval and self.starts_early:
             noticed = self._latest(self._clock.now, ARRIVALS_INTERVAL) + ARRIVALS_INTERVAL
-            self._run_by(max(noticed, self._latest(self._clock.now, self.interval) + LEAST_CYCLE_INTERVAL))
+            last = self._latest(self._clock.now, self.interval)
+            if last != self._began:
+                self._allowed = self._early.allowed_at(last, last, self.interval, was_early=False)
+            self._run_by(max(noticed, self._allowed), early=True)
 
     def _latest(self, time: float, step: float) -> float:
         """The last whole step from the last cycle that is not after a time."""
         return self._began + (time - self._began) // step * step
 
-    def _run_by(self, time: float) -> None:
+    def _run_by(self, time: float, *, early: bool = False) -> None:
         if time < self._due:
             self._due = time
-            self._clock.at(time, self._run, time)
+            self._clock.at(time, self._run, time, early)
 
-    def _run(self, due: float) -> None:
+    def _run(self, due: float, early: bool) -> None:
         if due == self._due:
             self._began, self._due = due, math.inf
+            self._allowed = self._early.allowed_at(due, due, self.interval, was_early=early)
             skip_until = self._cycle() or due
             self._run_by(max(due + self.interval, self._latest(skip_until, self.interval)))

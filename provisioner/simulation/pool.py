@@ -38,6 +38,7 @@ class QueuedJob:
     job: Job
     since: float  # when it became idle, or began to run
     waited: float = 0
+    completed: bool = False
 
     def __lt__(self, other: "QueuedJob") -> bool:
         return self.number < other.number
@@ -73,7 +74,8 @@ class SimulatedPool:
         self.startds: dict[str, Startd] = {}  # those in the collector
         self.completed: Counter[JobKind] = Counter()
         self.waits: list[float] = []  # of completed jobs
-        self.used_core_seconds = self.used_gpu_seconds = 0.0
+        self.used_core_seconds = self.used_gpu_seconds = 0.0  # by runs that completed
+        self.lost_core_seconds = 0.0  # by runs that were evicted
         self.progressed = clock.now  # when a job was last submitted or completed
         self.last_claim = -math.inf
         self._open: dict[Startd, None] = {}  # with a free CPU
@@ -102,6 +104,7 @@ class SimulatedPool:
         self._open.pop(startd, None)
         startd.registered = False
         for entry in list(startd.running):
+            self.lost_core_seconds += (self._clock.now - entry.since) * entry.job.kind.need.cpus
             self._stop(startd, entry)
             self._enqueue(entry)
 
@@ -189,8 +192,6 @@ class SimulatedPool:
 
     def _stop(self, startd: Startd, entry: QueuedJob) -> float:
         seconds, need = self._clock.now - entry.since, entry.job.kind.need
-        self.used_core_seconds += seconds * need.cpus
-        self.used_gpu_seconds += seconds * need.gpus
         startd.busy_seconds += seconds
         startd.slot = None
         startd.free = startd.free.minus(need, -1)
@@ -201,7 +202,10 @@ class SimulatedPool:
         if entry not in startd.running:
             return
         claimed, kind, now = self._stop(startd, entry), entry.job.kind, self._clock.now
+        entry.completed = True
         self.completed[kind] += 1
+        self.used_core_seconds += entry.job.seconds * kind.need.cpus
+        self.used_gpu_seconds += entry.job.seconds * kind.need.gpus
         self.waits.append(entry.waited)
         self.progressed = now
         self._open[startd] = None

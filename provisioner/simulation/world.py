@@ -14,7 +14,7 @@ from provisioner.model import Cause, Ending, Flavor, Launch, Pilot, State
 from provisioner.service.launches import DetailedLaunch
 from provisioner.simulation.clock import Clock
 from provisioner.simulation.cycle_timer import CycleTimer
-from provisioner.simulation.pool import PilotRules, SimulatedPool, Startd, gpu_serves
+from provisioner.simulation.pool import PilotRules, QueuedJob, SimulatedPool, Startd, gpu_serves
 from provisioner.simulation.scenario import Fault, FaultKind, JobKind, Scenario, Site
 from provisioner.testing import FakeSite
 
@@ -47,6 +47,8 @@ class Outcome:
     useless_pilots: float  # of those, the ones that ran no job
     completed_jobs: float
     unserved_jobs: float  # that can never run, or had not run when the simulation gave up
+    lost_core_hours: float  # the part of the waste that evicted runs used
+    overlong_jobs: float  # the part of the unserved jobs that ran for longer than a pilot may
 
 
 class Cluster(FakeSite):
@@ -107,6 +109,7 @@ class World:
         for fault in scenario.faults:
             self.faults[fault.kind].append(fault)
         self._started = self._useless = 0
+        self._overlong: set[QueuedJob] = set()
         self._held_core_seconds = self._held_gpu_seconds = 0.0
 
     def has_fault(self, fault_kind: FaultKind, where: str = "") -> bool:
@@ -217,6 +220,8 @@ class World:
         if pilot.ending:
             return
         cluster, shape = self.clusters[pilot.group.backend], pilot.group.shape
+        longest = startd.rules.lifetime + startd.rules.retirement
+        self._overlong.update(entry for entry in startd.running if entry.job.seconds > longest)
         self.pool.leave(startd)
         if self.pool.idle or cause is not Cause.DRAINED:
             self.timer.note_change()
@@ -294,6 +299,8 @@ class World:
             self._useless,
             len(pool.waits),
             len(self.scenario.jobs) - len(pool.waits),
+            pool.lost_core_seconds / 3600,
+            sum(not entry.completed for entry in self._overlong),
         )
 
 

@@ -54,7 +54,28 @@ def test_a_claim_is_reused_without_the_negotiator_until_its_work_life_is_over():
 def test_preempted_jobs_start_again():
     found = outcome(Scenario([Job(0, 600, SMALL)] * 30, Site(preempted_after=600)))
     assert found.completed_jobs == 30
-    assert found.used_core_hours > 30 * 600 / 3600 * 1.2
+    assert (found.used_core_hours, found.overlong_jobs) == (pytest.approx(5), 0)
+    assert 1 < found.lost_core_hours < found.wasted_core_hours
+
+
+def test_a_job_that_outlives_a_pilot_is_all_waste(tmp_path):
+    (tmp_path / "history").write_text('{"QDate": 1700000000, "RemoteWallClockTime": 259200}')
+    done = provisioner("--history", tmp_path / "history")
+    *_, wasted, _, pilots, useless, unserved = done.stdout.splitlines()[1].split()
+    assert (wasted, pilots, useless, unserved) == ("96", "2", "0", "1")
+    assert "96 core-hours of evicted jobs" in done.stdout
+    assert "longer than a pilot's lifetime" in done.stdout and "match no pilot" not in done.stdout
+
+
+@pytest.mark.parametrize(("peer", "soonest", "latest"), [(None, 0, 2), ("keda", 2, 30)])
+def test_only_our_service_starts_a_cycle_early_for_a_new_job(peer, soonest, latest):
+    def delay(seed):
+        world = World(Scenario([Job(1000, 60, SMALL)]), flavors_of(SETTINGS), seed)
+        world.run(PEERS[peer](world, 60) if peer else SimulatedService(world, SETTINGS))
+        pilots = (each.pilot for each in world.clusters["cluster"].stored.values())
+        return min(pilot.created for pilot in pilots) - world.scenario.start - 1000
+
+    assert soonest < max(map(delay, range(10))) <= latest
 
 
 @pytest.mark.parametrize(
@@ -108,12 +129,12 @@ def test_a_shape_that_finds_no_node_does_not_keep_the_quota_from_others():
     assert world.pool.completed == {SMALL: 1}
 
 
-def test_a_seed_decides_the_outcome_and_skipping_quiet_cycles_does_not():
-    def run(seed, skip):
+def test_a_seed_decides_the_outcome():
+    def run(seed):
         world = World(WORKLOADS["class"].scenario(seed), flavors_of(SETTINGS), seed)
-        return world.run(SimulatedService(world, SETTINGS, skip_quiet_cycles=skip))
+        return world.run(SimulatedService(world, SETTINGS))
 
-    assert run(1, skip=True) == run(1, skip=False) != run(2, skip=True)
+    assert run(1) == run(1) != run(2)
 
 
 def test_the_command_compares_and_plots(tmp_path):
