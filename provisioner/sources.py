@@ -118,7 +118,8 @@ def start_thread(function: Callable[[], T]) -> asyncio.Future[T]:
 
 async def answer(call: asyncio.Future[T], timeout: float) -> T:
     """The result of a thread, which is left running if it is late."""
-    await asyncio.wait([call], timeout=timeout)
+    if not call.done():
+        await asyncio.wait([call], timeout=timeout)
     if not call.done():
         raise CallError(f"no answer in {timeout:g} s")
     return call.result()

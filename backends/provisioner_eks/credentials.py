@@ -93,10 +93,8 @@ class EksCredentials:
         if cognito.password_file:
             parameters = {"USERNAME": cognito.username, "PASSWORD": read_secret(cognito.password_file)}
         if cognito.refresh_token_file:
-            flow, parameters = (
-                "REFRESH_TOKEN_AUTH",
-                {"REFRESH_TOKEN": read_secret(cognito.refresh_token_file)},
-            )
+            flow = "REFRESH_TOKEN_AUTH"
+            parameters = {"REFRESH_TOKEN": read_secret(cognito.refresh_token_file)}
         if cognito.client_secret_file:
             key, message = read_secret(cognito.client_secret_file), cognito.username + cognito.client_id
             digest = hmac.digest(key.encode(), message.encode(), "sha256")

@@ -12,6 +12,12 @@ from provisioner_kubernetes.api import Json
 GROUP_LABEL = "eks.amazonaws.com/nodegroup"
 _WORKING = ("ACTIVE", "UPDATING", "DEGRADED")
 _WARM = ("Warmed:Stopped", "Warmed:Running", "Warmed:Hibernated")
+# The calls that the service can work without, and what it then lacks.
+_OPTIONAL = {
+    "describe_subnets": "free addresses are not watched",
+    "describe_auto_scaling_groups": "warm pools and Auto Scaling tags are not seen",
+    "describe_warm_pool": "warm pools are not seen",
+}
 
 
 @dataclass(frozen=True)
@@ -37,9 +43,7 @@ class Fleet:
     groups: dict[str, NodeGroup] = field(default_factory=dict)
     unusable: dict[str, str] = field(default_factory=dict)  # group -> why
     types: dict[str, InstanceType] = field(default_factory=dict)
-    free_addresses: dict[str, int] = field(
-        default_factory=dict
-    )  # by subnet; empty if addresses are not limited
+    free_addresses: dict[str, int] = field(default_factory=dict)  # by subnet; empty if there is no limit
     warnings: list[str] = field(default_factory=list)
 
 
@@ -60,9 +64,8 @@ class FleetReader:
             return fleet
         named = {table.node_group or name for name, table in settings.flavors.items()}
         named.update(settings.node_groups or ())
-        for name in self._aws.call_paged("eks", "list_nodegroups", clusterName=settings.cluster)[
-            "nodegroups"
-        ]:
+        listed = self._aws.call_paged("eks", "list_nodegroups", clusterName=settings.cluster)
+        for name in listed["nodegroups"]:
             if name in named or settings.node_groups is None:
                 try:
                     if group := self._group(name, fleet, only_gpu=name not in named):
@@ -76,32 +79,26 @@ class FleetReader:
             self._ipv6 = network.get("ipFamily") == "ipv6"
         subnets = sorted({subnet for group in fleet.groups.values() for subnet in group.subnets})
         if subnets and not self._ipv6:
-            consequence = "free addresses are not watched"
             only = [{"Name": "subnet-id", "Values": subnets}]
-            found = self._optional(fleet, consequence, "ec2", "describe_subnets", Filters=only).get(
-                "Subnets", ()
-            )
+            found = self._optional(fleet, "ec2", "describe_subnets", Filters=only).get("Subnets", ())
             fleet.free_addresses = {each["SubnetId"]: each["AvailableIpAddressCount"] for each in found}
         return fleet
 
-    def _optional(
-        self, fleet: Fleet, consequence: str, service: str, operation: str, **parameters: object
-    ) -> Json:
+    def _optional(self, fleet: Fleet, service: str, operation: str, **parameters: object) -> Json:
         try:
             return self._aws.call_paged(service, operation, **parameters)
         except AwsError as error:
             if not error.denied:
                 raise
-            fleet.warnings.append(f"{consequence}, since {error}; see deploy/eks-iam-policy.json")
+            fleet.warnings.append(f"{_OPTIONAL[operation]}, since {error}; see deploy/eks-iam-policy.json")
             return {}
 
     def _learn_types(self, names: Iterable[str]) -> None:
         if unknown := sorted(set(names) - self._types.keys()):
             # As a filter, a name that the region lacks does not fail the others.
             only = [{"Name": "instance-type", "Values": unknown}]
-            for found in self._aws.call_paged("ec2", "describe_instance_types", Filters=only)[
-                "InstanceTypes"
-            ]:
+            reply = self._aws.call_paged("ec2", "describe_instance_types", Filters=only)
+            for found in reply["InstanceTypes"]:
                 self._types[found["InstanceType"]] = InstanceType.read(found)
 
     def _template(self, reference: Json | None) -> Json:
@@ -157,21 +154,16 @@ class FleetReader:
         names = [each["name"] for each in group.get("resources", {}).get("autoScalingGroups", ())]
         if not names:  # an empty list would ask for all the account's groups
             return {}
-        consequence, operation = (
-            "warm pools and Auto Scaling tags are not seen",
-            "describe_auto_scaling_groups",
-        )
-        reply = self._optional(fleet, consequence, "autoscaling", operation, AutoScalingGroupNames=names)
+        operation = "describe_auto_scaling_groups"
+        reply = self._optional(fleet, "autoscaling", operation, AutoScalingGroupNames=names)
         return dict((reply.get("AutoScalingGroups") or [{}])[0])
 
     def _warm_instances(self, auto: Json, fleet: Fleet) -> int | None:
         pool = auto.get("WarmPoolConfiguration")
         if not pool or pool.get("Status") == "PendingDelete":
             return None
-        consequence, name = "warm pools are not seen", auto["AutoScalingGroupName"]
-        reply = self._optional(
-            fleet, consequence, "autoscaling", "describe_warm_pool", AutoScalingGroupName=name
-        )
+        name = auto["AutoScalingGroupName"]
+        reply = self._optional(fleet, "autoscaling", "describe_warm_pool", AutoScalingGroupName=name)
         return sum(each["LifecycleState"] in _WARM for each in reply.get("Instances", ())) if reply else None
 
 

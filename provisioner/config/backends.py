@@ -1,7 +1,7 @@
 """The keys that every backend and flavor has. Each backend adds its own."""
 
 from datetime import datetime, time
-from typing import Annotated, Any, ClassVar, Generic, Literal, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Generic, Literal, Self, TypeVar, get_args
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
@@ -10,7 +10,8 @@ from provisioner.config.pilot import PilotSettings
 from provisioner.config.values import AnyCase, Count, Duration, JobFilter, Name, Size, Table, Text
 from provisioner.model import GpuModel, Shape
 
-DAYS = ("mon", "tue", "wed", "thu", "fri", "sat", "sun")
+Day = Literal["mon", "tue", "wed", "thu", "fri", "sat", "sun"]
+DAYS = get_args(Day)
 DEFAULT_FLAVOR = "default"
 
 
@@ -89,7 +90,7 @@ class Spares(Table):
     """How many idle pilots to keep."""
     shape: ShapeSettings | None = None
     """Default: the flavor's first fixed shape, or else the smallest shape."""
-    days: list[Annotated[Literal["mon", "tue", "wed", "thu", "fri", "sat", "sun"], AnyCase]] = list(DAYS)  # type: ignore[arg-type]
+    days: list[Annotated[Day, AnyCase]] = list(DAYS)
     start: Annotated[time, BeforeValidator(_clock)] = time(0)
     end: Annotated[time, BeforeValidator(_clock)] = time(0)
     """If it is not after `start`, it is on the next day."""

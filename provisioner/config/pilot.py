@@ -24,7 +24,8 @@ _OWN_SETTINGS = {
     "collector_host|condor_host": "the key `collectors`",
     "slot1_startd_attrs": "STARTD_ATTRS",
 }
-_OSG_NAMES = ("GLIDEIN_Site", "GLIDEIN_ResourceName")
+OsgPool = Literal["ospool", "itb-ospool", "prod-path-facility", "dev-path-facility"]
+OSG_NAMES = ("GLIDEIN_Site", "GLIDEIN_ResourceName")
 _OSG_WORD = r"[A-Za-z0-9][A-Za-z0-9_. -]*"  # the image writes these into shell scripts
 
 
@@ -131,9 +132,7 @@ class PilotSettings(Table):
     """CCB brokers. Default: the collectors."""
     ccb_port_range: Annotated[list[int], AfterValidator(_port_range)] | None = None
     """The lowest and highest port on which each broker listens. Each pilot uses one of them."""
-    osg_pool: (
-        Annotated[Literal["ospool", "itb-ospool", "prod-path-facility", "dev-path-facility"], AnyCase] | None
-    ) = None
+    osg_pool: Annotated[OsgPool, AnyCase] | None = None
     """One of the pools that OSG's image knows. Without it, pilots join `collectors`."""
     osg_project: Annotated[Text, Field(pattern=f"^{_OSG_WORD}$")] | None = None
     """Run only the jobs with this ProjectName."""
@@ -178,7 +177,7 @@ class PilotSettings(Table):
                 yield f'{key}: {image} takes whole hours, at least one; write one such as "24h"'
         if (self.idle_timeout or 0) % 60:
             yield f'idle_timeout: {image} takes whole minutes; write one such as "20m", or "auto"'
-        for name in _OSG_NAMES:
+        for name in OSG_NAMES:
             value = self.attribute(name)
             if not (isinstance(value, str) and re.fullmatch(_OSG_WORD, value)):
                 yield f"attributes: {image} needs {name}; use letters, digits, spaces, '_', '.' and '-'"

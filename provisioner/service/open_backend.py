@@ -49,8 +49,7 @@ class OpenBackend:
         return call
 
     async def call(self, function: Callable[[], T], timeout: float | None = None) -> T:
-        call = self.start(function)
-        return call.result() if call.done() else await answer(call, timeout or self.timeout)
+        return await answer(self.start(function), timeout or self.timeout)
 
     async def call_one_at_a_time(self, kind: str, function: Callable[[], T]) -> T:
         """Fails while the last call of this kind hangs, so that threads do not pile up."""
@@ -58,7 +57,7 @@ class OpenBackend:
             raise self.no_answer()
         call = self.start(function)
         self._latest[kind] = call
-        return call.result() if call.done() else await answer(call, self.timeout)
+        return await answer(call, self.timeout)
 
     def no_answer(self) -> BackendError:
         return BackendError(f"no answer in {self.timeout:g} s")

@@ -50,13 +50,12 @@ class SecondInstanceDetector:
         grace = max(SHORTEST_GRACE, 4 * call_timeout)
         if now - watch.began < grace:
             return
-        listed = {pilot.name for pilot in observation.pilots}
-        new = listed - watch.listed if watch.listed is not None else set()
-        watch.listed = listed
-        if unknown := {name for name in new if name not in self._launched}:
-            pilots = (pilot for pilot in observation.pilots if pilot.name in unknown and not pilot.inherited)
-            if any(pilot.created > watch.began_wall + grace for pilot in pilots):
+        if watch.listed is not None:
+            new = (pilot for pilot in observation.pilots if pilot.name not in watch.listed)
+            unknown = (pilot for pilot in new if pilot.name not in self._launched and not pilot.inherited)
+            if any(pilot.created > watch.began_wall + grace for pilot in unknown):
                 watch.warn_until = now + WARNING_SHOWN
+        watch.listed = {pilot.name for pilot in observation.pilots}
 
     def warns_about(self, backend: str) -> bool:
         return backend in self._watches and self.runtime.monotonic() < self._watches[backend].warn_until

@@ -1,14 +1,15 @@
 """The [pilot] table, much of which the legacy provisioner keeps in `envs_dict`."""
 
 import re
+from typing import get_args
 
 from provisioner.config.legacy.common import FILL_IN, Conversion, joined, words
+from provisioner.config.pilot import OSG_NAMES, OsgPool
 from provisioner.expressions import literal
 
 Env = dict[str, str]
 
-_NAMES = ("GLIDEIN_Site", "GLIDEIN_ResourceName")
-_OSG_POOLS = ("ospool", "itb-ospool", "prod-path-facility", "dev-path-facility")
+_OSG_POOLS = get_args(OsgPool)
 _TRUE = ("y", "yes", "t", "true", "on", "1")
 _OURS = re.compile(
     "NUM_CPUS|NUM_GPUS|MEMORY|DISK|K8S_(PROVISIONER_(TYPE|NAME)|NAMESPACE|DOMAIN)|FORCE_K8SNAMESPACE_MATCHING"
@@ -52,7 +53,7 @@ def _image(work: Conversion, env: Env) -> str:
     key = f"{work.ini.backend}_image"
     image = work.ini.text(key) or (FILL_IN if work.lancium else _NOT_OSG)
     # An image that is derived from OSG's does not start without both names.
-    derived = (all(name in env for name in _NAMES) and _NOT_OSG not in image) or _OSG.search(image)
+    derived = (all(name in env for name in OSG_NAMES) and _NOT_OSG not in image) or _OSG.search(image)
     guess = "osg" if _STOCK.search(image) else "prp" if derived else "native"
     profile = work.options.profile or ("native" if work.lancium else guess)
     if profile == "native" and not work.options.profile:
@@ -73,15 +74,15 @@ def _image(work: Conversion, env: Env) -> str:
 
 
 def _attributes(work: Conversion, env: Env, profile: str) -> None:
-    names = {name: env[name] for name in _NAMES if env.get(name)}
-    missing = [name for name in _NAMES if name not in names]
+    names = {name: env[name] for name in OSG_NAMES if env.get(name)}
+    missing = [name for name in OSG_NAMES if name not in names]
     if missing and profile != "native":
         request = f"give {' and '.join(missing)}, without which this image does not start"
         work.out.put_to_do("pilot", "attributes", names | dict.fromkeys(missing, FILL_IN), request)
     else:
         work.out.put("pilot", "attributes", names, "From envs_dict. Jobs are matched against these.")
     if profile != "native" or work.lancium:  # the stock profiles set these variables again
-        for name in _NAMES:
+        for name in OSG_NAMES:
             env.pop(name, None)
 
 
