@@ -1,5 +1,6 @@
 """The status page in Chromium, over cycles that the test chooses."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -57,7 +58,7 @@ def test_it_follows_the_service_without_a_reload(page, monkeypatch):
 def test_any_text_stays_text_and_fits_a_phone_in_light_and_dark(page):
     script, text = Script(), HOSTILE + "W" * 300
     pilots = [
-        running("p", script.now, stuck=True, detail=text, node=text),
+        running("p", script.now, stuck=True, detail=text, node=text, image=text, drain=text, revision="old"),
         ended("q", script.now, Cause.FAILED, text),
     ]
     with served(script) as server:
@@ -69,10 +70,11 @@ def test_any_text_stays_text_and_fits_a_phone_in_light_and_dark(page):
         page.goto(server.url)
         for summary in page.locator("summary").all():
             summary.click()
-        for part in ("verdict", "sources", "reasons", "pauses", "unserved", "live", "ended"):
+        for part in ("verdict", "sources", "reasons", "pauses", "images", "unserved", "live", "ended"):
             expect(page.locator(f"#{part}")).to_contain_text(
                 '<img src=x onerror="document.title=1">"\'[bold]\\n<3>forged\\u{1b}[2J\\u{9b}\\u{202e}'
             )
+        expect(page.locator("#live")).to_contain_text(re.compile(r"draining \(<img.*W\), outdated"))
         assert page.locator("img").count() == 1  # our own icon
         with pytest.raises(Error, match="TrustedHTML"):
             page.evaluate("document.body.innerHTML = '<b>'")

@@ -36,6 +36,11 @@ def test_the_last_releases_pilots_and_image_work_beside_new_ones(pool, namespace
     [warning] = [row for row in checks if row["subject"].endswith(": image")]
     assert (warning["subject"], warning["result"]) == ("flavor lab/old: image", "warning")
     assert warning["problem"].startswith("2 of its pilots")
+    refused = service.command("drain", "--flavor", "old")
+    assert refused.returncode == 1 and "older version" in refused.stdout and "too old" in refused.stdout
+    assert [row["result"] for row in checks if row["subject"] == "flavor lab/old: draining"] == [
+        "warning"
+    ] * 2
 
     namespace.kubectl("exec", name(inherited), "--", "touch", "/pilot/go")
     assert [ad["NumJobStarts"] for ad in wait_for_history(pool, 3)] == [1, 1, 1]
