@@ -17,7 +17,7 @@ from provisioner.simulation.peers import DEFAULT_IDLE_TIMEOUT
 from provisioner.simulation.plot import plot
 from provisioner.simulation.runs import OURS, Row
 
-IDLE_LIMITS = (10, 30, 60, 120, 300, 600, 1200, 1800)
+IDLE_LIMITS = (30, 60, 120, 300, 600, 1200)
 FIGURE = CHECKOUT / "docs/images/tradeoff.svg"
 
 
@@ -28,7 +28,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     add("--history", type=Path, help="a trace: the output of condor_history, or the Standard Workload Format")
     add("-c", "--config", type=Path, help="settings to use instead of our defaults")
     add("--first-seed", type=int, default=101, help="default: 101; the rules are tuned on lower ones")
-    add("--seeds", type=int, default=5, help="runs to average; default: 5")
+    add("--seeds", type=int, default=3, help="runs to average; default: 3")
     add("--idle-limits", type=int, nargs="+", default=IDLE_LIMITS, help="of the peers, in seconds")
     add("--peers", type=Path, help="a file that keeps the peers' results; delete it when the model changes")
     add("--plot", type=Path, default=None if arguments else FIGURE, help="with no options: the docs' figure")
