@@ -25,7 +25,6 @@ from provisioner.model import FlavorId
 
 AUTO_IDLE_TIMEOUT = 300
 AUTO_FIRST_BURST = 20
-AUTO_FIRST_BURST_IF_PILOTS_LEAVE = 200  # a pilot too many costs little if it is asked to leave at once
 
 
 def _listen(text: str) -> str:

@@ -48,12 +48,23 @@ def _unneeded(situation: Situation, used: Set[str], recent: Mapping[Group, Arriv
         idle = [each for each in members if each.state is State.IDLE and each.pilot.name not in used]
         if not (idle and situation.idle_pilots_leave(group.flavor_id)):
             continue
-        # Those that stay have the most time left until their own idle limit.
-        idle.sort(key=lambda each: each.idle_since, reverse=True)
-        for each in idle[arrivals.likely(recent[group]) :]:
+        # New pilots stay first, and then those with the most time left until their idle limit.
+        idle.sort(key=lambda each: (each.claimed, -each.idle_since))
+        likely = arrivals.likely(recent[group])
+        for place, each in enumerate(idle):
+            is_expected = place < likely and not _may_take_a_small_job(situation, each)
             just_had_a_job = each.claimed and situation.now - each.idle_since < LEAST_IDLE_TIME
-            if not just_had_a_job and _can_be_asked(situation, each):
+            if not (is_expected or just_had_a_job) and _can_be_asked(situation, each):
                 yield Drain(each.pilot, DrainReason.UNNEEDED)
+
+
+def _may_take_a_small_job(situation: Situation, each: ActivePilot) -> bool:
+    """Whether it may do so before the next cycle could ask it to leave. It would then run mostly empty."""
+    group = each.pilot.group
+    flavor = situation.flavors.get(group.flavor_id)
+    if group.shape.cpus == 1 or (flavor and flavor.shapes):
+        return False
+    return situation.reserved_until(each) < situation.now + 1.5 * situation.settings.service.poll_interval
 
 
 def _outdated(situation: Situation, quota_is_full: Set[FlavorId]) -> Iterator[Drain]:

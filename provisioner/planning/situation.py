@@ -1,15 +1,20 @@
 """The input of one plan, and the facts about it that several steps and rules use."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from provisioner.config.settings import AUTO_FIRST_BURST_IF_PILOTS_LEAVE, Settings
+from provisioner import sizes
+from provisioner.config.settings import Settings
 from provisioner.model import Flavor, FlavorId, Group, Pilot, Purpose, Resource, Snapshot, State
 from provisioner.planning import pauses, queue_shares
 from provisioner.state import Evidence
 from provisioner.state.pilots import ActivePilot
+
+# `first_burst = "auto"`, where a pilot too many costs little because it is asked to leave.
+LARGE_BURST_PILOTS, LARGE_BURST_CPUS = 300, 1000
 
 
 @dataclass(frozen=True)
@@ -37,15 +42,26 @@ class Situation:
     def idle_timeout(self, flavor: FlavorId) -> float:
         return self.settings.policy(flavor).idle_timeout(self.snapshot.pool.negotiation_period)
 
+    def reserved_until(self, each: ActivePilot) -> float:
+        """Until then, a pilot that was sized for a job takes only jobs of its own shape."""
+        pilot, slot = each.pilot, each.slot
+        if pilot.inherited or pilot.purpose is Purpose.SPARE:
+            return 0
+        if not (slot and pilot.started):
+            return math.inf
+        seconds = sizes.reserved_for(self.idle_timeout(pilot.group.flavor_id), after_a_job=each.claimed)
+        return 0 if slot.running else (slot.changed if each.claimed else pilot.started) + seconds
+
     def idle_pilots_leave(self, flavor: FlavorId) -> bool:
         """Whether the service asks the flavor's unneeded pilots to leave before their idle limit."""
         is_auto = self.settings.policy(flavor).pilot.idle_timeout is None
         return is_auto and not self.snapshot.backends[flavor.backend].cannot_drain
 
-    def first_burst(self, flavor: FlavorId) -> int:
+    def first_burst(self, flavor: FlavorId, weight: int = 1) -> int:
+        """For pilots of so many CPUs."""
         scaling = self.settings.scaling
         if scaling.first_burst is None and self.idle_pilots_leave(flavor) and flavor not in self._old_images:
-            return AUTO_FIRST_BURST_IF_PILOTS_LEAVE
+            return max(scaling.careful_burst, min(LARGE_BURST_PILOTS, LARGE_BURST_CPUS // weight))
         return scaling.careful_burst
 
     @cached_property

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from enum import IntEnum, auto
 from typing import NamedTuple
 
-from provisioner import sizes
 from provisioner.model import Fit, FlavorId, Group, Purpose, Shape, Slot, State, Verdict
 from provisioner.planning.demand import Demand, Jobs
 from provisioner.planning.situation import Situation
@@ -70,7 +69,9 @@ def subtract(
     jobs = dict(supply.jobs)
     # Jobs that their schedd will start later get no new pilot, but an idle one stays for them.
     supply.assign([each._replace(left=each.later) for each in demands if each.later], _Stage.READY)
-    return Coverage(demands, frozenset(supply.used), jobs, kept)
+    # A job that was counted against a new claim may still be waiting. The next reading will show it.
+    unsure = (each.pilot.name for group in supply.unsure for each in situation.pilots_of(group) if each.slot)
+    return Coverage(demands, frozenset((*supply.used, *unsure)), jobs, kept)
 
 
 class _Supply:
@@ -81,6 +82,7 @@ class _Supply:
         self._free: dict[_Stage, dict[FlavorId, dict[_Kind, deque[_FreeResources]]]] = defaultdict(dict)
         self._best: dict[_Kind, _Best] = {}  # known after a search that found nothing
         self.used: set[str] = set()
+        self.unsure: set[Group] = set()  # in which jobs were counted against new claims
         self.jobs: Counter[Group] = Counter()
         for kind, free in _free_resources(situation):
             self._free[kind.stage].setdefault(kind.group.flavor_id, {}).setdefault(kind, deque()).extend(free)
@@ -169,6 +171,8 @@ class _Supply:
                 taken = min(left, free.size.copies_of(need))
                 first, left = first or free.owner, left - taken
                 self.used.add(free.owner.pilot.name)
+                if free.job_started:
+                    self.unsure.add(kind.group)
                 free = free._replace(size=free.size.minus(need, taken))
             if free.size.cpus:
                 kept.append(free)
@@ -224,7 +228,7 @@ def _free_resources(situation: Situation) -> Iterator[tuple[_Kind, list[_FreeRes
             else:
                 continue
             if free:
-                reserved = not flavor.shapes and _is_reserved(situation, each)
+                reserved = not flavor.shapes and now < situation.reserved_until(each)
                 trial = pilot.purpose is Purpose.TRIAL
                 yield _Kind(group, stage, slot.ad.id if slot else "", pilot.gpu_models, reserved, trial), free
 
@@ -239,16 +243,6 @@ def _free_in_slot(owner: ActivePilot, slot: Slot, now: float, oldest_reading: fl
         if oldest_reading < started and at < now + MAX_CLOCK_SKEW:
             found.append(_FreeResources(owner, size, started))
     return found
-
-
-def _is_reserved(situation: Situation, each: ActivePilot) -> bool:
-    pilot, slot = each.pilot, each.slot
-    if pilot.inherited or pilot.purpose is Purpose.SPARE:
-        return False
-    if not (slot and pilot.started):
-        return True
-    seconds = sizes.reserved_for(situation.idle_timeout(pilot.group.flavor_id), after_a_job=each.claimed)
-    return not slot.running and situation.now - (slot.changed if each.claimed else pilot.started) < seconds
 
 
 def _serves(kind: _Kind, fit: Fit, *, own_shape: bool) -> bool:

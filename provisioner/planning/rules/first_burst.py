@@ -24,9 +24,8 @@ def limits(situation: Situation, wanted: Wanted) -> Iterator[Limit]:
     for models, requests in wanted.by_gpu_models().items():
         numbers = {request.number for request in requests}
         unclaimed, ignored = situation.count_unclaimed(flavor, models)
-        yield Limit(
-            Scope.of(flavor, ignored), burst - unclaimed, _WHY, numbers, slow, allows_first=has_no_pilot_yet
-        )
+        amount = situation.first_burst(flavor, wanted.group.shape.weight) - unclaimed
+        yield Limit(Scope.of(flavor, ignored), amount, _WHY, numbers, slow, allows_first=has_no_pilot_yet)
 
         left, newcomers = math.ceil(1.5 * burst) - len(pilots), defaultdict(set)
         if left <= 0:

@@ -26,10 +26,12 @@ def _limits(
     scaling, slow = situation.settings.scaling, group in situation.slow
     busy = [each for each in situation.pilots_of(group) if each.state is State.BUSY]
     unclaimed, ignored = situation.count_unclaimed(group, models)
-    usual = situation.first_burst(group.flavor_id) + UNCLAIMED_PER_BUSY_PILOT * len(busy) - unclaimed
+    burst = situation.first_burst(group.flavor_id, group.shape.weight)
+    usual = burst + UNCLAIMED_PER_BUSY_PILOT * len(busy) - unclaimed
     cpus = int(FAST_SCALE_UP_FACTOR * scaling.careful_burst / max(1, scaling.work_per_pilot))
     extra = cpus // group.shape.weight
-    fast = extra and _can_scale_up_fast(situation, group, busy)
+    # A larger first burst takes the place of the fast scale-up.
+    fast = extra and burst == scaling.careful_burst and _can_scale_up_fast(situation, group, busy)
     # Pilots that left unclaimed show a limit on their submitter's jobs, which more pilots would also meet.
     failures = situation.pauses.unclaimed.get(group, ())
     limited = {situation.evidence.submitter_of(each.pilot.job_class) for each in failures}

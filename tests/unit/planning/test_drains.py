@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from provisioner.model import Cause, FlavorId, Shape, Slot, State, Timing, Verdict
-from scenes import AD, BIG, SMALL, Scene
+from scenes import AD, BIG, SMALL, Scene, one_of_many_started
 
 IDLE = Slot(AD, SMALL, jobs_started=1, can_drain=True)
 BUSY = Slot(AD, Shape(), running=1, jobs_started=1, can_drain=True)
@@ -44,6 +44,15 @@ def test_a_pilot_that_its_own_jobs_refuse_stays_so_that_it_is_not_replaced_for_e
     no = {"verdict": Verdict.NO, "reason": "no_match", "learned": True} if learned else {}
     scene.jobs(1, refused_by=frozenset([AD.id]), **no)
     assert len(scene.cycle().drain()) == (not stays)
+
+
+def test_an_idle_pilot_stays_while_it_is_unknown_whether_a_new_claim_is_for_the_waiting_job():
+    scene = can_drain()
+    scene.running(1, slot=replace(BUSY, claims=((scene.now, SMALL),)))
+    _, second = scene.running(2, slot=IDLE)
+    scene.jobs(1)
+    assert scene.cycle(after=1).drain() == {}
+    assert scene.cycle(after=15).drain() == {second: "unneeded"}
 
 
 def test_a_pilot_waits_ten_seconds_for_the_next_job_of_a_workflow():
@@ -108,6 +117,37 @@ def after_arrivals(jobs_in_each_period):
 def test_as_many_pilots_stay_as_jobs_often_arrive_during_a_start_up(arrivals, stay):
     scene, idle = after_arrivals(arrivals)
     assert scene.cycle().drain() == asked(idle[: 5 - stay], "unneeded")
+
+
+def test_a_new_pilot_stays_rather_than_one_that_has_had_a_job():
+    scene, idle = after_arrivals([1] * 3)
+    scene.running(1, age=60, slot=replace(IDLE, jobs_started=0))
+    assert scene.cycle().drain() == asked(idle, "unneeded")
+
+
+@pytest.mark.parametrize(
+    ("shape", "settings", "idle_for", "stays"),
+    [
+        (BIG, {}, 97, True),
+        (BIG, {}, 98, False),
+        (SMALL, {}, 200, True),
+        (
+            BIG,
+            {"flavors": {"a": {"shapes": [{"cpus": BIG.cpus, "memory": f"{BIG.memory_mib}Mi"}]}}},
+            200,
+            True,
+        ),
+    ],
+)
+def test_a_large_pilot_leaves_before_it_would_take_a_small_job(shape, settings, idle_for, stays):
+    scene = can_drain(**settings)
+    [busy] = scene.running(1, shape, slot=BUSY)
+    scene.cycle()
+    for jobs in (2, 3, 4):
+        scene.slots[busy] = replace(BUSY, jobs_started=jobs)
+        scene.cycle(after=75)
+    scene.running(1, shape, age=1000, slot=replace(IDLE, free=shape, changed=scene.now))
+    assert len(scene.cycle(after=idle_for).drain()) == (not stays)
 
 
 def test_a_long_time_without_a_cycle_counts_as_many_periods():
@@ -236,8 +276,8 @@ def test_the_pilots_of_a_renamed_flavor_are_not_outdated_and_those_of_a_removed_
 @pytest.mark.parametrize(
     ("scaling", "settings", "cannot_drain", "pilots"),
     [
-        ({}, {}, "", 200),
-        ({"first_burst": "auto"}, {}, "", 200),
+        ({}, {}, "", 300),
+        ({"first_burst": "auto"}, {}, "", 300),
         ({"first_burst": 20}, {}, "", 20),
         ({}, {"pilot": {"idle_timeout": "5m"}}, "", 20),
         ({}, {}, "no right", 20),
@@ -250,7 +290,21 @@ def test_the_first_burst_is_larger_where_unneeded_pilots_leave(scaling, settings
     assert scene.cycle().granted == {SMALL: pilots}
 
 
-@pytest.mark.parametrize(("image_can_drain", "burst"), [(True, 200), (False, 20)])
+@pytest.mark.parametrize(("cpus", "pilots"), [(2, 300), (4, 250), (8, 125), (64, 20)])
+def test_the_larger_burst_has_at_most_a_thousand_cpus(cpus, pilots):
+    scene = can_drain()
+    scene.jobs(1000, SMALL._replace(cpus=cpus))
+    assert sum(scene.cycle().granted.values()) == pilots
+
+
+def test_the_larger_burst_takes_the_place_of_the_fast_scale_up():
+    scene = one_of_many_started()
+    scene.cannot_drain = ""
+    scene.slots = {name: replace(slot, can_drain=True) for name, slot in scene.slots.items()}
+    assert scene.cycle(after=7).granted == {SMALL: 300 + 4}
+
+
+@pytest.mark.parametrize(("image_can_drain", "burst"), [(True, 300), (False, 20)])
 def test_the_burst_is_small_again_once_an_old_image_is_seen(image_can_drain, burst):
     scene = can_drain()
     scene.running(1, slot=replace(BUSY, can_drain=image_can_drain))

@@ -20,11 +20,12 @@ from provisioner.simulation.workloads import WORKLOADS
 from provisioner.simulation.world import World
 
 SETTINGS = runs.default_settings()
+SMALL_BURST = SETTINGS.model_copy(update={"scaling": SETTINGS.scaling.model_copy(update={"first_burst": 20})})
 SMALL = JobKind("small", Shape(1, 1024, 1024))
 
 
-def outcome(scenario, peer=None, idle_timeout=1200):
-    [found] = runs.simulate(SETTINGS, [scenario], peer and partial(PEERS[peer], idle_timeout=idle_timeout))
+def outcome(scenario, peer=None, idle_timeout=1200, settings=SETTINGS):
+    [found] = runs.simulate(settings, [scenario], peer and partial(PEERS[peer], idle_timeout=idle_timeout))
     return found
 
 
@@ -33,12 +34,12 @@ def provisioner(*arguments):
     return subprocess.run(command, capture_output=True, text=True, check=False)
 
 
-def test_one_job_wastes_its_pilots_start_up_and_idle_limit():
+def test_one_job_wastes_its_pilots_start_up_and_a_short_idle_time():
     found = outcome(Scenario([Job(0, 3600, JobKind("gpu", Shape(4, 1024, 1024, 1)))], Site(100, 20)))
     assert (found.pilots_started, found.useless_pilots, found.used_core_hours) == (1, 0, pytest.approx(4))
     assert 50 + 20 <= found.mean_wait_s <= 15 + 150 + 20 + 60
-    # The pilot was launched within a poll interval of the submission.
-    assert 0 <= found.mean_wait_s + 300 - found.wasted_gpu_hours * 3600 <= 15
+    # The pilot was launched at once, and asked to leave in the first cycle after 10 idle seconds.
+    assert 10 - 3 <= found.wasted_gpu_hours * 3600 - found.mean_wait_s <= 10 + 15 + 5
     assert found.wasted_core_hours == pytest.approx(4 * found.wasted_gpu_hours)
 
 
@@ -112,10 +113,14 @@ def test_the_successor_pauses_for_one_two_and_four_hours():
     ],
     ids=["jobs that never start", "a broken image"],
 )
-def test_ten_times_fewer_useless_pilots_than_the_original(scenario):
+def test_far_fewer_useless_pilots_than_the_original(scenario):
     ours, original = outcome(scenario), outcome(scenario, "original")
-    assert 0 < 10 * ours.useless_pilots <= original.useless_pilots
+    assert 0 < 6 * ours.wasted_core_hours <= original.wasted_core_hours
     assert ours.completed_jobs == original.completed_jobs
+    # The larger first burst may be lost once. Without it, the pilots are also ten times fewer.
+    careful = outcome(scenario, settings=SMALL_BURST)
+    assert 0 < 10 * careful.useless_pilots <= original.useless_pilots
+    assert ours.useless_pilots <= careful.useless_pilots + len(scenario.jobs)
 
 
 def test_a_shape_that_finds_no_node_does_not_keep_the_quota_from_others():
@@ -188,7 +193,9 @@ def test_short_jobs_of_an_hour_ago_do_not_hold_back_long_ones():
 
 @pytest.mark.parametrize("seconds", [1, 10])
 def test_a_burst_of_jobs_that_end_at_once_gets_few_pilots(seconds):
-    assert outcome(Scenario([Job(0, seconds, SMALL)] * 1000)).pilots_started <= 60
+    scenario = Scenario([Job(0, seconds, SMALL)] * 1000)
+    assert outcome(scenario, settings=SMALL_BURST).pilots_started <= 3 * 20
+    assert outcome(scenario).pilots_started <= 2 * 300
 
 
 def test_a_burst_of_long_jobs_starts_within_four_negotiation_cycles():
