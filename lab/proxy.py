@@ -26,6 +26,15 @@ class Request(NamedTuple):
     def is_watch(self) -> bool:
         return "watch=true" in self.target
 
+    @property
+    def is_read(self) -> bool:
+        """A question about one's own rights is a POST, and changes nothing."""
+        return self.method == "GET" or "/selfsubjectaccessreviews" in self.target
+
+    @property
+    def is_create(self) -> bool:
+        return self.method == "POST" and not self.is_read
+
 
 @dataclass(eq=False)
 class Fault:

@@ -20,11 +20,11 @@ MOST_A_SECOND = 20  # to a server that refuses: the first wave's retries, as it 
 
 
 def _is_create(request: Request) -> bool:
-    return request.method == "POST"
+    return request.is_create
 
 
 def _is_read(request: Request) -> bool:
-    return request.method == "GET"
+    return request.is_read
 
 
 def _limits_its_requests(fault: proxy.Fault) -> str:

@@ -10,6 +10,7 @@ import requests
 from lab import cluster
 from lab.cluster import Namespace, Object
 from lab.host import LabError
+from provisioner.backend import read_exit_record
 
 
 def flavor(pod: Object) -> str:
@@ -40,6 +41,12 @@ class Ledger:
 
     def made(self, name: str) -> int:
         return sum(flavor(pod) == name for pod in list(self.seen.values()))
+
+    def causes(self) -> Counter[str]:
+        """In the exit records."""
+        ended = (_container(pod).get("terminated") for pod in list(self.seen.values()))
+        records = (read_exit_record(each.get("message", ""), 0) for each in ended if each)
+        return Counter(record.cause.value if record else "no record" for record in records)
 
     def close(self) -> None:
         self._closed = True

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 
 from benchmarks.chaos import cluster_faults as cluster
+from benchmarks.chaos import drain_faults as drain
 from benchmarks.chaos import process_faults as process
 from benchmarks.chaos.stage import Stage
 from lab.sandbox import Sandbox
@@ -40,6 +41,9 @@ FULL: tuple[Fault, ...] = (
     cluster.connections_are_cut,
     cluster.freeze_api_server,
     cluster.kill_api_server,
+    drain.drain_as_jobs_start,
+    drain.drain_by_command,
+    drain.roll_out_settings,
 )
 
 
@@ -62,4 +66,9 @@ def play(sandbox: Sandbox, faults: Sequence[Fault], seed: int) -> None:
         print(
             f"All {stage.submitted} jobs completed, on {stage.ledger.made('real')} pilots, at most"
             f" {stage.ledger.peaks['real']} at once. Each of {stage.parked} parked jobs had exactly one pod."
+        )
+        print(
+            f"{len(stage.drains.asked)} pilots were asked to drain at random moments. Causes of all endings:"
+            f" {dict(stage.ledger.causes())}. No job was evicted or started twice, except"
+            f" {len(stage.disturbed())} of the {len(stage.excused)} whose schedd crashed or hung."
         )

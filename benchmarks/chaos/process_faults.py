@@ -18,7 +18,7 @@ FREEZE_SECONDS = 6  # longer than every deadline, so all have passed when the pr
 def kill_service(stage: Stage) -> None:
     """In the middle of a burst of launches."""
     workers = stage.workers()
-    with stage.proxy.inject(proxy.lose_reply, lambda request: request.method == "POST", 1) as fault:
+    with stage.proxy.inject(proxy.lose_reply, lambda request: request.is_create, 1) as fault:
         stage.park(4)
         wait_for(lambda: fault.hits, "a launch")
         time.sleep(stage.random.uniform(0, 0.05))
@@ -71,12 +71,14 @@ def _without_second_schedd(stage: Stage) -> None:
 
 
 def kill_schedd(stage: Stage) -> None:
+    stage.excuse_jobs(stage.second)
     stage.second.stop("schedd")
     _without_second_schedd(stage)
     stage.second.start("schedd")
 
 
 def freeze_schedd(stage: Stage) -> None:
+    stage.excuse_jobs(stage.second)
     stage.second.freeze("schedd")
     _without_second_schedd(stage)
     stage.second.resume("schedd")
@@ -94,6 +96,7 @@ def kill_collector(stage: Stage) -> None:
 
 def freeze_collector(stage: Stage) -> None:
     """The schedds hang too, whenever they update it."""
+    stage.excuse_jobs(*stage.schedds)
     stage.pool.freeze("collector")
     stage.expect_unread("collector")
     stage.cycles(WITHDRAWAL)
@@ -103,6 +106,7 @@ def freeze_collector(stage: Stage) -> None:
 def rotate_pool_tokens(stage: Stage) -> None:
     """The old one is revoked, and the schedd restarted so that no session of it is left."""
     old = stage.random.randbytes(4).hex()
+    stage.excuse_jobs(stage.second)
     for identity in (old, "provisioner"):
         stage.secrets.append(stage.pool.token(identity, "READ"))
         host.write_secret(stage.pool.read_token_file, stage.secrets[-1])
@@ -136,7 +140,7 @@ def slow_job(stage: Stage) -> None:
 def step_clock(stage: Stage) -> None:
     """An hour ahead, then an hour behind, each time with a refusal's pause running."""
     for ahead in (3600, -3600, 0):
-        with stage.proxy.inject(proxy.refuse(400), lambda request: request.method == "POST"):
+        with stage.proxy.inject(proxy.refuse(400), lambda request: request.is_create):
             stage.park()
             stage.expect_reason("rejected")
             stage.set_clock(ahead)

@@ -2,6 +2,7 @@
 
 Real jobs flow through pilots of the flavor `real`, under a tight quota. *Parked* jobs get pods that no node
 takes, so the right number of those is always known: one for each job, made once and never withdrawn.
+Real pilots are asked to drain all the while: by the service when they are idle, and at random moments.
 """
 
 import json
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import processes
+from benchmarks.chaos.drains import EVENTS, RandomDrains, disturbed_jobs
 from benchmarks.chaos.ledger import Ledger
 from lab import host, node
 from lab.host import wait_for
@@ -28,7 +30,7 @@ HTCONDOR = {"ALIVE_INTERVAL": 5, "MAX_CLAIM_ALIVES_MISSED": 4, "JOB_DEFAULT_LEAS
 SETTINGS = {
     "service": {"poll_interval": f"{POLL_SECONDS}s"},
     "pool": {"timeout": f"{DEADLINE}s"},
-    "pilot": {"idle_timeout": "8s"},
+    "pilot": {"idle_timeout": "auto"},
     "scaling": {"first_burst": 1000, "work_per_pilot": 0, "spill_after": "1d", "first_pause": "10s"},
     "backends": {
         BACKEND: {
@@ -62,7 +64,9 @@ class Stage:
         self.service = sandbox.service(self.pool, self.namespace).configure(SETTINGS)
         self.proxy, self.ledger = Proxy(), Ledger(self.namespace)
         self.ledger.quotas["real"] = QUOTA
+        self.drains = RandomDrains(self.namespace, seed)
         self.submitted = self.parked = 0
+        self.excused: set[str] = set()
         self.secrets = [self.pool.read_token_file.read_text(), self.pool.pilot_token_file.read_text()]
         self.temporary = sandbox.folder / "tmp"
         self.temporary.mkdir()
@@ -74,8 +78,10 @@ class Stage:
         self.start_service()
         self.park(3, self.second, "request_cpus = 16")  # a size of their own, or others would borrow the pods
         self.settle()
+        self.drains.start()
 
     def close(self) -> None:
+        self.drains.close()
         self.ledger.close()
         self.proxy.close()
 
@@ -99,13 +105,21 @@ class Stage:
     def workers(self) -> list[int]:
         return processes.children(self.pid)
 
-    def feed(self) -> None:
+    def feed(self, count: int = 0) -> None:
         """A few real jobs, of sizes that differ enough for pilots to keep coming and going."""
-        count, seconds = self.random.randint(1, 2), self.random.randint(1, 2)
+        count, seconds = count or self.random.randint(1, 2), self.random.randint(1, 4)
         size = f"request_memory = {self.random.choice((256, 256, 1024, 1500))}"
         schedd = self.random.choice(self.schedds)
-        schedd.submit(f"executable = /bin/sleep\narguments = {seconds}\n{size}\nqueue {count}")
+        # HTCondor's own ways to drain would evict a job that asks for no retirement time.
+        more = f"{size}\nlog = {EVENTS}\nmax_job_retirement_time = 0"
+        schedd.submit(f"executable = /bin/sleep\narguments = {seconds}\n{more}\nqueue {count}")
         self.submitted += count
+
+    def excuse_jobs(self, *schedds: Schedd) -> None:
+        """These schedds are about to crash or hang, so the jobs that they have now may start again."""
+        for schedd in schedds:
+            jobs = schedd.jobs("Parked is undefined")
+            self.excused.update(f"{schedd.name}#{job['ClusterId']}.{job['ProcId']}" for job in jobs)
 
     def park(self, count: int = 1, schedd: Schedd | None = None, size: str = "") -> None:
         self.ledger.quotas["parked"] = self.parked = self.parked + count
@@ -174,13 +188,20 @@ class Stage:
     def completed(self) -> int:
         return sum(len(schedd.history("JobStatus == 4 && ExitCode == 0")) for schedd in self.schedds)
 
+    def disturbed(self) -> dict[str, list[str]]:
+        return {job: events for schedd in self.schedds for job, events in disturbed_jobs(schedd)}
+
     def finish(self) -> None:
-        """Every job completes, every pilot ends, and nothing is left behind."""
+        """Every job completes after one start, every pilot ends, and nothing is left behind."""
         wait_for(lambda: self.completed() == self.submitted, f"all {self.submitted} jobs to complete", 400)
+        self.drains.close()
+        disturbed = {job: events for job, events in self.disturbed().items() if job not in self.excused}
+        require(not disturbed, f"jobs were evicted or started twice: {disturbed}")
         for schedd in self.schedds:
             schedd.condor("condor_rm", "-constraint", "Parked", check=False)
         wait_for(lambda: not self.ledger.live("parked"), "the parked pods to be withdrawn")
-        wait_for(lambda: not self.ledger.live("real"), "the pilots to end themselves")
+        wait_for(lambda: not self.ledger.live("real"), "the pilots to end themselves", 200)
+        require(self.ledger.causes()["drained"], "no pilot has ended because it was asked to")
         require(not self.ledger.broken, "; ".join(self.ledger.broken))
         self.expect_status(
             lambda status: not any("failed" in text for text in status["warnings"]), "no error"

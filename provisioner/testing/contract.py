@@ -196,14 +196,12 @@ class BackendContract:
                 backend.drain(running, reason)
             return
         assert running.drainable
-        assert not site.drain_file(name)
         backend.drain(running, reason)
         backend.drain(running, reason)
         for each in (backend, self.backend()):
             asked = self.seen(each, name, lambda pilot: pilot.drain == reason)
             assert (asked.state, asked.terminating) == (State.STARTING, False)
             assert not self.seen(each, other).drain
-        wait_for(lambda: (text := site.drain_file(name)) is None or text.strip() == reason, "the file")
 
         with suppress(Changed):  # a queued pilot may have to be asked again later
             backend.drain(self.seen(backend, other), reason)

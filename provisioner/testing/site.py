@@ -45,10 +45,6 @@ class Site(ABC):
     def finish(self, name: str, last_line: str, exit_code: int) -> None:
         """Make a running pilot print `last_line` and exit."""
 
-    def drain_file(self, name: str) -> str | None:
-        """What a running pilot reads in the file that PILOT_DRAIN_FILE names. None if that is unknown."""
-        return None
-
     @abstractmethod
     def refusing(self) -> AbstractContextManager[type[Refusal]]:
         """While in this context, the site refuses launches. It gives the kind of refusal to expect."""
