@@ -20,7 +20,14 @@ def lines(ad: ClassAd) -> dict[str, str]:
     # One call is many times faster, but is safe to split only if no value or name holds a separator.
     if len(parts) != len(ad) or "'" in text:
         return {name.lower(): source(ad, name) for name in ad}
-    return {name.lower(): value for name, _, value in [part.partition(" = ") for part in parts]}
+    return dict(map(_name_and_text, parts))
+
+
+@lru_cache(maxsize=1024)
+def _name_and_text(line: str) -> tuple[str, str]:
+    """Most lines are the same in thousands of ads, which then share these strings."""
+    name, _, text = line.partition(" = ")
+    return name.lower(), text
 
 
 def source(ad: ClassAd, name: str) -> str:

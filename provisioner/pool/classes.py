@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import lru_cache
 from typing import NamedTuple
 
 from provisioner.model import JobClass, Place
@@ -155,8 +156,14 @@ def _job_class(ad: ads.ClassAd, attributes: dict[str, str], required: str) -> tu
     _, other = ads.reach(attributes.values(), attributes.get)
     asked = frozenset(name for name in other.keys() - _USAGE if name.isidentifier() and name.isascii())
     reads = {name.lower() for value in attributes.values() for _, name in ads.references(value)}
-    job_class = JobClass(key, 0, ad=text, submitter=submitter, slot_attributes=asked)
-    return job_class, frozenset(reads - attributes.keys())
+    job_class = JobClass(key, 0, ad=text, submitter=submitter, slot_attributes=_shared(asked))
+    return job_class, _shared(frozenset(reads - attributes.keys()))
+
+
+@lru_cache(maxsize=256)
+def _shared(names: frozenset[str]) -> frozenset[str]:
+    """One object for equal sets, which would otherwise be most of a class's memory."""
+    return names
 
 
 def merged(parts: Iterable[Part]) -> list[Part]:

@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 import classad2
 
@@ -195,12 +196,12 @@ def _overwritten(
     schedd: Schedd, projection: list[str], groups: list[dict[str, str]]
 ) -> dict[str, tuple[tuple[str, str], ...] | None]:
     """The overwritten attributes that an expression may read, by each group's first job. None if it left."""
-    ours = " ".join(projection)
-    named: dict[str, set[str]] = {}
+    ours = _overwritten_in(" ".join(projection))
+    named: dict[str, frozenset[str]] = {}
     for lines in groups:
-        names = NAMES_OVERWRITTEN.findall(" ".join([ours, *lines.values()]).lower())
+        names = ours.union(*map(_overwritten_in, lines.values()))
         if names and re.fullmatch(r"\d+\.\d+", job := first_and_last(lines)[0]):
-            named[job] = set(names)
+            named[job] = names
     found: dict[str, tuple[tuple[str, str], ...] | None] = dict.fromkeys(named)
     if named:
         # Unlike a list, a record takes no longer to search as it grows.
@@ -211,6 +212,11 @@ def _overwritten(
             job = f"{lines['clusterid']}.{lines['procid']}"
             found[job] = tuple((name, lines[name]) for name in sorted(named[job] & lines.keys()))
     return found
+
+
+@lru_cache(maxsize=1024)
+def _overwritten_in(text: str) -> frozenset[str]:
+    return frozenset(NAMES_OVERWRITTEN.findall(text.lower()))
 
 
 def _with_unmaterialized(parts: list[Part], schedd: Schedd) -> list[Part]:
