@@ -1,5 +1,6 @@
 """Runs policies on workloads, and averages the seeds."""
 
+import gc
 import os
 import signal
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
@@ -77,11 +78,15 @@ def rows(
         yield first.run(scenarios[first.workload], on_progress)
         return
     processes = min(len(others), os.cpu_count() or 1, MOST_PROCESSES)
-    # Only the parent handles Ctrl-C. It then ends the other processes.
-    with get_context("spawn").Pool(processes, signal.signal, (signal.SIGINT, signal.SIG_IGN)) as pool:
+    with get_context("spawn").Pool(processes, _prepare_worker) as pool:
         results = [pool.apply_async(case.run, (scenarios[case.workload],)) for case in others]
         yield first.run(scenarios[first.workload], on_progress)
         yield from (result.get() for result in results)
+
+
+def _prepare_worker() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles Ctrl-C, and ends the workers
+    gc.set_threshold(100_000)  # frequent collections took up to 30% of a run with many pilots
 
 
 def cases(
