@@ -45,7 +45,9 @@ class ResultRow(LivePilotRow):
 
 
 def drain(
-    pilots: Annotated[list[str] | None, typer.Argument(metavar="[PILOT]...", help="Pilots' names.")] = None,
+    pilots: Annotated[
+        list[str] | None, typer.Argument(metavar="PILOT", help="Names, as `status --pilots` lists them.")
+    ] = None,
     backend: Annotated[str | None, typer.Option(metavar="NAME", help="The pilots of this backend.")] = None,
     flavor: Annotated[str | None, typer.Option(metavar="NAME", help="The pilots of this flavor.")] = None,
     node: Annotated[str | None, typer.Option(metavar="NAME", help="The pilots on this node.")] = None,
@@ -96,9 +98,10 @@ def drain(
 
 
 async def _connect(settings: Settings) -> Provisioner:
-    """Its cycle changes nothing. It reads no schedd, since a slow one would delay the command."""
-    pool = settings.pool.model_copy(update={"exclude_schedds": ".*"})
-    return Provisioner(settings.model_copy(update={"pool": pool}), lambda: None)
+    """It has no term as leader, so its cycle changes nothing."""
+    provisioner = Provisioner(settings, lambda: None)
+    provisioner.pool.slots_only = True
+    return provisioner
 
 
 def _choose(selection: Selection, cycle: Cycle) -> list[Pilot]:

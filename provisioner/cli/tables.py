@@ -115,7 +115,7 @@ def _live_pilots(pilots: Sequence[LivePilotRow], now: float) -> Iterator[Block]:
 def _detail(pilot: LivePilotRow) -> str:
     notes = (
         pilot.draining and f"draining ({pilot.drain_reason})",
-        pilot.outdated and "outdated",
+        pilot.outdated and not (pilot.draining and pilot.drain_reason == "outdated") and "outdated",
         pilot.cannot_drain and "cannot drain",
         pilot.problem or pilot.detail,
     )

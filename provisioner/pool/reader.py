@@ -49,6 +49,7 @@ class PoolReader:
         self._slots = PoolView(ok=False)
         self.schedds: dict[str, Schedd] = {}
         self.excluded: list[str] = []  # schedds that are listed, but not chosen
+        self.slots_only = False  # if set, no reading waits for a schedd or the negotiator
         self.job_query = JobQuery()
         self.slot_attributes: frozenset[str] = frozenset()
 
@@ -70,6 +71,8 @@ class PoolReader:
         self.job_query = job_query
         self.slot_attributes |= asked
         await self._read_collectors(legacy, wait_timeout)
+        if self.slots_only:
+            return
         self._choose_schedds()
         for name, schedd in self.schedds.items():
             self._readers[name].refresh(schedd, job_query)

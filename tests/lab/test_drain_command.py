@@ -18,10 +18,12 @@ def test_one_pilot_finishes_its_job_and_another_is_evicted(pool, namespace, serv
 
     assert service.command("drain", drained, "no-such-pilot").returncode == 2
     assert service.json("drain", "--outdated")["pilots"] == []
-    result = service.command("drain", drained)
+    pool.schedd.freeze("schedd")  # which also blocks the negotiator
+    result = service.configure({"pool": {"timeout": "10m"}}).command("drain", drained)
+    pool.schedd.resume("schedd")
     assert result.returncode == 0 and "1 pilot(s): asked to drain" in result.stdout, result
 
-    service.configure(backend(paused=True)).start()
+    service.configure(backend(paused=True) | {"pool": {"timeout": None}}).start()
 
     def shown():
         rows = {row["name"]: row for row in service.status()["live"]}

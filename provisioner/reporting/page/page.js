@@ -163,7 +163,8 @@ function showImages({ images }) {
 }
 
 function pilotDetail(p) {
-  const notes = [p.draining && `draining (${p.drain_reason})`, p.outdated && "outdated", p.cannot_drain && "cannot drain"];
+  const reason = p.draining && p.drain_reason;
+  const notes = [reason && `draining (${reason})`, p.outdated && reason !== "outdated" && "outdated", p.cannot_drain && "cannot drain"];
   return [...notes, p.problem ?? p.detail].filter(Boolean).join(", ");
 }
 

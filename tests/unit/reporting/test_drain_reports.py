@@ -46,7 +46,7 @@ def test_status_shows_each_pilots_image_and_whether_it_leaves(script, server):
     server.show(roll_out(script))
     text = status(server)
     assert re.search(r"k/default +pilot:0 +3 +3 +3 +1 +1\nk/default +pilot:1 +1 +1 +0 +0 +0\n", text)
-    assert re.search(r"leaving +k/default +pilot:0 +retiring +2h +1 +draining \(outdated\), outdated\n", text)
+    assert re.search(r"leaving +k/default +pilot:0 +retiring +2h +1 +draining \(outdated\)\n", text)
     assert re.search(r"staying +k/default +pilot:0 +busy +2h +1 +outdated\n", text)
     assert re.search(r"deaf .* busy .* outdated, cannot drain\n", text)
     assert "warning: flavor k/default: 1 pilot(s) should drain, but cannot be asked: its image" in text
