@@ -64,9 +64,19 @@ sign_own_token() {
 configure() { printf '%s\n' "$@" >>"$dir/found"; }
 advertise() { configure "SLOT1_$1 = $2" "SLOT1_STARTD_ATTRS = \$(SLOT1_STARTD_ATTRS) $1"; }
 
-advertise_start() {
-    advertise PilotStartTime "$(date +%s)"
-    [[ -z ${PILOT_DRAIN_FILE:-} ]] || advertise PilotCanDrain true
+# The startd copies what the watcher writes to this pipe into all its slots.
+# $1 is the last configuration file, so that the operator's own list of jobs does not replace this one.
+prepare_draining() {
+    [[ ${PILOT_DRAIN_FILE:-} ]] && mkfifo -m 600 "$dir/drain.pipe" || return 0
+    ((EUID)) || chown --reference="$logs" "$dir/drain.pipe"
+    advertise PilotCanDrain true
+    cat >>"$1" <<END
+STARTD_CRON_JOBLIST = \$(STARTD_CRON_JOBLIST) DRAIN
+STARTD_CRON_DRAIN_EXECUTABLE = /bin/cat
+STARTD_CRON_DRAIN_ARGS = $dir/drain.pipe
+STARTD_CRON_DRAIN_MODE = WaitForExit
+STARTD_CRON_DRAIN_PERIOD = 1
+END
 }
 
 find_gpus() {

@@ -1,7 +1,6 @@
 # Decides when a pilot ends, and writes its exit record. It reads the slot's state from the startd,
 # not from the collector.
-# The script that sources it defines daemons_run, reconfigure_startd, stop_daemons and clean_up,
-# and sets $logs and $collectors.
+# The script that sources it defines daemons_run, stop_daemons and clean_up, and sets $dir, $logs and $collectors.
 
 SECONDS=0
 exec 3>&1 4>&2 # a signal may come while a command's output is redirected
@@ -39,9 +38,9 @@ wait_for_child() {
     return $code
 }
 
-# The first news is the request. After that, the startd's log shows that a job may have ended.
+# The request is news until the startd obeys it. After that, the startd's log shows that a job may have ended.
 has_news() {
-    if [[ $drains_since ]]; then
+    if startd_drains; then
         [[ $logs/StartLog -nt $logs/queried ]]
     else
         asked_to_drain
@@ -62,14 +61,16 @@ asked_to_drain() {
 end_if_asked() { ! asked_to_drain || end drained "$drain"; }
 
 # START is false from GLIDEIN_ToRetire on, and the startd tests it whenever a job is about to start.
-# HTCondor's own draining and peaceful shutdown would evict a job that asks for no retirement time.
+# CLAIM_WORKLIFE keeps a schedd from trying to reuse a claim. IsOwner changes the slot's state, and only that
+# makes the startd tell the collector. The text is lost if nothing reads the pipe yet.
+# HTCondor's own draining and peaceful shutdown would evict a job that asks for no retirement time,
+# and a reconfiguration blocks the startd for seconds.
 take_no_more_jobs() {
-    say "$drain"
-    drains_since=$(date +%s)
-    advertise GLIDEIN_ToRetire "$drains_since"
-    configure "CLAIM_WORKLIFE = 0" # so that a schedd does not try to reuse a claim
-    reconfigure_startd
+    [[ $drains_since ]] || { say "$drain"; drains_since=$(date +%s); }
+    printf '%s\n' "GLIDEIN_ToRetire = $drains_since" "CLAIM_WORKLIFE = 0" "IsOwner = true" - 1<>"$dir/drain.pipe"
 }
+
+startd_drains() { [[ $drains_since ]] && ((takes_jobs_until && takes_jobs_until <= drains_since)); }
 
 clamp() { echo $(($1 < $2 ? $2 : $1 > $3 ? $3 : $1)); }
 
@@ -175,13 +176,12 @@ watch() {
     ping_every=$(clamp $((PILOT_CONNECT_TIMEOUT / 2)) 1 300)
     while daemons_run; do
         before_query
-        # A signal would kill a startd that is not up yet.
-        [[ $up && ! $drains_since ]] && asked_to_drain && take_no_more_jobs
+        asked_to_drain && ! startd_drains && take_no_more_jobs
         if query_startd 20; then
             [[ $up ]] || { say "the slot is up"; up=1 idle_since=$SECONDS; }
             answered=$SECONDS
             # No job can start after an answer that shows both of these.
-            [[ $drains_since ]] && ((!running && takes_jobs_until <= drains_since)) && end drained "$drain"
+            startd_drains && ((!running)) && end drained "$drain"
         fi
         ((SECONDS - answered < 600)) || on_startd_timeout
         ((running || jobs_run > seen)) && idle_since=$SECONDS seen=$jobs_run
