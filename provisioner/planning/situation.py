@@ -14,7 +14,7 @@ from provisioner.state import Evidence
 from provisioner.state.pilots import ActivePilot
 
 # `first_burst = "auto"`, where a pilot too many costs little because it is asked to leave.
-LARGE_BURST_PILOTS, LARGE_BURST_CPUS = 300, 1000
+LARGE_BURST_PILOTS, LARGE_BURST_CPUS = 350, 1000
 
 
 @dataclass(frozen=True)
@@ -99,6 +99,10 @@ class Situation:
                 found[pilot.group.flavor_id].append(each)
                 found[pilot.group].append(each)
         return dict(found)
+
+    @cached_property
+    def groups_with_unclaimed(self) -> Counter[FlavorId]:
+        return Counter(scope.flavor_id for scope in self._unclaimed if isinstance(scope, Group))
 
     @cached_property
     def probes(self) -> Mapping[FlavorId | Group, Sequence[ActivePilot]]:

@@ -11,6 +11,7 @@ from provisioner.state.faults import Fault
 from provisioner.state.pilots import CLOCK_TOLERANCE, ActivePilot
 
 UNCLAIMED_PER_BUSY_PILOT = 4
+MOST_SHARING = 4  # groups with unclaimed pilots share the CPUs of a large first burst, down to a quarter
 FAST_SCALE_UP_FACTOR = 60  # a fast scale-up adds this many times `first_burst / work_per_pilot` CPUs
 
 
@@ -26,12 +27,14 @@ def _limits(
     scaling, slow = situation.settings.scaling, group in situation.slow
     busy = [each for each in situation.pilots_of(group) if each.state is State.BUSY]
     unclaimed, ignored = situation.count_unclaimed(group, models)
-    burst = situation.first_burst(group.flavor_id, group.shape.weight)
+    sharing = situation.groups_with_unclaimed[group.flavor_id] + (not situation.unclaimed(group))
+    burst = situation.first_burst(group.flavor_id, group.shape.weight * min(sharing, MOST_SHARING))
     usual = burst + UNCLAIMED_PER_BUSY_PILOT * len(busy) - unclaimed
     cpus = int(FAST_SCALE_UP_FACTOR * scaling.careful_burst / max(1, scaling.work_per_pilot))
     extra = cpus // group.shape.weight
     # A larger first burst takes the place of the fast scale-up.
-    fast = extra and burst == scaling.careful_burst and _can_scale_up_fast(situation, group, busy)
+    is_large = situation.first_burst(group.flavor_id) > scaling.careful_burst
+    fast = extra and not is_large and _can_scale_up_fast(situation, group, busy)
     # Pilots that left unclaimed show a limit on their submitter's jobs, which more pilots would also meet.
     failures = situation.pauses.unclaimed.get(group, ())
     limited = {situation.evidence.submitter_of(each.pilot.job_class) for each in failures}

@@ -276,8 +276,8 @@ def test_the_pilots_of_a_renamed_flavor_are_not_outdated_and_those_of_a_removed_
 @pytest.mark.parametrize(
     ("scaling", "settings", "cannot_drain", "pilots"),
     [
-        ({}, {}, "", 300),
-        ({"first_burst": "auto"}, {}, "", 300),
+        ({}, {}, "", 350),
+        ({"first_burst": "auto"}, {}, "", 350),
         ({"first_burst": 20}, {}, "", 20),
         ({}, {"pilot": {"idle_timeout": "5m"}}, "", 20),
         ({}, {}, "no right", 20),
@@ -290,21 +290,31 @@ def test_the_first_burst_is_larger_where_unneeded_pilots_leave(scaling, settings
     assert scene.cycle().granted == {SMALL: pilots}
 
 
-@pytest.mark.parametrize(("cpus", "pilots"), [(2, 300), (4, 250), (8, 125), (64, 20)])
+@pytest.mark.parametrize(("cpus", "pilots"), [(2, 350), (4, 250), (8, 125), (64, 20)])
 def test_the_larger_burst_has_at_most_a_thousand_cpus(cpus, pilots):
     scene = can_drain()
     scene.jobs(1000, SMALL._replace(cpus=cpus))
     assert sum(scene.cycle().granted.values()) == pilots
 
 
+@pytest.mark.parametrize(("others", "burst"), [(0, 125), (1, 62), (3, 31), (9, 31)])
+def test_groups_with_unclaimed_pilots_share_the_cpus_of_the_larger_burst(others, burst):
+    scene = can_drain()
+    scene.running(1, slot=BUSY)
+    for number in range(others):
+        scene.add(1, SMALL._replace(disk_mib=number))
+    scene.jobs(1000, BIG)
+    assert scene.cycle().granted == {BIG: burst}
+
+
 def test_the_larger_burst_takes_the_place_of_the_fast_scale_up():
     scene = one_of_many_started()
     scene.cannot_drain = ""
     scene.slots = {name: replace(slot, can_drain=True) for name, slot in scene.slots.items()}
-    assert scene.cycle(after=7).granted == {SMALL: 300 + 4}
+    assert scene.cycle(after=7).granted == {SMALL: 350 + 4}
 
 
-@pytest.mark.parametrize(("image_can_drain", "burst"), [(True, 300), (False, 20)])
+@pytest.mark.parametrize(("image_can_drain", "burst"), [(True, 350), (False, 20)])
 def test_the_burst_is_small_again_once_an_old_image_is_seen(image_can_drain, burst):
     scene = can_drain()
     scene.running(1, slot=replace(BUSY, can_drain=image_can_drain))
