@@ -11,14 +11,13 @@ from benchmarks.scale.cycles import HTCONDOR, JOBS
 from benchmarks.scale.results import Figures, Results, measure
 from lab import node
 from lab.cluster import Namespace, Object
-from lab.host import LabError, wait_for
+from lab.host import LabError
 from lab.pool import Pool
 from lab.sandbox import Sandbox
-from lab.service import Service
 
 PILOTS = 1000
 ROUNDS = 5
-PAUSES = (0, 0, 2.1, 3.1, 7.5)  # from a cycle to a submission; 0 is the worst
+PAUSES = (0, 0, 0, 2.2, 3.4, 5.6, 7.8)  # from one job's pod to the next submission. 0 is just after a cycle
 # No scheduler has this name, so the pods stay as they were made, and cost the machine nothing more.
 UNSCHEDULED = {"backends": {"lab": {"pod_patch": {"spec": {"schedulerName": "none"}}}}}
 
@@ -64,13 +63,6 @@ def rate(sandbox: Sandbox, results: Results, size: float) -> None:
     results.target("per cent of the bare client's rate", 100 * rates["ours"] / rates["bare"], least=70)
 
 
-def _just_after_a_cycle(service: Service) -> None:
-    last = wait_for(service.status, "a cycle")["time"]
-    deadline = time.monotonic() + 60
-    while service.status()["time"] == last and time.monotonic() < deadline:
-        time.sleep(0.02)
-
-
 def latency(sandbox: Sandbox, results: Results, size: float) -> None:
     """At the default poll interval: in an empty pool, and then beside many jobs that fit nothing."""
     pool = sandbox.pool(HTCONDOR)
@@ -80,11 +72,10 @@ def latency(sandbox: Sandbox, results: Results, size: float) -> None:
     service.configure(UNSCHEDULED).start()
     for queued in (0, round(JOBS * size)):
         if queued:
-            pool.submit(f"executable = /bin/true\nrequirements = TARGET.NoSuchThing\nqueue {queued}")
-            _just_after_a_cycle(service)
+            pool.submit(f"executable = /bin/true\nrequirements = false\nqueue {queued}")
+        _until_its_pod(pool, namespace)  # the service has then started, and read all jobs so far
         waits = []
         for pause in PAUSES:
-            _just_after_a_cycle(service)
             time.sleep(pause)
             waits.append(_until_its_pod(pool, namespace))
         figures = {"queued jobs": queued, "median": statistics.median(waits), "longest": max(waits)}

@@ -1,7 +1,7 @@
 """When one schedd is queried, so that our queries take at most 5% of its time.
 
-A schedd does nothing else while it groups jobs. Between full readings of a long queue, only the jobs
-submitted since the last one are grouped, and added. They are in later clusters, so none is counted twice.
+Between full readings of a long queue, only the jobs submitted since the last one are grouped, and added.
+They are in later clusters, so none is counted twice.
 """
 
 import time
@@ -18,6 +18,7 @@ NEW_JOBS_SHARE = 0.02  # the part of that which readings of new jobs may take
 COUNTS_SHARE = 0.01  # likewise, for asking whether there are new jobs
 SAVED = 60  # the unused share of this many seconds is kept for later
 QUICK_QUERY = 0.25  # a full reading that takes longer cannot use what is saved
+NEW_JOBS_FIRST = 15  # such a reading is put off for this long at most, so that new jobs need not wait for it
 LEAST_NEW_CLASSES = 1000  # there is room for these, even if the full reading reached its limit
 
 
@@ -39,8 +40,9 @@ class ReadSchedule:
         self._full_costs, self._new_jobs_costs, self._counts_costs = _Costs(), _Costs(), _Costs()
         self._all, self._new_jobs, self._counts = Pace(), Pace(), Pace()
 
-    def is_full_reading_due(self) -> bool:
-        return time.monotonic() >= self._all.due
+    def is_full_reading_due(self, *, has_new_jobs: bool = False) -> bool:
+        is_put_off = has_new_jobs and self.full.queue.took > QUICK_QUERY and self.are_new_jobs_due()
+        return time.monotonic() >= self._all.due + (NEW_JOBS_FIRST if is_put_off else 0)
 
     def are_new_jobs_due(self) -> bool:
         return time.monotonic() >= self._new_jobs.due

@@ -84,7 +84,7 @@ class PoolReader:
             if self.view().slots:
                 await self._read_collectors(legacy, wait_timeout)
         for reader in self._readers.values():
-            reader.note_used()
+            reader.has_unused_reading = False
 
     async def wait_for_new_jobs(self) -> None:
         """Asks the schedds in turn for their counts, until one has new jobs. Call it between cycles."""

@@ -21,9 +21,8 @@ class ScheddReader:
         self.counts = Source[Counts]("counts", name)
         self.counts_due, self._counts_failures = 0.0, 0
         self._limit, self._schedule = limit, ReadSchedule()
-        # How often the counts have shown new jobs: so far, before the last reading, and before the one
-        # that the last cycle used.
-        self._arrivals = self._arrivals_read = self._arrivals_used = 0
+        self._submitted = self._released = False  # the counts show such jobs, and no reading has yet
+        self.has_unused_reading = False  # of such jobs; the next cycle that uses it clears this
 
     @property
     def _is_available(self) -> bool:
@@ -32,13 +31,10 @@ class ScheddReader:
 
     def has_new_jobs(self) -> bool:
         """Whether a cycle would now see jobs that the last one did not."""
-        if self._arrivals_read > self._arrivals_used:  # the reading was too late for its cycle
-            return True
-        may_read = self._schedule.is_full_reading_due() or self._schedule.are_new_jobs_due()
-        return self._arrivals > self._arrivals_read and self._is_available and may_read
-
-    def note_used(self) -> None:
-        self._arrivals_used = self._arrivals_read
+        schedule = self._schedule
+        of_new = self._submitted and schedule.are_new_jobs_due()
+        of_all = (self._submitted or self._released) and schedule.is_full_reading_due()
+        return self.has_unused_reading or (self._is_available and (of_new or of_all))
 
     def are_counts_due(self) -> bool:
         return time.monotonic() >= self.counts_due and self._is_available and self._schedule.are_counts_due()
@@ -53,25 +49,28 @@ class ScheddReader:
         new = await self._limit.call(schedd.name, 0, read_counts, schedd)
         self.counts_due, self._counts_failures = began + ARRIVALS_INTERVAL, 0
         self._schedule.note_counts(new.took)
-        if not old or new.submitted != old.submitted or new.held < old.held:
-            self._arrivals += 1
+        self._submitted |= not old or new.submitted != old.submitted
+        self._released |= not old or new.held < old.held
         return new
 
     def refresh(self, schedd: Schedd, job_query: JobQuery) -> None:
         """Starts the reading that is due, if any."""
-        full = not self.source.ok or self._schedule.is_full_reading_due()
+        full = not self.source.ok or self._schedule.is_full_reading_due(has_new_jobs=self._submitted)
         if full or self._schedule.are_new_jobs_due():
             self.source.refresh(partial(self._read_queue, schedd, job_query, full=full))
 
     async def _read_queue(self, schedd: Schedd, job_query: JobQuery, *, full: bool) -> Queue:
-        arrivals, schedule = self._arrivals, self._schedule
+        schedule, has_new_jobs = self._schedule, self._submitted or (self._released and full)
+        self._submitted = False
         if full:
+            self._released = False
             await self.policy.refresh(partial(self._limit.call, schedd.name, 0), schedd)
             found = await self._read(schedd, job_query, 0, MOST_CLASSES, schedule.full.in_sections)
+            self.source.late = False  # the next reading may be a quick one of new jobs
         else:
             after, most = schedule.full.last_cluster, schedule.room_for_new_classes()
             found = await self._read(schedd, job_query, after, most, False)
-        self._arrivals_read = arrivals
+        self.has_unused_reading |= has_new_jobs
         return schedule.take_full(found) if full else schedule.take_new_jobs(found)
 
     async def _read(

@@ -9,7 +9,7 @@ from provisioner.expressions import literal
 from provisioner.model import Shape, Slot, SlotAd
 from provisioner.pool import ads, names
 
-PAGE = 1000  # ads in one reply, each of which takes some 20 KiB until it has been read
+PAGE = 500  # ads in one reply, each of which takes some 30 KiB until it has been read
 _HEARD = "ifThenElse(isInteger(LastHeardFrom) || isReal(LastHeardFrom), LastHeardFrom, 0)"
 _RESOURCES = ("cpus", "memory", "disk", "gpus")
 

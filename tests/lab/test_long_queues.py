@@ -22,7 +22,7 @@ def read_classes(service, monkeypatch):
         reader = PoolReader(load(service.configure({}).settings_file).pool, "default")
 
         def read(full=False):
-            monkeypatch.setattr(read_schedule.ReadSchedule, "is_full_reading_due", lambda _: full)
+            monkeypatch.setattr(read_schedule.ReadSchedule, "is_full_reading_due", lambda *_, **__: full)
             runner.run(reader.read(job_query, frozenset(), False, None))
             assert [source.error for source in reader.states()] == [None, None]
             return reader.queues()[0].classes

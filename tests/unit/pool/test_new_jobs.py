@@ -23,8 +23,9 @@ class Scene:
         self.counts, self.took = Counts(5, 2, 0.002), 0.01
         self.reader = schedd_reader.ScheddReader("ap", self)
 
-    async def call(self, _schedd, _expected, function, *_arguments):
+    async def call(self, _schedd, _expected, function, *arguments):
         if function is read_queue:
+            self.was_full = not arguments[3]  # no cluster is skipped
             return QueueReading(Queue("ap", self.now, took=self.took), 1)
         if function is read_counts:
             if not self.counts:
@@ -44,7 +45,7 @@ class Scene:
 
     def cycle(self):
         self.read()
-        self.reader.note_used()
+        self.reader.has_unused_reading = False
 
     def ask(self):
         """A second later. Whether the schedd was asked."""
@@ -84,10 +85,10 @@ def test_what_calls_for_one_early_cycle(scene, submitted, held, new):
 def test_a_reading_that_was_too_late_for_its_cycle_calls_for_another(scene):
     scene.counts = scene.counts._replace(submitted=6)
     scene.ask()
-    scene.reader.note_used()
+    scene.reader.has_unused_reading = False
     scene.read()
     assert scene.reader.has_new_jobs()
-    scene.reader.note_used()
+    scene.reader.has_unused_reading = False
     assert not scene.reader.has_new_jobs()
 
 
@@ -108,3 +109,32 @@ def test_a_schedd_that_refuses_its_counts_is_still_read_and_is_asked_less_and_le
     assert scene.reader.source.ok and not scene.reader.has_new_jobs()
     scene.counts, scene.now = counts, scene.now + 30
     assert scene.ask() and scene.ask()
+
+
+@pytest.fixture
+def long_queue(scene):
+    """Its next full reading is due in 44 s."""
+    scene.took = 2
+    for _ in range(3):
+        scene.now += 100
+        scene.cycle()
+    scene.took = 0.05
+    return scene
+
+
+@pytest.mark.parametrize(("seconds", "full"), [(10, False), (50, False), (65, True)])
+def test_new_jobs_put_off_a_slow_full_reading_but_not_for_long(long_queue, seconds, full):
+    long_queue.now += seconds
+    long_queue.counts = long_queue.counts._replace(submitted=6)
+    long_queue.ask()
+    long_queue.cycle()
+    assert long_queue.was_full is full
+
+
+def test_a_release_in_a_long_queue_calls_for_a_cycle_once_a_full_reading_is_due(long_queue):
+    long_queue.counts = long_queue.counts._replace(held=0)
+    long_queue.ask()
+    long_queue.cycle()
+    assert not long_queue.was_full and not long_queue.reader.has_new_jobs()
+    long_queue.now += 50
+    assert long_queue.reader.has_new_jobs()
