@@ -18,6 +18,10 @@ from provisioner.pilot import condor_config
 from provisioner.pilot.slot import PilotSpec, SlotAttributes, slot_attributes
 
 HOOK = "/etc/osg/image-init.d/90-provisioner.sh"
+_HOOK_TEXT = """\
+# Sourced by the shell that becomes supervisord. 99 means that the pilot has ended normally.
+bash /etc/pilot/stock.sh $$ || exit $(($? == 99 ? 0 : $?))
+"""
 _TOKEN_PATHS = {
     "osg": "/etc/condor/tokens-orig.d/flock.opensciencegrid.org",  # whatever the pool
     "prp": "/etc/condor/tokens.d/prp-wn.token",
@@ -130,6 +134,7 @@ def program(slot: SlotAttributes, spec: PilotSpec) -> Program:
         command=("/usr/local/sbin/entrypoint.sh", "/usr/local/sbin/supervisord_startup.sh"),
         files=_files(),
         containers=settings.containers != "off" or settings.cvmfsexec,
+        drain_path_env="PILOT_DRAIN_FILE",
     )
 
 
@@ -150,7 +155,7 @@ def _pool(settings: PilotSettings) -> dict[str, str]:
 def _files() -> dict[str, str]:
     scripts = files(__package__) / "scripts"
     return {
-        HOOK: "# Sourced by the shell that becomes supervisord.\nbash /etc/pilot/stock.sh $$ || exit\n",
+        HOOK: _HOOK_TEXT,
         **{
             f"/etc/pilot/{name}": (scripts / name).read_text()
             for name in ("stock.sh", "prepare.sh", "watch.sh")
