@@ -5,7 +5,9 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
+from random import Random
 from statistics import median_high
 from typing import TypeVar
 
@@ -118,8 +120,10 @@ def _without_far_dates(found: Mapping[str, Record], skipped: Skipped) -> list[Re
 def _jobs(records: Iterable[Record], start: float) -> list[Job]:
     kinds: dict[tuple[str, Shape], JobKind] = {}
     jobs = []
-    # The newest job comes first in condor_history's output, and the order should not matter.
-    for submitted, seconds, submitter, asked in sorted(records):
+    # The order in the file must not matter, nor the run time: short jobs first would shorten the mean wait.
+    shuffled = sorted(records)
+    Random(0).shuffle(shuffled)
+    for submitted, seconds, submitter, asked, _ in sorted(shuffled, key=attrgetter("submitted", "id")):
         need = _rounded(asked)
         if (submitter, need) not in kinds:
             kinds[submitter, need] = JobKind(f"class-{len(kinds)}", need, submitter=submitter)

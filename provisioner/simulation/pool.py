@@ -51,7 +51,7 @@ class Startd(StoredPilot):
     rules: PilotRules
     free: Shape
     gpu: GpuModel | None = None
-    registered: bool = False
+    registered: bool = False  # it has joined the pool, and may have left it since
     draining: bool = False
     retires: float = math.inf
     idle_since: float = 0
@@ -102,7 +102,6 @@ class SimulatedPool:
         """Its jobs go back to the queue, and will start from the beginning."""
         self.startds.pop(startd.pilot.name, None)
         self._open.pop(startd, None)
-        startd.registered = False
         for entry in list(startd.running):
             self.lost_core_seconds += (self._clock.now - entry.since) * entry.job.kind.need.cpus
             self._stop(startd, entry)

@@ -7,8 +7,12 @@ from collections.abc import Iterator
 
 from provisioner.engine import Cycle
 from provisioner.model import State
+from provisioner.planning import Plan, arrivals
+from provisioner.planning.situation import Situation
 from provisioner.planning.supply import CLAIM_TO_START
 from provisioner.reasons import Reason
+from provisioner.state.failures import STABLE_AFTER
+from provisioner.state.pilots import ActivePilot
 
 LONGEST_SKIP = 6 * 3600
 
@@ -18,7 +22,7 @@ _LASTING = frozenset(
         *(Reason.PILOT_ON_ITS_WAY, Reason.PAUSED, Reason.PILOTS_FAILING, Reason.PILOTS_UNCLAIMED),
         *(Reason.QUOTA_PILOTS, Reason.QUOTA_CPUS, Reason.QUOTA_MEMORY, Reason.QUOTA_GPUS),
         *(Reason.QUOTA_PILOTS_PER_GROUP, Reason.NO_FLAVOR, Reason.NO_MATCH, Reason.TOO_LARGE),
-        Reason.OTHER_KIND,
+        *(Reason.OTHER_KIND, Reason.PILOT_READY),
     }
 )
 
@@ -45,21 +49,29 @@ def quiet_until(cycle: Cycle, last_claim: float) -> float:
 
 def _deadlines(cycle: Cycle) -> Iterator[float]:
     now, plan, settings, evidence = cycle.snapshot.now, cycle.plan, cycle.settings, cycle.evidence
+    situation = Situation(cycle.snapshot, settings, evidence)
     asked, busy = {each.pilot.name for each in plan.drains}, State.BUSY
     for each in [each for each in evidence.pilots.active.values() if each.state is not busy]:
         pilot, policy = each.pilot, settings.policy(each.pilot.group.flavor_id)
         if not each.slot:  # it may become late
             limits = settings.scaling.spill_after, policy.backend.start_timeout, policy.pilot.connect_timeout
             yield (pilot.placed or pilot.created) + min(limits)
-        elif (
-            each.state is State.IDLE
-            and pilot.name not in asked
-            and (plan.waiting or policy.pilot.idle_timeout is None)
-        ):
-            yield now
+        elif each.state is State.IDLE and pilot.name not in asked:
+            yield _idle_until(situation, each, plan)
     if evidence.black_holes.suspicious:
         yield now
     yield from (pause.until for pause in plan.pauses if pause.until > now)
     if any(fit.learned for each in plan.waiting for fit in each.job_class.fits.values()):
         retries = (at + settings.scaling.max_pause for at in evidence.flavors.last_created.values())
         yield from (at for at in retries if at > now)
+
+
+def _idle_until(situation: Situation, each: ActivePilot, plan: Plan) -> float:
+    """Until when the plan for an idle pilot that it did not ask to leave stays the same."""
+    group, now = each.pilot.group, situation.now
+    if not situation.idle_pilots_leave(group.flavor_id):
+        return now if plan.waiting else now + LONGEST_SKIP
+    if each.claimed or arrivals.likely(plan.arrivals[group]):
+        return now
+    # So it stays for a waiting job.
+    return min(situation.reserved_until(each), (each.pilot.started or 0) + STABLE_AFTER)

@@ -21,7 +21,8 @@ from provisioner.testing import FakeSite
 NODES = [f"node-{index}" for index in range(50)]
 BLACK_HOLE = NODES[0]
 CRASH_AFTER = 5
-DRAIN_DELAY = 2  # from a request to drain until the pilot acts on it
+DRAIN_DELAY = 1  # from a request to drain until the pilot takes no new job
+SHUTDOWN = 3  # from leaving the pool until the backend has the node back, and lists the pilot as ended
 LATE_LAUNCH = 40  # a launch whose reply was lost may make its pilot this much later
 
 
@@ -171,7 +172,7 @@ class World:
             return
         startd.update(started=now, stuck=False, detail="")
         if startd.draining:
-            self.end(startd, Cause.DRAINED)
+            self._shut_down(startd, Cause.DRAINED)
             return
         on_black_hole = pilot.node == BLACK_HOLE and self.has_fault(FaultKind.BLACK_HOLE, cluster.name)
         if on_black_hole or self.has_fault(FaultKind.CRASHING_IMAGE, cluster.name):
@@ -192,17 +193,17 @@ class World:
             self.timer.note_change()
 
     def _register(self, startd: Startd) -> None:
-        if not startd.pilot.ending:
+        if not (startd.pilot.ending or startd.draining):
             self.pool.join(startd)
 
     def drain(self, startd: Startd) -> None:
         startd.draining = True
         if startd.pilot.started is not None and not startd.running:
-            self.end(startd, Cause.DRAINED)
+            self._shut_down(startd, Cause.DRAINED)
 
     def _idle(self, startd: Startd) -> None:
         if startd.draining:
-            self.end(startd, Cause.DRAINED)
+            self._shut_down(startd, Cause.DRAINED)
             return
         rules, now = startd.rules, self.clock.now
         startd.idle_since = now
@@ -213,7 +214,17 @@ class World:
 
     def _end_if_unused(self, startd: Startd, jobs_run: int, cause: Cause) -> None:
         if startd.jobs_run == jobs_run:
-            self.end(startd, cause)
+            self._shut_down(startd, cause)
+
+    def _shut_down(self, startd: Startd, cause: Cause) -> None:
+        if not startd.pilot.ending:
+            self._leave(startd, cause)
+            self.clock.after(SHUTDOWN, self.end, startd, cause)
+
+    def _leave(self, startd: Startd, cause: Cause) -> None:
+        self.pool.leave(startd)
+        if self.pool.idle or cause is not Cause.DRAINED:  # the service already counts a draining pilot out
+            self.timer.note_change()
 
     def end(self, startd: Startd, cause: Cause) -> None:
         pilot, now = startd.pilot, self.clock.now
@@ -222,9 +233,7 @@ class World:
         cluster, shape = self.clusters[pilot.group.backend], pilot.group.shape
         longest = startd.rules.lifetime + startd.rules.retirement
         self._overlong.update(entry for entry in startd.running if entry.job.seconds > longest)
-        self.pool.leave(startd)
-        if self.pool.idle or cause is not Cause.DRAINED:
-            self.timer.note_change()
+        self._leave(startd, cause)
         del self.live[pilot.name]
         self.spares -= bool(startd.rules.wait)
         record = startd.jobs_run if pilot.started is not None else None

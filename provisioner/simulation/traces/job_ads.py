@@ -28,7 +28,8 @@ def record(ad: _Ad) -> Record:
         raise Unusable("has no QDate")
     if not (seconds := _run_time(ad)):
         raise Unusable("never ran")
-    return Record(submitted, seconds, _text(ad.get("owner")), _need(ad))
+    job_id = tuple(ads.number(_text(ad.get(name))) for name in ("clusterid", "procid"))
+    return Record(submitted, seconds, _text(ad.get("owner")), _need(ad), job_id)
 
 
 def json_ads(text: str) -> Iterator[tuple[str, _Ad]]:

@@ -20,3 +20,4 @@ class Record(NamedTuple):
     seconds: float
     submitter: str
     need: Shape
+    id: tuple[float, ...]  # a schedd starts the jobs of one submitter in this order

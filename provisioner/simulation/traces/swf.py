@@ -11,7 +11,7 @@ from provisioner.simulation.traces.records import LARGEST_NUMBER, Record, Unusab
 REMEDY = "the Standard Workload Format has 18 numbers on each line, separated by spaces"
 
 _FIELDS = 18
-_SUBMITTED, _RUN_TIME, _STATUS, _USER = 1, 3, 10, 11
+_NUMBER, _SUBMITTED, _RUN_TIME, _STATUS, _USER = 0, 1, 3, 10, 11
 _CPUS, _KIB_PER_CPU = (7, 4), (9, 6)  # requested, and used
 _PARTS_OF_A_RUN = {2, 3, 4}  # statuses; the whole job has a line too
 _START = re.compile(r"^[ \t]*;[ \t]*UnixStartTime:[ \t]*(\d{1,11})\b", re.MULTILINE | re.IGNORECASE)
@@ -46,4 +46,5 @@ def record(fields: list[str], start: float) -> Record:
     if not cpus:
         raise Unusable("has no number of processors")
     need = Shape(math.ceil(cpus), math.ceil(cpus * kib / 1024), 0, 0)
-    return Record(start + numbers[_SUBMITTED], numbers[_RUN_TIME], f"user-{numbers[_USER]:.0f}", need)
+    submitter = f"user-{numbers[_USER]:.0f}"
+    return Record(start + numbers[_SUBMITTED], numbers[_RUN_TIME], submitter, need, (numbers[_NUMBER],))

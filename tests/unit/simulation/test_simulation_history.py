@@ -71,6 +71,19 @@ def test_every_form_gives_the_same_jobs(tmp_path, form):
     }
 
 
+def test_jobs_of_one_second_are_in_the_order_of_their_ids_and_never_of_their_run_times(tmp_path):
+    def run_times(ads):
+        (tmp_path / "history").write_text(json.dumps([{"QDate": 1700000000} | ad for ad in ads]))
+        return [job.seconds for job in read_history(tmp_path / "history").jobs]
+
+    ids = [(10, 0, 5), (9, 10, 7), (9, 2, 30), (9, 0, 20)]
+    assert run_times([{"ClusterId": c, "ProcId": p, "CommittedTime": t} for c, p, t in ids]) == [20, 30, 7, 5]
+    without_ids = [{"CommittedTime": seconds} for seconds in range(1, 41)]
+    found = run_times(without_ids)
+    assert found == run_times(without_ids[::-1])
+    assert 0.7 < sum(found[:20]) / sum(found[20:]) < 1.4
+
+
 @pytest.mark.parametrize(
     ("change", "why"),
     [
