@@ -191,7 +191,7 @@ WORDING: dict[str, Wording] = {
     ),
     Reason.PILOTS_UNCLAIMED: Wording(
         Kind.FAULT,
-        "Pilots that fit the job left without it, so only one probe pilot is started from time to time.",
+        "The job does not start on pilots that fit it, so only a probe is started from time to time.",
         owner=f"Run {_ANALYZE}",
         operator="Check that the negotiator runs, and that the schedd can reach pilots through CCB.",
     ),

@@ -9,6 +9,7 @@ NAMES = (
     "unread_collector",
     "launch_errors",
     "probes",
+    "idle_pilots",
     "trials",
     "queued_pilots",
     "short_jobs",
