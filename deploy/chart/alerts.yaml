@@ -74,7 +74,7 @@ groups:
         for: 1h
         labels: {severity: warning}
         annotations:
-          summary: The latest launch or removal on backend {{ $labels.backend }} failed.
+          summary: The latest launch, removal or request to drain on backend {{ $labels.backend }} failed.
 
       - alert: ProvisionerPilotsFailing
         expr: |
