@@ -27,6 +27,12 @@ def job(script, **commands):
     return "\n".join(["executable = /bin/sh", f"arguments = \"-c '{arguments}'\"", *lines, f"queue {count}"])
 
 
+def already_asked(program):
+    """A `change` with which a pilot finds a request to drain when it starts."""
+    env = {**program.env, program.drain_path_env: "/request"}
+    return {"files": {**program.files, "/request": 'a "reason"\n'}, "env": env, "drain_path_env": ""}
+
+
 class Launcher:
     def __init__(self, pool, namespace):
         self.pool, self.namespace = pool, namespace
@@ -57,6 +63,10 @@ class Launcher:
         told = program(settings, flavor, one, idle_timeout=idle, reserve_above=above, wait=wait)
         self.templates[name] = slot_template(settings, flavor)
         return cluster, Launch(one, told)
+
+    def drain(self, name, reason="operator"):
+        with closing(self.prepare(name)[0]) as cluster:
+            cluster.drain(next(pilot for pilot in cluster.observe().pilots if pilot.name == name), reason)
 
     def slot(self, name):
         """The partitionable slot's ad, once there is one."""

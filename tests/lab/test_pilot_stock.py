@@ -4,8 +4,10 @@ Those images cannot be pulled here. The stand-in is our own image with another e
 docs/stock-images.md says that they do: the same hook, order of settings, master and shared port.
 """
 
+from dataclasses import replace
+
 import pytest
-from pilot_launcher import Launcher, job
+from pilot_launcher import Launcher, already_asked, job
 
 from lab.host import wait_for
 from provisioner.model import Cause, Shape
@@ -64,17 +66,17 @@ def stand_in(program):
     }
 
 
-def launch(pilots, name, profile, **settings):
+def launch(pilots, name, profile, idle=12, change=stand_in, **settings):
     command = {"name": "htcondor", "command": ["/usr/bin/tini", "--", "/stand-in"]}
     pilots.launch(
         name,
         Shape(2, 1000, 300),
         pilot={"profile": profile, "attributes": SITE, **settings},
         backend={"pod_patch": {"spec": {"containers": [command]}}},
-        idle=12,
+        idle=idle,
         wait=120,
         above=Shape(0, 200, 0),
-        change=stand_in,
+        change=change,
     )
 
 
@@ -103,3 +105,27 @@ def test_the_hook_gives_our_slot_start_and_ending(pool, namespace, profile):
     wait_for(lambda: not pool.slots(), "the pilot to take its ad with it")
     record, code = pilots.ending("lost")
     assert (record.cause, code) == (Cause.NO_COLLECTOR, 1)
+
+
+def test_a_stock_pilot_drains(pool, namespace):
+    pilots = Launcher(pool, namespace)
+    project = {"+ProjectName": '"Physics"', "request_memory": 300}
+    first = pool.submit(job("until [ -e /tmp/go ]; do sleep 0.2; done", **project))
+    launch(
+        pilots,
+        "early",
+        "prp",
+        change=lambda told: (asked := already_asked(told)) | stand_in(replace(told, **asked)),
+    )
+    launch(pilots, "busy", "osg", idle=600)
+    assert pilots.slot("busy")["PilotCanDrain"] is True
+    wait_for(lambda: pool.slots('Activity == "Busy"'), "the job to start")
+    pilots.drain("busy")
+    wait_for(lambda: pool.slots("PartitionableSlot && GLIDEIN_ToRetire <= time()"), "the pilot to retire")
+    pilots.refused(pool.submit(job("true", **project)))
+    namespace.kubectl("exec", "busy", "--", "touch", "/tmp/go")
+
+    assert pilots.completed(first)["NumJobStarts"] == 1
+    for name, jobs in {"early": 0, "busy": 1}.items():
+        record, code = pilots.ending(name)
+        assert (record.cause, record.jobs_run, code) == (Cause.DRAINED, jobs, 0), name

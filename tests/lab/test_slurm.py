@@ -29,7 +29,9 @@ from renaming import RenamedBackend
 TOKEN = "pool.t0ken.s3cret"
 SCRIPT = """
 trap 'echo "{\\"cause\\": \\"sigterm\\", \\"jobs_run\\": 1, \\"busy_seconds\\": 1}"; exit' TERM
-touch running; until [ -e end ]; do sleep 0.05; done; . ./end
+touch running
+until [ -e end ]; do sleep 0.05; [ ! -s "$PILOT_DRAIN_FILE" ] || cat "$PILOT_DRAIN_FILE" >drain; done
+. ./end
 """
 
 
@@ -72,6 +74,10 @@ class SlurmSite(Site):
     def finish(self, name, last_line, exit_code, first=""):
         (self.scratch / "draft").write_text(f"{first}\necho '{last_line}'; exit {exit_code}")
         (self.scratch / "draft").rename(self.scratch / "end")
+
+    def drain_file(self, name):
+        seen = self.scratch / "drain"
+        return seen.read_text() if seen.exists() else ""
 
     @contextmanager
     def refusing(self):
@@ -221,6 +227,14 @@ def test_withdrawal_and_start_cannot_both_win(site):
     site.release("p2")
     assert ended(backend, "p2").ending.cause is Cause.WITHDRAWN
     assert "ran" not in (site.folders / "p2/output").read_text()
+
+
+def test_an_eviction_before_the_container_starts_is_no_failure(site):
+    backend = site.backend(partition="batch", setup="touch ../waiting; while :; do sleep 0.1; done")
+    backend.launch(site.launch())
+    wait_for((site.folders / "waiting").exists, "the set-up")
+    backend.evict(*backend.observe().pilots)
+    assert ended(backend).ending.cause is Cause.SIGTERM
 
 
 class LenientSlurm(Slurm):
