@@ -4,7 +4,6 @@ import random
 import re
 import threading
 from collections import defaultdict
-from collections.abc import Iterator
 from contextlib import suppress
 
 from lab import host, node
@@ -54,11 +53,10 @@ class RandomDrains:
                 self.ask()
 
 
-def disturbed_jobs(schedd: Schedd) -> Iterator[tuple[str, list[str]]]:
-    """Each job that did not simply start and end, with its events."""
+def job_events(schedd: Schedd) -> dict[str, list[str]]:
     log, events = schedd.home() / EVENTS, defaultdict(list)
     text = log.read_text() if log.exists() else ""
     for code, cluster, process in re.findall(r"^(\d{3}) \((\d+)\.(\d+)\.", text, re.MULTILINE):
         if code in _EVENT_NAMES:
             events[f"{schedd.name}#{int(cluster)}.{int(process)}"].append(_EVENT_NAMES[code])
-    return ((job, names) for job, names in events.items() if names != ["started", "ended"])
+    return events

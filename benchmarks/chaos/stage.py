@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import processes
-from benchmarks.chaos.drains import EVENTS, RandomDrains, disturbed_jobs
+from benchmarks.chaos.drains import EVENTS, RandomDrains, job_events
 from benchmarks.chaos.ledger import Ledger
 from lab import host, node
 from lab.host import wait_for
@@ -189,7 +189,10 @@ class Stage:
         return sum(len(schedd.history("JobStatus == 4 && ExitCode == 0")) for schedd in self.schedds)
 
     def disturbed(self) -> dict[str, list[str]]:
-        return {job: events for schedd in self.schedds for job, events in disturbed_jobs(schedd)}
+        """Each job that did not simply start and end, with its events."""
+        logged = {job: events for schedd in self.schedds for job, events in job_events(schedd).items()}
+        require(len(logged) == self.submitted, f"the event logs have {len(logged)} of {self.submitted} jobs")
+        return {job: events for job, events in logged.items() if events != ["started", "ended"]}
 
     def finish(self) -> None:
         """Every job completes after one start, every pilot ends, and nothing is left behind."""
