@@ -149,7 +149,7 @@ def trickle(exchange: Exchange, _: Fault) -> None:
 
 def short_page(exchange: Exchange, _: Fault) -> None:
     """A server may return fewer objects than were asked for."""
-    exchange.path = exchange.path.replace("limit=500", "limit=1")
+    exchange.path = exchange.path.replace("limit=100", "limit=1")
     exchange.relay()
 
 

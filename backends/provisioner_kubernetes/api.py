@@ -18,7 +18,7 @@ Json = dict[str, Any]
 T = TypeVar("T")
 
 ATTEMPTS = 5
-PAGE = 500
+PAGE = 100  # objects in one reply. A pod takes about 70 KiB of memory until it is converted
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _GROUPS = {"jobs": "/apis/batch/v1", "leases": "/apis/coordination.k8s.io/v1"}
 _BACK_OFF = tenacity.wait_random_exponential(multiplier=0.2, min=0.05, max=3)

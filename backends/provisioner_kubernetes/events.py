@@ -11,7 +11,7 @@ from provisioner_kubernetes.api import Api, ApiError, Json
 from provisioner_kubernetes.states import Handle, one_line, out_of_disk
 
 CHECK_EVERY = 5
-PAGES = 4
+PAGES = 20
 _BLOCKING = ("FailedMount", "FailedAttachVolume", "FailedMapVolume", "FailedCreatePodSandBox", "FailedCreate")
 
 
