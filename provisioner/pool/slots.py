@@ -9,8 +9,10 @@ from provisioner.expressions import literal
 from provisioner.model import Shape, Slot, SlotAd
 from provisioner.pool import ads, names
 
-PAGE = 500  # ads in one reply, each of which takes some 30 KiB until it has been read
+PAGE = 500  # ads in one reply, each of which takes some 35 KiB until it has been read
 _HEARD = "ifThenElse(isInteger(LastHeardFrom) || isReal(LastHeardFrom), LastHeardFrom, 0)"
+_NAME = f'string({slot_names.NAME} ?: {slot_names.LEGACY_NAME} ?: "")'
+_LONGEST_NAME = 253
 _RESOURCES = ("cpus", "memory", "disk", "gpus")
 
 # The matcher sets these itself, which lets pilots of every size and age share one ad.
@@ -77,19 +79,24 @@ def read(
         heard[_name(lines)] = ads.number(lines.get("lastheardfrom"))
     # An ad that came in the same second as the last reading may have been replaced within it.
     latest = max(known.values(), default=0)
-    due = sorted(at for name, at in heard.items() if at != known.get(name) or at == latest)
+    due = [at for name, at in heard.items() if at != known.get(name) or at == latest]
+    if not due:
+        return Changes(heard)
+    since = min(due)
     reader, slots = _AdReader(request.asked - SIZE_AND_CLOCK, request.wanted), {}
-    for page in _pages(sorted(at for at in heard.values() if at >= due[0]) if due else []):
-        for lines in map(ads.lines, query(request.projection, f"{request.constraint} && {page}")):
+    for page in _pages([name for name, at in heard.items() if at >= since]):
+        constraint = f"{request.constraint} && {_HEARD} >= {since} && {page}"
+        for lines in map(ads.lines, query(request.projection, constraint)):
             slots[_name(lines)] = _slot(lines, reader.shared_ad(lines))
     return Changes(heard, slots)
 
 
-def _pages(times: list[float]) -> Iterator[str]:
-    """The oldest first, so that an ad which is replaced meanwhile moves to a later page."""
-    starts = sorted(set(times[::PAGE]))
-    yield from (f"{_HEARD} >= {start} && {_HEARD} < {end}" for start, end in pairwise(starts))
-    yield from (f"{_HEARD} >= {start}" for start in starts[-1:])
+def _pages(pilots: list[str]) -> Iterator[str]:
+    """Ranges of names, which together hold every name. HTCondor compares strings without their case."""
+    starts = ["", *(name[:_LONGEST_NAME] for name in sorted(pilots, key=str.lower)[PAGE::PAGE])]
+    for start, end in pairwise(starts):
+        yield f"{_NAME} >= {literal(start)} && {_NAME} < {literal(end)}"
+    yield f"{_NAME} >= {literal(starts[-1])}"
 
 
 def _name(lines: dict[str, str]) -> str:

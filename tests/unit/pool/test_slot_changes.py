@@ -52,3 +52,12 @@ def test_ads_come_in_pages_and_then_only_when_they_change(monkeypatch):
     assert (len(seen.slots), collector.fetched) == (11, [4, 4, 3])
     collector.advertise("3", 20)
     assert (len(collector.read(seen).slots), collector.fetched) == (11, [2])
+
+
+def test_ads_of_one_second_come_in_pages_too_whatever_their_names(monkeypatch):
+    monkeypatch.setattr(slots, "PAGE", 2)
+    collector = Collector()
+    for name in ("a", "B", "c", "D", 'e" || true || "', "f\\", "é", 7):
+        collector.advertise(name, 100)
+    assert len(collector.read(slots.Changes()).slots) == sum(collector.fetched) == 8
+    assert max(collector.fetched) <= 3
