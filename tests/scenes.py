@@ -89,7 +89,7 @@ class Scene:
         started = self.now - age - lived
         return self.add(number, age=age + lived, state=State.ENDED, started=started, ending=ending, **fields)
 
-    def cycle(self, after=0, pool=None, queue=None, **fields):
+    def cycle(self, after=0, pool=None, queue=None, sources=(), **fields):
         self.now += after
         queues = (replace(Queue("ap", self.now, tuple(self.classes.values())), **(queue or {})),)
         backends = {
@@ -102,7 +102,7 @@ class Scene:
             for name in self.settings.backends
         }
         snapshot = Snapshot(self.now, queues, PoolView(dict(self.slots), **(pool or {})), backends, **fields)
-        cycle = self._service.step(snapshot)
+        cycle = self._service.step(snapshot, sources)
         self.evidence, self.plan = cycle.evidence, cycle.plan
         self._check()
         return self

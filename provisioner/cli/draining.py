@@ -1,6 +1,7 @@
 """`drain`."""
 
 import asyncio
+import difflib
 import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -138,6 +139,12 @@ def _conclude(
     if missed := sum(bool(row.error) for row in rows):
         errors.append(f"{missed} of {len(rows)} pilot(s) cannot be {'evicted' if now else 'asked to drain'}")
     warnings = [] if cycle.answered("collector") or not rows else [_NO_COLLECTOR]
+    nodes = sorted({each.pilot.node for each in cycle.evidence.pilots.active.values()} - {""})
+    if selection.node and nodes and selection.node not in nodes:
+        similar = difflib.get_close_matches(selection.node, nodes, n=5, cutoff=0)
+        warnings.append(
+            f"no pilot is on node {selection.node!r}; nodes with pilots include {', '.join(similar)}"
+        )
     if as_json:
         print_json(
             {"ok": not errors, "pilots": [*map(to_json, rows)], "errors": errors, "warnings": warnings}
@@ -145,7 +152,7 @@ def _conclude(
     elif rows:
         print_blocks([*_blocks(rows, cycle.snapshot.now), *(f"warning: {text}" for text in warnings)])
     elif not errors:
-        print("No live pilot matches.")
+        print_blocks(["No live pilot matches.", *(f"warning: {text}" for text in warnings)])
     if errors:
         raise Failure("; ".join(errors))
 

@@ -32,7 +32,7 @@ def status(
         with contextlib.suppress(KeyboardInterrupt):
             _watch(address, pilots, as_json)
         return
-    current, document = common.ask_service(address, "/status", Status, **{"pilots": "all"} if pilots else {})
+    current, document = _ask(address, pilots)
     if as_json:
         common.print_json(document)
     else:
@@ -41,12 +41,16 @@ def status(
         raise Failure("the service's loop has stalled; read its log, and restart it")
 
 
+def _ask(address: str, pilots: bool) -> tuple[Status, dict[str, Any]]:
+    return common.ask_service(address, "/status", Status, **{"pilots": "all"} if pilots else {})
+
+
 def _changes(address: str, pilots: bool) -> Iterator[tuple[dict[str, Any], list[Block]]]:
     """Each new status or error, as JSON and for people. It goes on while the service restarts."""
     shown = None
     while True:
         try:
-            current, document = common.ask_service(address, "/status", Status)
+            current, document = _ask(address, pilots)
             blocks = list(status_blocks(current, pilots=pilots))
         except Failure as error:
             document, blocks = {"error": str(error)}, [f"{error} (trying again)"]

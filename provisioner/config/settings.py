@@ -35,7 +35,11 @@ def _listen(text: str) -> str:
 
 
 def _auto(value: object) -> object:
-    return None if str(value).strip().lower() == "auto" else value
+    if not isinstance(value, str) or value.strip().isdigit():
+        return value
+    if value.strip().lower() != "auto":
+        raise ValueError(f'{value!r} is not a number of pilots; write one such as 20, or "auto"')
+    return None
 
 
 class ServiceSettings(Table):
@@ -78,7 +82,7 @@ class ScalingSettings(Table):
         BeforeValidator(_auto),
         WithJsonSchema({"anyOf": [{"type": "integer", "minimum": 1}, {"const": "auto"}]}),
     ] = None
-    """Unclaimed pilots that a flavor may have before any has run a job. "auto" is 200 or 20."""
+    """Unclaimed pilots that a flavor may have before any has run a job. "auto" is 20 to 350."""
     trial_pilots: Annotated[Count, Field(ge=1)] = 2
     """How many pilots of one flavor and shape may start at once to test an unknown match."""
     work_per_pilot: Annotated[float, Field(ge=0)] = 2

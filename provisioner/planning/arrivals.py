@@ -24,9 +24,11 @@ def update(
     for demand in demands:
         idle[demand.first_group] += demand.job_class.count
     found = {}
-    for group in evidence.pilots.by_group:
+    # Between the jobs of a slow stream, a group has no pilot.
+    recent = (group for group, last in before.items() if last.jobs or any(last.past))
+    for group in dict.fromkeys((*evidence.pilots.by_group, *recent)):
         period = evidence.run_times.of(group).start_up + situation.settings.service.poll_interval
-        since, last_period, last_idle, jobs, past = before.get(group) or (now, period, idle[group], 0, ())
+        since, last_period, last_idle, jobs, past = before.get(group) or (now, period, 0, 0, ())
         # Periods end at their own times, so that the counts do not depend on how often cycles run.
         if periods := int((now - since) // last_period):
             past = (*past, max(0, jobs), *[0] * min(periods - 1, PERIODS))[-PERIODS:]

@@ -15,14 +15,14 @@ OUTDATED_SHARE_AT_ONCE = 0.1  # of a flavor's pilots, if that is more
 
 
 def find(
-    situation: Situation, used: Set[str], recent: Mapping[Group, Arrivals], quota_is_full: Set[FlavorId]
+    situation: Situation, used: Set[str], recent: Mapping[Group, Arrivals], over_quota: Set[Group]
 ) -> list[Drain]:
     """`used` has the pilots that waiting jobs or spares need."""
     snapshot, chosen = situation.snapshot, dict[str, Drain]()
     found = [*_told_to(situation)]
     if snapshot.is_pool_read:
         found += _unneeded(situation, used, recent)
-        found += _outdated(situation, quota_is_full)
+        found += _outdated(situation, over_quota)
     for drain in found:
         chosen.setdefault(drain.pilot.name, drain)
     return [each for each in chosen.values() if each.pilot.group.backend not in snapshot.unread]
@@ -67,16 +67,19 @@ def _may_take_a_small_job(situation: Situation, each: ActivePilot) -> bool:
     return situation.reserved_until(each) < situation.now + 1.5 * situation.settings.service.poll_interval
 
 
-def _outdated(situation: Situation, quota_is_full: Set[FlavorId]) -> Iterator[Drain]:
+def _outdated(situation: Situation, over_quota: Set[Group]) -> Iterator[Drain]:
     pilots = situation.evidence.pilots
     by_flavor: dict[FlavorId, list[ActivePilot]] = defaultdict(list)
     for group, members in pilots.by_group.items():
         if len(pilots.current[group]) < len(members):
             by_flavor[group.flavor_id] += (each for each in members if pilots.is_outdated(each.pilot))
     for flavor, outdated in by_flavor.items():
-        at_once = _replaced_at_once(situation, flavor, outdated, flavor in quota_is_full)
+        wanted = [group.shape for group in over_quota if group.flavor_id == flavor]
+        at_once = _replaced_at_once(situation, flavor, outdated, bool(wanted))
         free = at_once - sum(each.is_draining for each in outdated)
         staying = [each for each in outdated if each.state in (State.IDLE, State.BUSY)]
+        if flavor not in situation.evidence.flavors.proven:  # one pilot must make enough room
+            staying = [each for each in staying if all(map(each.pilot.group.shape.holds, wanted))]
         # An idle pilot makes room at once.
         staying.sort(key=lambda each: (each.state is State.BUSY, each.pilot.created))
         for each in [each for each in staying if _can_be_asked(situation, each)][: max(0, free)]:

@@ -64,7 +64,8 @@ def probes_wanted(outcomes: Sequence[Outcome]) -> dict[FlavorId | Group, bool]:
     return dict(probes)
 
 
-def stopped_by_quota(outcomes: Sequence[Outcome]) -> set[FlavorId]:
-    """The flavors that get no pilot at all, because a quota is full."""
-    stopped = {group.flavor_id for group, _, _, limit in outcomes if limit and limit.quota is not None}
-    return stopped - {each.group.flavor_id for each in outcomes if each.granted}
+def stopped_by_quota(outcomes: Sequence[Outcome]) -> set[Group]:
+    """The groups that a quota stops, on flavors that get no pilot at all."""
+    served = {each.group.flavor_id for each in outcomes if each.granted}
+    stopped = (group for group, _, _, limit in outcomes if limit and limit.quota is not None)
+    return {group for group in stopped if group.flavor_id not in served}

@@ -65,6 +65,8 @@ def plan(snapshot: Snapshot, settings: Settings, evidence: Evidence, previous: P
     surplus, counted_at = removal.surplus(situation, coverage.used, for_others, previous)
     outcomes = [outcome for allocation in allocations for outcome in allocation.outcomes]
     recent = arrivals.update(situation, (*read, *unread), previous.arrivals)
+    # A job leaves the queue a moment before its pilot shows the claim, so the last plan's pilots stay too.
+    drained = drains.find(situation, coverage.used | previous.needed, recent, stopped_by_quota(outcomes))
     return Plan(
         by_group(outcomes, demands),
         tuple(each for demand in (*read, *unread) for each in waiting.of_demand(situation, demand)),
@@ -74,9 +76,10 @@ def plan(snapshot: Snapshot, settings: Settings, evidence: Evidence, previous: P
         tuple(dict.fromkeys(each.request.pause for each in outcomes if each.request.pause)),
         situation.pauses.nodes.avoided,
         tuple(nodes.warnings(evidence)),
-        tuple(drains.find(situation, coverage.used, recent, stopped_by_quota(outcomes))),
+        tuple(drained),
         recent,
         counted_at,
+        coverage.used,
     )
 
 

@@ -77,3 +77,4 @@ class Plan:
     drains: tuple[Drain, ...] = ()
     arrivals: Mapping[Group, Arrivals] = field(default_factory=dict)
     counted_at: float = 0  # the last cycle that counted for `surplus`
+    needed: frozenset[str] = frozenset()  # the pilots that waiting jobs or spares need

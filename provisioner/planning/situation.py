@@ -12,9 +12,11 @@ from provisioner.model import Flavor, FlavorId, Group, Pilot, Purpose, Resource,
 from provisioner.planning import pauses, queue_shares
 from provisioner.state import Evidence
 from provisioner.state.pilots import ActivePilot
+from provisioner.state.run_times import MIN_JOBS
 
 # `first_burst = "auto"`, where a pilot too many costs little because it is asked to leave.
 LARGE_BURST_PILOTS, LARGE_BURST_CPUS = 350, 1000
+SHORT_RUN_TIME = 30  # a group whose jobs are shorter has no large burst
 
 
 @dataclass(frozen=True)
@@ -57,20 +59,31 @@ class Situation:
         is_auto = self.settings.policy(flavor).pilot.idle_timeout is None
         return is_auto and not self.snapshot.backends[flavor.backend].cannot_drain
 
-    def first_burst(self, flavor: FlavorId, weight: int = 1) -> int:
-        """For pilots of so many CPUs."""
-        scaling = self.settings.scaling
-        if scaling.first_burst is None and self.idle_pilots_leave(flavor) and flavor not in self._old_images:
-            return max(scaling.careful_burst, min(LARGE_BURST_PILOTS, LARGE_BURST_CPUS // weight))
-        return scaling.careful_burst
+    def has_large_burst(self, group: Group) -> bool:
+        """Whether `first_burst` is "auto", and a pilot too many would cost little."""
+        flavor, work = group.flavor_id, self.evidence.run_times.of(group)
+        can_leave = self.snapshot.is_pool_read and flavor not in self.evidence.flavors.old_image
+        jobs_end_at_once = work.jobs >= MIN_JOBS and (work.run_time or 0) < SHORT_RUN_TIME
+        is_auto = self.settings.scaling.first_burst is None
+        return is_auto and can_leave and self.idle_pilots_leave(flavor) and not jobs_end_at_once
+
+    def first_burst(self, group: Group, cpus: int = 1) -> int:
+        """In pilots of so many CPUs."""
+        large = min(LARGE_BURST_PILOTS, LARGE_BURST_CPUS // cpus) if self.has_large_burst(group) else 0
+        return max(self.settings.scaling.careful_burst, large)
+
+    def just_claimed(self, scope: FlavorId | Group) -> int:
+        """The pilots whose first job is too new to show whether such jobs end at once."""
+        return self._just_claimed[scope]
 
     @cached_property
-    def _old_images(self) -> frozenset[FlavorId]:
-        """The flavors whose new pilots are known to ignore a request to drain."""
-        return frozenset(
-            group.flavor_id
-            for group, members in self.evidence.pilots.current.items()
-            if any(each.slot and each.pilot.drainable and not each.slot.can_drain for each in members)
+    def _just_claimed(self) -> Counter[FlavorId | Group]:
+        return Counter(
+            scope
+            for group, members in self.evidence.pilots.by_group.items()
+            for each in members
+            if each.state is State.BUSY and not (each.jobs_ended or each.is_working(self.now))
+            for scope in (group, group.flavor_id)
         )
 
     def unclaimed(self, scope: FlavorId | Group) -> Sequence[ActivePilot]:

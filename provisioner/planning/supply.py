@@ -97,14 +97,13 @@ class _Supply:
     def _keep_unclaimed(self, demands: Sequence[Demand]) -> None:
         """A pilot that its own jobs cannot use stays until its idle limit, which then causes a pause.
 
-        If it were asked to leave, it would be replaced at once, and perhaps for ever.
+        If it were asked to leave, it would be replaced at once, and perhaps for ever. A pilot that has come
+        too early for its deferred job stays too.
         """
-        waiting = {each.job_class.key: each for each in demands if each.left}
+        waiting = {each.job_class.key for each in demands if each.left or each.is_deferred}
         for each in self._situation.evidence.pilots.active.values() if waiting else ():
-            if each.slot and not each.claimed and (demand := waiting.get(each.pilot.job_class)):
-                flavor = each.pilot.group.flavor_id
-                if flavor in demand.flavors and not demand.fit(flavor).learned:
-                    self.used.add(each.pilot.name)
+            if each.slot and not each.claimed and each.pilot.job_class in waiting:
+                self.used.add(each.pilot.name)
 
     def assign(self, batch: Sequence[Demand], stage: _Stage) -> list[Demand]:
         """Each demand first takes the pilots of its own shape, and only then larger ones."""
@@ -184,7 +183,7 @@ class _Supply:
     def keep_spares(self, group: Group, count: int) -> int:
         """Sets unused pilots aside as spares, the idle ones first. Returns how many there are."""
         unused = {
-            free.owner.pilot.name: (kind.stage, free.owner.pilot.created)
+            free.owner.pilot.name: (kind.stage, not _is_new_spare(free.owner), free.owner.pilot.created)
             for by_flavor in self._free.values()
             for kind, resources in by_flavor.get(group.flavor_id, {}).items()
             if kind.group == group
@@ -194,6 +193,11 @@ class _Supply:
         spares = sorted(unused, key=unused.__getitem__)[:count]
         self.used.update(spares)
         return len(spares)
+
+
+def _is_new_spare(each: ActivePilot) -> bool:
+    """Only such a pilot waits longer than its idle limit."""
+    return each.pilot.purpose is Purpose.SPARE and not each.claimed
 
 
 def _best_of(resources: Sequence[_FreeResources]) -> _Best:

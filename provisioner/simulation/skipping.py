@@ -71,7 +71,7 @@ def _idle_until(situation: Situation, each: ActivePilot, plan: Plan) -> float:
     group, now = each.pilot.group, situation.now
     if not situation.idle_pilots_leave(group.flavor_id):
         return now if plan.waiting else now + LONGEST_SKIP
-    if each.claimed or arrivals.likely(plan.arrivals[group]):
+    if each.claimed or each.pilot.name not in plan.needed or arrivals.likely(plan.arrivals[group]):
         return now
     # So it stays for a waiting job.
     return min(situation.reserved_until(each), (each.pilot.started or 0) + STABLE_AFTER)

@@ -13,6 +13,7 @@ from provisioner.model import Group
 from provisioner.state.pilots import ActivePilot, PilotInventory
 
 NEWLY_CLAIMED = 60  # seconds
+MIN_JOBS = 5  # that must have ended before their run time can make a first burst smaller
 MAX_JOBS = 50  # that are remembered, so that the estimate soon follows a change of workload
 HALF_LIFE = 180  # of what is remembered. Otherwise short jobs that ended long ago would limit long ones
 

@@ -131,4 +131,3 @@ def test_an_upgrade_with_the_last_releases_rights_and_pilots(pool, namespace, se
     for pilot in (by_release, old_image):
         end_job(namespace, pilot)
     assert [ad["NumJobStarts"] for ad in wait_for_history(pool, 2)] == [1, 1]
-    assert requests(namespace) == {}

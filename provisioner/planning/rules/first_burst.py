@@ -20,11 +20,12 @@ def limits(situation: Situation, wanted: Wanted) -> Iterator[Limit]:
     if flavor in situation.evidence.flavors.proven:
         return
     slow, has_no_pilot_yet = flavor in situation.slow, not situation.unclaimed(wanted.group)
-    pilots, burst = situation.unclaimed(flavor), situation.first_burst(flavor)
+    pilots, burst = situation.unclaimed(flavor), situation.first_burst(wanted.group)
+    new = situation.just_claimed(flavor) if situation.has_large_burst(wanted.group) else 0
     for models, requests in wanted.by_gpu_models().items():
         numbers = {request.number for request in requests}
         unclaimed, ignored = situation.count_unclaimed(flavor, models)
-        amount = situation.first_burst(flavor, wanted.group.shape.weight) - unclaimed
+        amount = situation.first_burst(wanted.group, wanted.group.shape.weight) - unclaimed - new
         yield Limit(Scope.of(flavor, ignored), amount, _WHY, numbers, slow, allows_first=has_no_pilot_yet)
 
         left, newcomers = math.ceil(1.5 * burst) - len(pilots), defaultdict(set)

@@ -28,12 +28,13 @@ def _limits(
     busy = [each for each in situation.pilots_of(group) if each.state is State.BUSY]
     unclaimed, ignored = situation.count_unclaimed(group, models)
     sharing = situation.groups_with_unclaimed[group.flavor_id] + (not situation.unclaimed(group))
-    burst = situation.first_burst(group.flavor_id, group.shape.weight * min(sharing, MOST_SHARING))
-    usual = burst + UNCLAIMED_PER_BUSY_PILOT * len(busy) - unclaimed
+    burst = situation.first_burst(group, group.shape.weight * min(sharing, MOST_SHARING))
+    # A large first burst takes the place of the fast scale-up, and is not renewed until its jobs have lasted.
+    is_large = situation.has_large_burst(group)
+    new = situation.just_claimed(group) if is_large else 0
+    usual = burst + UNCLAIMED_PER_BUSY_PILOT * (len(busy) - new) - unclaimed - new
     cpus = int(FAST_SCALE_UP_FACTOR * scaling.careful_burst / max(1, scaling.work_per_pilot))
     extra = cpus // group.shape.weight
-    # A larger first burst takes the place of the fast scale-up.
-    is_large = situation.first_burst(group.flavor_id) > scaling.careful_burst
     fast = extra and not is_large and _can_scale_up_fast(situation, group, busy)
     # Pilots that left unclaimed show a limit on their submitter's jobs, which more pilots would also meet.
     failures = situation.pauses.unclaimed.get(group, ())

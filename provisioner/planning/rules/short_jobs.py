@@ -7,8 +7,7 @@ from provisioner.model import Group, Purpose, State
 from provisioner.planning.limits import Limit, Load, PilotRequest, Scope, Wanted
 from provisioner.planning.situation import Situation
 from provisioner.reasons import Reason, Why
-
-MIN_JOBS = 5  # that must have ended before their run time can limit a group to less than `first_burst`
+from provisioner.state.run_times import MIN_JOBS
 
 
 def limits(situation: Situation, wanted: Wanted) -> Iterator[Limit]:

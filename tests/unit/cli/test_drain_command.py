@@ -177,6 +177,12 @@ def test_a_usage_error_changes_nothing(operator, arguments, words):
     assert words in result.err and result.err.rstrip("\n").isprintable()
 
 
+def test_a_node_without_pilots_gets_a_warning_with_similar_names(operator):
+    result = operator.run("drain", "--node", "n11")
+    assert (result.code, operator.changes) == (0, [])
+    assert "no pilot is on node 'n11'; nodes with pilots include n1, n2" in result.out
+
+
 def test_a_flavor_that_has_left_the_settings_can_be_drained(operator):
     operator.add("p5", "a/removed", revision="old")
     assert (operator.run("drain", "--flavor", "removed").code, operator.changed()) == (0, ["p5"])

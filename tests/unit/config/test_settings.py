@@ -112,8 +112,9 @@ def test_all_errors_come_at_once_with_their_tables_and_remedies(file):
         (BASE + 'paused = "maybe"', "paused: should be true or false"),
         (BASE + '[service]\nname = " "', "[service] name: is empty; give it a value"),
         (BASE.replace('["cm.example.org"]', "[]"), "[pool] collectors: is empty; give it a value"),
+        (BASE + '[scaling]\nfirst_burst = "big"', 'write one such as 20, or "auto"'),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_a_key_in_the_wrong_table_or_a_value_of_the_wrong_kind_has_its_remedy(file, text, problem):
     [found] = problems(file, text)

@@ -4,11 +4,13 @@ from dataclasses import replace
 
 import pytest
 
-from provisioner.model import Cause, FlavorId, Shape, Slot, State, Timing, Verdict
+from provisioner.model import Cause, FlavorId, Purpose, Shape, Slot, State, Timing, Verdict
+from provisioner.sources import SourceState
 from scenes import AD, BIG, SMALL, Scene, one_of_many_started
 
 IDLE = Slot(AD, SMALL, jobs_started=1, can_drain=True)
 BUSY = Slot(AD, Shape(), running=1, jobs_started=1, can_drain=True)
+NEVER_READ = [SourceState("schedd", "another", False, "denied", 9000, False)]
 
 
 def can_drain(scaling=None, **settings):
@@ -30,11 +32,12 @@ def test_an_idle_pilot_stays_only_while_a_waiting_job_fits_it():
     assert scene.cycle().drain() == {second: "unneeded"}
     assert scene.cycle().drain() == {}  # it is asked once
     del scene.classes[str(SMALL)]
+    assert scene.cycle().drain() == {}  # the collector may not show its claim yet
     assert scene.cycle().drain() == {first: "unneeded"}
 
 
 @pytest.mark.parametrize(
-    ("learned", "jobs_started", "stays"), [(False, 0, True), (True, 0, False), (False, 1, False)]
+    ("learned", "jobs_started", "stays"), [(False, 0, True), (True, 0, True), (False, 1, False)]
 )
 def test_a_pilot_that_its_own_jobs_refuse_stays_so_that_it_is_not_replaced_for_ever(
     learned, jobs_started, stays
@@ -52,7 +55,7 @@ def test_an_idle_pilot_stays_while_it_is_unknown_whether_a_new_claim_is_for_the_
     _, second = scene.running(2, slot=IDLE)
     scene.jobs(1)
     assert scene.cycle(after=1).drain() == {}
-    assert scene.cycle(after=15).drain() == {second: "unneeded"}
+    assert scene.cycle(after=15).cycle().drain() == {second: "unneeded"}
 
 
 def test_a_pilot_waits_ten_seconds_for_the_next_job_of_a_workflow():
@@ -72,7 +75,13 @@ def test_an_idle_limit_that_the_operator_gave_is_kept_exactly():
 
 @pytest.mark.parametrize(
     "unread",
-    [{"pool": {"ok": False}}, {"queue": {"ok": False}}, {"complete": False}, {"unread": frozenset("b")}],
+    [
+        {"pool": {"ok": False}},
+        {"queue": {"ok": False}},
+        {"complete": False},
+        {"sources": NEVER_READ},
+        {"unread": frozenset("b")},
+    ],
 )
 def test_no_pilot_is_asked_to_leave_while_a_source_is_unread(unread):
     scene = can_drain()
@@ -88,15 +97,24 @@ def test_spares_stay():
     assert (scene.cycle().drain(), scene.granted) == ({last: "unneeded"}, {})
 
 
+def test_a_new_spare_is_kept_rather_than_a_pilot_that_will_reach_its_idle_limit():
+    scene = can_drain(flavors={"a": {"spares": {"count": 1}}})
+    used = scene.running(1, age=900, slot=IDLE, purpose=Purpose.SPARE)
+    scene.running(1, slot=replace(IDLE, jobs_started=0), purpose=Purpose.SPARE)
+    assert scene.cycle().drain() == asked(used, "unneeded")
+
+
 def test_a_pilot_stays_for_a_deferred_job_that_is_due_and_for_a_job_beyond_a_schedds_limit():
     scene = can_drain()
-    _, second = scene.running(2, age=0, slot=replace(IDLE, jobs_started=0))
+    _, second = scene.running(2, age=0, slot=replace(IDLE, jobs_started=0), job_class="other")
     scene.jobs(1)
     assert scene.cycle(queue={"headroom": 0}).drain() == {second: "unneeded"}
     scene.change(timings=(Timing(1, scene.now + 100, start=scene.now + 100),))
     assert scene.cycle().drain() == {}
     scene.change(timings=(Timing(1, scene.now + 9000, start=scene.now + 9000),))
-    assert len(scene.cycle().drain()) == 1
+    assert len(scene.cycle().cycle().drain()) == 1
+    scene.running(1, age=0, slot=replace(IDLE, jobs_started=0))  # it was started for this very job
+    assert scene.cycle().drain() == {}
 
 
 def after_arrivals(jobs_in_each_period):
@@ -150,6 +168,23 @@ def test_a_large_pilot_leaves_before_it_would_take_a_small_job(shape, settings, 
     assert len(scene.cycle(after=idle_for).drain()) == (not stays)
 
 
+def test_arrivals_are_remembered_while_a_group_has_no_pilot_and_then_forgotten():
+    scene = can_drain()
+    for _ in range(3):
+        scene.jobs(1)
+        scene.add(1)
+        scene.cycle(after=75)
+        scene.classes.clear()
+        scene.slots |= dict.fromkeys(scene.pilots, BUSY)
+        scene.cycle()
+        scene.pilots.clear()
+        scene.cycle(after=75)
+    scene.running(1, slot=IDLE)
+    assert scene.cycle().drain() == {}
+    scene.pilots.clear()
+    assert scene.cycle(after=9 * 75).cycle().plan.arrivals == {}
+
+
 def test_a_long_time_without_a_cycle_counts_as_many_periods():
     scene, idle = after_arrivals([4] * 8)
     assert scene.cycle(after=6 * 75).drain() == asked(idle, "unneeded")
@@ -163,7 +198,7 @@ def test_starts_that_shorten_the_queue_are_no_arrivals_and_a_growing_queue_is():
         scene.slots[busy] = replace(BUSY, jobs_started=started)
         scene.cycle(after=25).cycle(after=25).cycle(after=25)
     [arrivals] = scene.cycle(after=25).plan.arrivals.values()
-    assert arrivals.past == (0, 0, 0, 2, 3)
+    assert arrivals.past == (30, 0, 0, 2, 3)
 
 
 def test_a_draining_pilot_is_no_supply_but_holds_its_quota():
@@ -265,6 +300,15 @@ def test_under_a_full_quota_only_one_old_pilot_makes_room_for_the_first_new_one(
     assert scene.cycle().drain() == {}
 
 
+@pytest.mark.parametrize(("large_old_pilots", "drained"), [(0, 0), (1, 1)])
+def test_an_old_pilot_makes_room_only_if_that_is_enough_for_the_new_one(large_old_pilots, drained):
+    scene = can_drain(quota={"cpus": 10 + 8 * large_old_pilots})
+    scene.running(10, age=900, slot=BUSY, revision="old")
+    large = scene.running(large_old_pilots, BIG, slot=BUSY, revision="old")
+    scene.jobs(1, BIG)
+    assert scene.cycle().drain() == asked(large[:drained], "outdated")
+
+
 def test_the_pilots_of_a_renamed_flavor_are_not_outdated_and_those_of_a_removed_one_are():
     scene = can_drain()
     gone, revision = FlavorId("b", "gone"), scene.settings.policy(scene.flavor).revision
@@ -320,3 +364,33 @@ def test_the_burst_is_small_again_once_an_old_image_is_seen(image_can_drain, bur
     scene.running(1, slot=replace(BUSY, can_drain=image_can_drain))
     scene.jobs(1000)
     assert scene.cycle().granted == {SMALL: burst + 4}
+    scene.pilots.clear()
+    assert scene.cycle().cycle().granted == {SMALL: burst}
+    scene.running(1, age=60, slot=BUSY)  # the image was built again under the same tag
+    assert scene.cycle().granted == {SMALL: 350 + 4}
+
+
+def test_the_burst_is_small_while_no_pilot_may_be_asked_to_leave():
+    scene = can_drain()
+    scene.jobs(1000)
+    assert scene.cycle(sources=NEVER_READ).granted == {SMALL: 20}
+
+
+@pytest.mark.parametrize(("jobs", "seconds", "burst"), [(5, 29, 20), (5, 30, 350), (4, 1, 350)])
+def test_the_burst_is_small_where_jobs_have_just_ended_at_once(jobs, seconds, burst):
+    scene = can_drain()
+    scene.ended(1, Cause.DRAINED, lived=300, jobs_run=jobs, busy=jobs * seconds)
+    scene.jobs(1000)
+    assert scene.cycle().granted == {SMALL: burst}
+
+
+@pytest.mark.parametrize("proven", [False, True])
+def test_the_larger_burst_is_renewed_only_when_its_jobs_have_lasted(proven):
+    scene = can_drain()
+    scene.running(proven, BIG, slot=BUSY)
+    names = scene.add(350)
+    scene.jobs(5000)
+    scene.cycle()
+    scene.slots |= dict.fromkeys(names[:100], replace(BUSY, claims=((scene.now, SMALL),)))
+    assert scene.cycle(after=3).granted == {}
+    assert scene.cycle(after=10).granted == {SMALL: 100 + 4 * 100}

@@ -195,7 +195,7 @@ def test_short_jobs_of_an_hour_ago_do_not_hold_back_long_ones():
 def test_a_burst_of_jobs_that_end_at_once_gets_few_pilots(seconds):
     scenario = Scenario([Job(0, seconds, SMALL)] * 1000)
     assert outcome(scenario, settings=SMALL_BURST).pilots_started <= 3 * 20
-    assert outcome(scenario).pilots_started <= 2 * 350
+    assert outcome(scenario).pilots_started <= 350
 
 
 def test_a_burst_of_long_jobs_starts_within_four_negotiation_cycles():
