@@ -88,6 +88,8 @@ class Pauses:
         ):
             return None
         seconds = Backoff(self.scaling.first_pause, self.scaling.max_pause).pause(_probes(streak))
+        # Each such probe takes an idle limit, so the first doublings alone would leave almost no pause.
+        seconds = max(seconds, min((streak[-1].at - streak[0].at) / 2, self.scaling.max_pause))
         why = Why(Reason.PILOTS_UNCLAIMED, str(streak[-1]))
         return Pause(group, why, streak[-1].at + seconds, "a new pilot gets one of these jobs", job_class)
 

@@ -120,6 +120,15 @@ def test_a_pause_for_few_unclaimed_pilots_ends_when_jobs_of_the_class_start(pilo
     assert [grant.pilot.purpose for grant in scene.cycle(after=60).plan.grants] == purposes
 
 
+@pytest.mark.parametrize(("lasted", "pause"), [(100, 60), (1000, 500), (20_000, 3600)])
+def test_a_pause_for_unclaimed_pilots_is_half_as_long_as_the_problem_has_lasted(lasted, pause):
+    scene = left_unclaimed(3)
+    scene.now += lasted
+    scene.ended(1, Cause.IDLE, lived=300, jobs_run=0)
+    [found] = scene.cycle().plan.pauses
+    assert found.until - scene.now == pause
+
+
 def test_only_a_probe_blocks_a_probe_and_its_job_ends_the_pause():
     scene = left_unclaimed(3)
     scene.jobs(1, key="another")
