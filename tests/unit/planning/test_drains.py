@@ -394,3 +394,13 @@ def test_the_larger_burst_is_renewed_only_when_its_jobs_have_lasted(proven):
     scene.slots |= dict.fromkeys(names[:100], replace(BUSY, claims=((scene.now, SMALL),)))
     assert scene.cycle(after=3).granted == {}
     assert scene.cycle(after=10).granted == {SMALL: 100 + 4 * 100}
+
+
+@pytest.mark.parametrize(
+    ("setting", "detail"), [("drain", "b/default has `drain = true`"), ("paused", "b/default")]
+)
+def test_the_reason_names_the_setting_and_queued_pilots_are_withdrawn(setting, detail):
+    scene = can_drain(**{setting: True})
+    queued = scene.add(1)
+    scene.jobs(1)
+    assert (scene.cycle().details("paused"), list(scene.plan.surplus)) == ([detail], queued)

@@ -64,3 +64,9 @@ def test_the_idle_pilot_takes_the_place_of_a_probe():
     assert scene.cycle().cycle(after=61).granted == {}
     scene.pilots = {name: pilot for name, pilot in scene.pilots.items() if pilot.ending}
     assert scene.cycle().granted == {SMALL: 1}
+
+
+def test_the_reason_names_the_pilot_and_needs_a_collector_that_answers():
+    scene = beside_an_idle_pilot().cycle(after=121)
+    assert scene.details("pilots_unclaimed") == ["pilot p000 is idle"]
+    assert "pilots_unclaimed" not in scene.cycle(pool={"ok": False}).reasons

@@ -210,3 +210,11 @@ def test_a_renamed_flavor_keeps_its_pilots(revision, pilots):
     scene.running(3, flavor=FlavorId("b", "old"), **revision)
     scene.jobs(10)
     assert scene.cycle().granted == {SMALL: pilots}
+
+
+def test_a_quota_is_kept_for_a_pilot_that_needs_all_of_it():
+    scene = Scene(quota={"cpus": BIG.cpus})
+    scene.running(1)
+    scene.jobs(1, BIG)
+    scene.jobs(9)
+    assert scene.cycle().granted == {}

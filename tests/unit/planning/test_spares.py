@@ -86,3 +86,8 @@ def test_spares_obey_quotas_and_pauses():
     scene.ended(3, Cause.FAILED)
     assert scene.cycle().granted == {}
     assert [grant.pilot.purpose for grant in scene.cycle(after=60).plan.grants] == ["probe"]
+
+
+def test_the_day_is_that_of_the_time_zone():
+    entry = {"count": 1, "days": ["Wed"], "start": "00:30", "end": "02:00", "timezone": "Pacific/Auckland"}
+    assert [grant.wait for grant in spares(entry).cycle().plan.grants] == [3600]

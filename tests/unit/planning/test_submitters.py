@@ -153,3 +153,12 @@ def test_queued_pilots_are_cut_only_if_most_are_old_and_another_waits_for_the_sa
     scene.jobs(1, BIG, submitter="b")
     scene.add(1, BIG, age=900, flavor=FlavorId("b", flavor))
     assert len(scene.cycle().plan.surplus) == withdrawn
+
+
+def test_of_several_quotas_the_largest_share_counts_not_the_largest_number():
+    scene = proven(quota={"pilots": 12, "memory": "1000Gi"})
+    scene.jobs(99, key="a", submitter="a")
+    scene.jobs(99, Shape(1, 5120, 1024), "b", "b")
+    assert scene.cycle().granted_to == {"a": 6, "b": 6}
+    scene.jobs(99, Shape(1, 5120, 1024), "b", "a")
+    assert scene.cycle().granted == {SMALL: 6, Shape(1, 5120, 1024): 6}

@@ -323,3 +323,25 @@ def test_a_search_that_found_nothing_does_not_hide_a_pilot_from_a_class_that_fit
     scene.jobs(1, BIG, key="a", **{"need": SMALL} | first)
     scene.jobs(1, BIG, key="b", **{"need": SMALL} | second)
     assert waiting_keys(scene) == ["a"]
+
+
+@pytest.mark.parametrize("reserve", [False, True])
+def test_a_pilot_waits_for_a_job_of_its_own_shape_if_the_fit_says_so(reserve):
+    scene = Scene()
+    scene.jobs(1, BIG, reserve=reserve)
+    assert [grant.reserve for grant in scene.cycle().plan.grants] == [reserve]
+
+
+@pytest.mark.parametrize(("period", "new_pilots"), [(60, 0), (600, 1)])
+def test_a_slow_negotiator_keeps_a_new_pilot_reserved_for_longer(period, new_pilots):
+    scene = Scene()
+    scene.running(1, BIG, age=200, slot=Slot(AD, BIG))
+    scene.jobs(1)
+    assert scene.cycle(pool={"negotiation_period": period}).granted.total() == new_pilots
+
+
+def test_small_jobs_of_two_classes_do_not_share_a_pilot_that_is_sized_for_one_job():
+    scene = Scene()
+    for key in "ab":
+        scene.jobs(1, BIG, key, need=SMALL)
+    assert scene.cycle().granted == {BIG: 2}
