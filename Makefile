@@ -7,7 +7,7 @@ QUICK := planning pool/test_fitting.py pilot/test_pilot_program.py docs/test_doc
 	backends/kubernetes/test_kubernetes_pods.py backends/kubernetes/test_kubernetes_reading.py
 PROGRAMS := chromium fonts-dejavu-core git systemd
 
-.PHONY: demo test quick unit lint lab-test bench bench-efficiency bench-planning bench-simulator mutants chaos cgroup-v2 programs constraints
+.PHONY: demo test quick unit lint lab-test bench bench-efficiency bench-fair-share bench-planning bench-simulator mutants chaos cgroup-v2 programs constraints
 
 demo: $(READY)  ## real jobs in real pilots; needs root
 	$(BIN)/python -m lab demo
@@ -35,6 +35,9 @@ bench: $(READY)  ## speed and memory at scale; needs root, and the lab to itself
 
 bench-efficiency: $(READY)  ## simulated wait and waste, beside the peers'; redraws the figure in the docs
 	$(BIN)/python -m benchmarks.efficiency $(OPTIONS)
+
+bench-fair-share: $(READY)  ## simulated waits of small submitters, beside the last release's rule
+	$(BIN)/python -m benchmarks.fair_share
 
 bench-planning: $(READY)  ## the CPU time of a plan, beside the last release's; needs root
 	$(BIN)/python -m benchmarks.planning

@@ -16,15 +16,17 @@ from provisioner.simulation import runs
 from provisioner.simulation.peers import DEFAULT_IDLE_TIMEOUT
 from provisioner.simulation.plot import plot
 from provisioner.simulation.runs import OURS, Row
+from provisioner.simulation.workloads import WORKLOADS
 
 IDLE_LIMITS = (30, 60, 120, 300, 600, 1200)
+NINE = [name for name in WORKLOADS if name != "many-users"]  # that one has a benchmark of its own
 FIGURE = CHECKOUT / "docs/images/tradeoff.svg"
 
 
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.efficiency", description=__doc__)
     add = parser.add_argument
-    add("-w", "--workload", nargs="+", default=[], help="default: all nine, unless there is a history")
+    add("-w", "--workload", nargs="+", default=[], help="default: nine, unless there is a history")
     add("--history", type=Path, help="a trace: the output of condor_history, or the Standard Workload Format")
     add("-c", "--config", type=Path, help="settings to use instead of our defaults")
     add("--first-seed", type=int, default=101, help="default: 101; the rules are tuned on lower ones")
@@ -41,7 +43,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
 def measure(options: argparse.Namespace) -> list[Row]:
     settings = load(options.config) if options.config else runs.default_settings()
     seeds = range(options.first_seed, options.first_seed + options.seeds)
-    makers = simulating.workloads(options.workload, options.history)
+    makers = simulating.workloads(options.workload or ([] if options.history else NINE), options.history)
     scenarios = {name: [make(seed) for seed in seeds] for name, make in makers.items()}
     limits = sorted({*options.idle_limits, DEFAULT_IDLE_TIMEOUT})
     cases = {

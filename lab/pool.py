@@ -123,6 +123,27 @@ class Pool(Daemons):
         home._start_manager({}, self._signing_key())
         return home.add_schedd(name, {"FLOCK_TO": self.address, **(config or {})}, anonymous)
 
+    def start_static_slots(self, count: int) -> None:
+        """Start a startd that is no pilot. Each slot has 1 CPU and 8 GiB, whatever the node has."""
+        startd = Daemons(self.folder / "worker")
+        settings = {
+            "COLLECTOR_HOST": self.address,
+            "EXECUTE": "$(LOCAL_DIR)/spool",
+            "NUM_CPUS": count,
+            "MEMORY": 8192 * count,
+            "SLOT_TYPE_1": "cpus=1",
+            "SLOT_TYPE_1_PARTITIONABLE": False,
+            "NUM_SLOTS_TYPE_1": count,
+            "RUNBENCHMARKS": False,
+            "UPDATE_INTERVAL": 5,
+            "STARTD_CRON_JOBLIST": "",
+            "SINGULARITY": "",
+            "MOUNT_UNDER_SCRATCH": "",
+        }
+        startd._install(settings, self._signing_key())
+        startd.start("startd")
+        wait_for(lambda: len(self.slots("PilotName is undefined")) == count, "the static slots")
+
     def ads(self, kind: str, constraint: str = "") -> list[Ad]:
         """The collector's ads of a kind, as condor_status names them: "schedd", "master", ..."""
         return self._ads("condor_status", f"-{kind}", constraint=constraint)

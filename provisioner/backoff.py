@@ -19,4 +19,4 @@ LAUNCHES = Backoff(2, 60)
 EVALUATIONS = Backoff(1, 3600, factor=60)
 SCHEDD_POLICY = Backoff(120, 120)  # queries for a schedd's configuration and records
 SCHEDD_COUNTS = Backoff(2, 300)  # queries for whether it has new jobs
-NEGOTIATOR = Backoff(6, 60)  # queries for its interval; it may be just starting
+NEGOTIATOR = Backoff(6, 60)  # queries for its interval and its policy; it may be just starting

@@ -10,6 +10,7 @@ from enum import IntEnum, StrEnum
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
+from provisioner.accounting import Accounting, Holding
 from provisioner.reasons import Why
 
 CPUS_PER_GPU = 8  # where sizes are compared
@@ -151,6 +152,7 @@ class DrainReason(StrEnum):
     OPERATOR = "operator"  # `provisioner drain`
     SETTING = "setting"  # `drain = true`
     OUTDATED = "outdated"
+    FAIR_SHARE = "fair_share"  # its quota is needed for a submitter who has less than their share
     CORDONED = "cordoned"
     UNNEEDED = "unneeded"  # it is idle, and no job is likely to need it
 
@@ -311,7 +313,7 @@ class JobClass:
     schedd: str = ""
     ad: str = ""  # ClassAd text
     first_job: str = ""  # "cluster.proc"
-    submitter: str = ""
+    submitter: str = ""  # as the negotiator names them. Without the domain if the schedd does not tell it
     slot_attributes: frozenset[str] = frozenset()  # what it may ask of a slot, in lower case
     waited: Mapping[float, int] = field(default_factory=dict)  # seconds -> jobs idle at least so long
     unmaterialized: int = 0  # more of its kind, which the schedd makes as these start
@@ -321,6 +323,7 @@ class JobClass:
     timings: tuple[Timing, ...] = ()  # its other jobs can be matched at any time
     running_limits: tuple[str, ...] = ()  # those of its queue that it counts against
     places: tuple[Place, Place] | None = None  # of its first and last job, if its queue has a match limit
+    concurrency_limits: tuple[tuple[str, float], ...] = ()  # each with what one job takes of it
 
 
 class RunningLimit(NamedTuple):
@@ -372,6 +375,7 @@ class Slot:
     names: tuple[str, ...] = ()  # its own and its host's, in lower case
     image_version: int = 0  # of the native image; 0 if it does not say
     can_drain: bool = False  # it looks for a request to drain
+    held: tuple[tuple[str, Holding], ...] = ()  # its claims, by submitter; empty if it does not say
 
     @cached_property
     def newest_claim(self) -> float:
@@ -386,6 +390,7 @@ class PoolView:
     ok: bool = True
     steady_since: float = 0  # the collector has had no known outage since then
     negotiation_period: float | None = None
+    accounting: Accounting = field(default_factory=Accounting)
 
     @property
     def period(self) -> float:

@@ -31,6 +31,8 @@ class Reason(StrEnum):
     COOL_DOWN = "cool_down"
     RUNNING_LIMIT = "running_limit"
     MATCH_LIMIT = "match_limit"
+    FAIR_SHARE = "fair_share"
+    CONCURRENCY_LIMIT = "concurrency_limit"
     QUOTA_PILOTS = "quota.pilots"
     QUOTA_CPUS = "quota.cpus"
     QUOTA_MEMORY = "quota.memory"
@@ -133,6 +135,18 @@ WORDING: dict[str, Wording] = {
         "The schedd asks for only a few matches in each negotiation cycle. Pilots are started at that rate.",
         owner="If jobs that get no pilot are ahead in the queue, hold them or lower their priority.",
         operator="Set MAX_CONCURRENT_UPLOADS_PER_USER = 0 on the schedd, or give the flavor large `shapes`.",
+    ),
+    Reason.FAIR_SHARE: Wording(
+        Kind.LIMITED,
+        "The submitter has their share of a full quota, or has reached a ceiling or their group's quota.",
+        owner="Wait until some of your jobs end, or ask the pool's administrator for a larger share.",
+        operator="See `condor_userprio -allusers -quotas`. Raise the limit that the detail names.",
+    ),
+    Reason.CONCURRENCY_LIMIT: Wording(
+        Kind.LIMITED,
+        "A concurrency limit that the job names lets no more jobs start.",
+        owner="Wait until other jobs with that limit end.",
+        operator="Raise the negotiator's NAME_LIMIT setting.",
     ),
     Reason.QUOTA_PILOTS: _quota("pilots", "pilots"),
     Reason.QUOTA_CPUS: _quota("CPUs", "cpus"),
@@ -276,6 +290,7 @@ DRAIN_REASONS = {
     "operator": "the operator ran `provisioner drain`",
     "setting": "the backend or the flavor has `drain = true`",
     "outdated": "it was made from older settings",
+    "fair_share": "a submitter who has less than their share needs its quota",
     "cordoned": "its node is cordoned",
     "unneeded": "it is idle, and no job is likely to need it",
 }

@@ -9,9 +9,11 @@ from itertools import count
 from pathlib import Path
 
 from engines import Replay
+from provisioner.accounting import Accounting
 from provisioner.backend import make_backend
 from provisioner.config.loading import validate
 from provisioner.model import (
+    Cause,
     Ending,
     Fit,
     Group,
@@ -53,6 +55,7 @@ class Scene:
         self.now = datetime(2027, 1, 5, 12, tzinfo=UTC).timestamp()  # a Tuesday
         self.pilots, self.slots, self.classes, self.ceilings = {}, {}, {}, ()
         self.cannot_drain = Observation.cannot_drain
+        self.accounting = Accounting()
         self._names = count()
         self.restart()
 
@@ -101,9 +104,15 @@ class Scene:
             )
             for name in self.settings.backends
         }
-        snapshot = Snapshot(self.now, queues, PoolView(dict(self.slots), **(pool or {})), backends, **fields)
+        snapshot = Snapshot(
+            self.now,
+            queues,
+            PoolView(dict(self.slots), accounting=self.accounting, **(pool or {})),
+            backends,
+            **fields,
+        )
         cycle = self._service.step(snapshot, sources)
-        self.evidence, self.plan = cycle.evidence, cycle.plan
+        self.snapshot, self.evidence, self.plan = cycle.snapshot, cycle.evidence, cycle.plan
         self._check()
         return self
 
@@ -183,6 +192,13 @@ class Scene:
 
     def removed(self, reason):
         return {each.pilot.name for each in self.plan.removals if each.reason == reason}
+
+
+def proven(others=None, **backend):
+    """No ramp limits it."""
+    scene = Scene({"first_burst": 1000}, others, **backend)
+    scene.ended(1, Cause.IDLE, jobs_run=1, busy=9000, job_class="")
+    return scene
 
 
 def one_of_many_started(shape=SMALL, **scaling):

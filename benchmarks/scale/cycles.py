@@ -10,6 +10,7 @@ from lab.pool import Schedd
 from lab.sandbox import Sandbox
 
 JOBS, CLASSES, PILOTS = 100_000, 200, 10_000
+SUBMITTERS = 1000
 BASELINE_RUNS = 3
 DISTINCT_BOUND = {"wall": 10, "memory": 600}  # seconds and MiB, when all jobs differ
 # HTCondor's own intervals in place of the lab's short ones; the made-up slots are never advertised again.
@@ -71,15 +72,20 @@ class Cycles:
         target("per cent of the schedd's time", 100 * ours["share"], most=5)
         return ours
 
-    def _on_new_schedd(self, title: str, classes: int) -> Figures:
-        schedd = self.pool.add_schedd(f"classes{classes}")
-        load.submit(schedd, self.jobs, classes)
+    def _on_new_schedd(self, title: str, classes: int, submitters: int = 0) -> Figures:
+        schedd = self.pool.add_schedd(f"classes{classes}-{submitters}")
+        load.submit(schedd, self.jobs, classes, submitters)
         figures = self._ours(title, schedd, self.jobs)
         schedd.stop("schedd")
         return figures
 
     def _growth(self, before: Figures) -> None:
-        self.results.tenfold(before, self._on_new_schedd("ten times the classes", 10 * CLASSES))
+        one = self._on_new_schedd("ten times the classes", 10 * CLASSES)
+        self.results.tenfold(before, one)
+        many = self._on_new_schedd("the same, of 1,000 submitters", 10 * CLASSES, SUBMITTERS)
+        if many["submitters"] < SUBMITTERS:
+            raise LabError(f"it should have seen {SUBMITTERS} submitters")
+        self.results.target("times the CPU with one submitter", many["cpu"] / one["cpu"], most=1.2)
         distinct = self._on_new_schedd("all jobs differ", self.jobs)
         for key, bound in DISTINCT_BOUND.items():
             self.results.target(key, distinct[key], most=bound)

@@ -24,7 +24,9 @@ def in_threads(function: Callable[[T], object], items: Iterable[T]) -> None:
         list(threads.map(function, items))
 
 
-def submit(schedd: Schedd, jobs: int, classes: int) -> None:
+def submit(schedd: Schedd, jobs: int, classes: int, submitters: int = 0) -> None:
+    """`submitters` must divide `classes`. With none, the jobs have no accounting group."""
+    group = f'user = $(Process) % {submitters}\n+AccountingGroup = "user$INT(user)"' if submitters else ""
     for done in range(0, jobs, SUBMISSION):
         schedd.submit(f"""
 executable = /bin/true
@@ -34,6 +36,7 @@ disk = 1000000 + $(Process) % {classes}
 request_cpus = $INT(cpus)
 request_memory = $INT(memory)
 request_disk = $INT(disk)
+{group}
 queue {min(SUBMISSION, jobs - done)}""")
 
 

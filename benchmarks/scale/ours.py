@@ -69,6 +69,7 @@ async def steady(daemon: Daemon) -> Figures:
         "memory": sum(processes.memory_mib(pid, "VmHWM") for pid in _family()),
         "jobs": sum(each.jobs for each in waiting),
         "evaluated": sum(each.jobs for each in waiting if each.why.reason != "not_evaluated"),
+        "submitters": len(daemon.latest.plan.demand),
         "pilots": sum(each.slot is not None for each in live),
     }
 

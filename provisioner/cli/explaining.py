@@ -9,7 +9,7 @@ import typer
 
 from provisioner.cli import common
 from provisioner.cli.common import DEFAULT_SETTINGS, Failure, JsonOption, SettingsOption, UrlOption
-from provisioner.cli.tables import size_text
+from provisioner.cli.tables import shares, size_text
 from provisioner.cli.terminal import Block, Table, print_blocks
 from provisioner.config.loading import load
 from provisioner.config.settings import Settings
@@ -86,6 +86,10 @@ def job_blocks(job: JobExplanation) -> Iterator[Block]:
     if job.size:
         duration = f", for {job.size.duration_s} s" if job.size.duration_s else ""
         yield f"It needs {size_text(job.size)}{duration}."
+    if who := job.submitter:
+        yield f"Its submitter is {who.name}, with the priority {who.priority:g} (lower is better)."
+        for unit, each in shares(who).items():
+            yield f"They hold {each.held} {unit} and want {each.demand} more. Their share is {each.share:g}."
     if job.flavors:
         yield ""
         yield Table(("Flavor", "Verdict", "Why"), [(f.flavor_id, f.verdict, _why(f)) for f in job.flavors])

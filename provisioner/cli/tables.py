@@ -12,12 +12,15 @@ from provisioner.reporting.report import (
     LivePilotRow,
     PauseRow,
     Report,
+    ShareRow,
     Size,
     SourceRow,
     Status,
+    SubmitterRow,
 )
 
 MOST_NAMES = 5
+MOST_SUBMITTERS = 20
 
 
 def status_blocks(status: Status, *, pilots: bool = False) -> Iterator[Block]:
@@ -63,6 +66,7 @@ def report_blocks(report: Report) -> Iterator[Block]:
         ("Unserved", "Reason", "Detail", "Example"),
         [(row.idle_jobs, row.reason, row.detail, row.example) for row in report.unserved],
     )
+    yield from _submitters(report.submitters)
     yield from _table(
         ("Paused", "Shape", "Jobs", "Reason", "Next probe", "Ends when"),
         [_pause(pause, report.time) for pause in report.pauses],
@@ -82,6 +86,25 @@ def _sources(sources: Sequence[SourceRow]) -> Iterator[str]:
         if not source.ok:
             since = "" if source.age_s is None else f" (last read {_duration(source.age_s)} ago)"
             yield f"{source.kind} {source.name} cannot be read: {source.error}{since}"
+
+
+def _submitters(rows: Sequence[SubmitterRow]) -> Iterator[Block]:
+    yield from _table(
+        ("Submitter", "Priority", "Idle jobs", "Of", "Wants", "Holds", "Share"),
+        [
+            (row.name, f"{row.priority:g}", row.idle_jobs, unit, each.demand, each.held, f"{each.share:g}")
+            for row in rows[:MOST_SUBMITTERS]
+            for unit, each in shares(row).items()
+        ],
+    )
+    if len(rows) > MOST_SUBMITTERS:
+        yield f"and {len(rows) - MOST_SUBMITTERS} more submitters, which --json lists"
+
+
+def shares(row: SubmitterRow) -> dict[str, ShareRow]:
+    """By unit: those that the submitter wants or holds, or else CPUs."""
+    both = {"CPUs": row.cpus, "GPUs": row.gpus}
+    return {unit: each for unit, each in both.items() if each.demand or each.held} or {"CPUs": row.cpus}
 
 
 def _images(images: Sequence[ImageRow]) -> Iterator[Block]:

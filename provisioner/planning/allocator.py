@@ -25,6 +25,16 @@ class Allocation(NamedTuple):
     order: Sequence[tuple[Group, PilotRequest]]  # one for each pilot, in the order of granting
 
 
+class Shortage(NamedTuple):
+    """Pilots that only quotas stop."""
+
+    group: Group
+    request: PilotRequest
+    pilots: int
+    quotas: Sequence[Limit]  # all of the group's, the widest first
+    stopped_by: Limit
+
+
 class _Limits(NamedTuple):
     """On the requests of one group, each with its count."""
 
@@ -42,6 +52,7 @@ class Allocator:
         self._kept: set[_Count] = set()  # quotas whose remainder is kept for a pilot that does not fit yet
         self._lacking: dict[_Count, int] = {}  # for the first pilot of a group
         self._used_up: set[_Count] = set()  # limits that will stop every further request in their scope
+        self.shortages: list[Shortage] = []  # in fair order
 
     def allocate(self, wanted: Sequence[Wanted]) -> Allocation:
         limits = {each.group: self._limits(each) for each in wanted}
@@ -51,7 +62,11 @@ class Allocator:
         stopped_by: dict[tuple[Group, int], Limit] = {}
         for group, queue in self._turns.order(wanted, quotas):
             while queue and (limit := self._obstacle(group, queue[0], limits[group])):
-                stopped_by[group, queue.popleft().number] = limit
+                request = queue.popleft()
+                stopped_by[group, request.number] = limit
+                if limit.quota is not None:
+                    pilots = self._allowed(group, request, granted[group, request.number], limits[group])
+                    self.shortages.append(Shortage(group, request, pilots, quotas[group], limit))
             if queue:
                 request = queue.popleft()
                 self._charge(group, request, limits[group])
@@ -105,6 +120,14 @@ class Allocator:
             c for c, q in short if q.everywhere and (c in self._kept or self._used[c] >= q.amount)
         )
         return narrowest
+
+    def _allowed(self, group: Group, request: PilotRequest, granted: int, limits: _Limits) -> int:
+        """How many more of the request's pilots the limits that are not quotas would allow."""
+        cost, rules = group.shape.cost, limits.of_request[request.number]
+        room = (
+            max(each.allows_first, (each.amount - self._used[c]) // cost[each.resource]) for c, each in rules
+        )
+        return min([request.pilots - granted, *room])
 
     def _lacks(self, count: _Count, limit: Limit, cost: Sequence[int]) -> int:
         """By how much one more pilot would exceed the limit."""

@@ -1,13 +1,13 @@
 """Which pilots to ask to drain. A draining pilot takes no new job, and ends when its jobs have."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 
-from provisioner.model import DrainReason, FlavorId, Group, State
+from provisioner.model import DrainReason, FlavorId, Group, Pilot, State
 from provisioner.planning import arrivals
 from provisioner.planning.results import Arrivals, Drain
 from provisioner.planning.situation import Situation
-from provisioner.state.pilots import ActivePilot, cannot_drain
+from provisioner.state.pilots import ActivePilot
 
 LEAST_IDLE_TIME = 10  # after a job, in which a workflow can submit its next one
 OUTDATED_AT_ONCE = 2
@@ -15,23 +15,22 @@ OUTDATED_SHARE_AT_ONCE = 0.1  # of a flavor's pilots, if that is more
 
 
 def find(
-    situation: Situation, used: Set[str], recent: Mapping[Group, Arrivals], over_quota: Set[Group]
+    situation: Situation,
+    used: Set[str],
+    recent: Mapping[Group, Arrivals],
+    over_quota: Set[Group],
+    for_others: Iterable[Pilot],
 ) -> list[Drain]:
-    """`used` has the pilots that waiting jobs or spares need."""
+    """`used` has the pilots that waiting jobs or spares need. Those `for_others` give up their quota."""
     snapshot, chosen = situation.snapshot, dict[str, Drain]()
     found = [*_told_to(situation)]
     if snapshot.is_pool_read:
         found += _unneeded(situation, used, recent)
         found += _outdated(situation, over_quota)
+        found += (Drain(pilot, DrainReason.FAIR_SHARE) for pilot in for_others)
     for drain in found:
         chosen.setdefault(drain.pilot.name, drain)
     return [each for each in chosen.values() if each.pilot.group.backend not in snapshot.unread]
-
-
-def _can_be_asked(situation: Situation, each: ActivePilot) -> bool:
-    pilot = each.pilot
-    is_leaving = pilot.drain or pilot.terminating
-    return each.listed and not (is_leaving or pilot.inherited or cannot_drain(each, situation.snapshot))
 
 
 def _told_to(situation: Situation) -> Iterator[Drain]:
@@ -39,7 +38,7 @@ def _told_to(situation: Situation) -> Iterator[Drain]:
     for group, members in situation.evidence.pilots.by_group.items():
         by_setting = situation.settings.policy(group.flavor_id).drain
         for each in members:
-            if (by_setting or each.pilot.cordoned) and _can_be_asked(situation, each):
+            if (by_setting or each.pilot.cordoned) and situation.can_be_drained(each):
                 yield Drain(each.pilot, DrainReason.SETTING if by_setting else DrainReason.CORDONED)
 
 
@@ -54,7 +53,7 @@ def _unneeded(situation: Situation, used: Set[str], recent: Mapping[Group, Arriv
         for place, each in enumerate(idle):
             is_expected = place < likely and not _may_take_a_small_job(situation, each)
             just_had_a_job = each.claimed and situation.now - each.idle_since < LEAST_IDLE_TIME
-            if not (is_expected or just_had_a_job) and _can_be_asked(situation, each):
+            if not (is_expected or just_had_a_job) and situation.can_be_drained(each):
                 yield Drain(each.pilot, DrainReason.UNNEEDED)
 
 
@@ -82,7 +81,7 @@ def _outdated(situation: Situation, over_quota: Set[Group]) -> Iterator[Drain]:
             staying = [each for each in staying if all(map(each.pilot.group.shape.holds, wanted))]
         # An idle pilot makes room at once.
         staying.sort(key=lambda each: (each.state is State.BUSY, each.pilot.created))
-        for each in [each for each in staying if _can_be_asked(situation, each)][: max(0, free)]:
+        for each in [each for each in staying if situation.can_be_drained(each)][: max(0, free)]:
             yield Drain(each.pilot, DrainReason.OUTDATED)
 
 

@@ -9,10 +9,13 @@ from provisioner.planning import (
     arrivals,
     drains,
     nodes,
+    pool_limits,
+    rebalancing,
     removal,
     requests,
     schedd_limits,
     spares,
+    submitter_shares,
     supply,
     timing,
     waiting,
@@ -31,6 +34,8 @@ from provisioner.state import Evidence
 def plan(snapshot: Snapshot, settings: Settings, evidence: Evidence, previous: Plan) -> Plan:
     situation = Situation(snapshot, settings, evidence)
     read, unread = _demands(situation)
+    read = pool_limits.apply(situation, read, previous.refused)
+    demand_of = submitter_shares.demand(read)
     jobs_of: Counter[str] = Counter()
     for demand in read:
         jobs_of[demand.job_class.submitter] += demand.left
@@ -58,19 +63,22 @@ def plan(snapshot: Snapshot, settings: Settings, evidence: Evidence, previous: P
     )
     allocations.append(allocator.allocate(list(missing)))
 
-    for index, demand in zip(line, demands, strict=True):
+    granted = grants(situation, allocations)
+    rebalanced = rebalancing.find(situation, allocator.shortages, demands, granted)
+    for index, demand in zip(line, rebalanced.demands, strict=True):
         read[index] = demand
     # A shape that is never placed must not keep the quota from shapes that would be.
-    for_others = allocator.pilots_to_withdraw(situation.long_queued)
+    for_others = allocator.pilots_to_withdraw(situation.long_queued) | rebalanced.to_withdraw
     surplus, counted_at = removal.surplus(situation, coverage.used, for_others, previous)
     outcomes = [outcome for allocation in allocations for outcome in allocation.outcomes]
     recent = arrivals.update(situation, (*read, *unread), previous.arrivals)
     # A job leaves the queue a moment before its pilot shows the claim, so the last plan's pilots stay too.
-    drained = drains.find(situation, coverage.used | previous.needed, recent, stopped_by_quota(outcomes))
+    needed = coverage.used | previous.needed
+    drained = drains.find(situation, needed, recent, stopped_by_quota(outcomes), rebalanced.to_drain)
     return Plan(
         by_group(outcomes, demands),
         tuple(each for demand in (*read, *unread) for each in waiting.of_demand(situation, demand)),
-        tuple(grants(situation, allocations)),
+        tuple(granted),
         tuple(removal.removals(situation, surplus, probes_wanted(outcomes))),
         surplus,
         tuple(dict.fromkeys(each.request.pause for each in outcomes if each.request.pause)),
@@ -80,6 +88,11 @@ def plan(snapshot: Snapshot, settings: Settings, evidence: Evidence, previous: P
         recent,
         counted_at,
         coverage.used,
+        frozenset(
+            each.job_class.key for each in demands if each.left and (each.first_rejection or each.slow)
+        ),
+        demand_of,
+        rebalanced.is_contested,
     )
 
 

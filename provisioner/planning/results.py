@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from provisioner.accounting import Holding
 from provisioner.model import DrainReason, FlavorId, Group, JobClass, Pilot
 from provisioner.reasons import Why
 
@@ -78,3 +79,6 @@ class Plan:
     arrivals: Mapping[Group, Arrivals] = field(default_factory=dict)
     counted_at: float = 0  # the last cycle that counted for `surplus`
     needed: frozenset[str] = frozenset()  # the pilots that waiting jobs or spares need
+    refused: frozenset[str] = frozenset()  # the job classes that no flavor had enough pilots for
+    demand: Mapping[str, Holding] = field(default_factory=dict)  # by submitter: the jobs that could start now
+    is_contested: bool = False  # a submitter who waits for a quota has less than their share

@@ -10,8 +10,9 @@ from provisioner import sizes
 from provisioner.config.settings import Settings
 from provisioner.model import Flavor, FlavorId, Group, Pilot, Purpose, Resource, Snapshot, State
 from provisioner.planning import pauses, queue_shares
+from provisioner.planning.holdings import Holdings
 from provisioner.state import Evidence
-from provisioner.state.pilots import ActivePilot
+from provisioner.state.pilots import ActivePilot, cannot_drain
 from provisioner.state.run_times import MIN_JOBS
 
 # `first_burst = "auto"`, where a pilot too many costs little because it is asked to leave.
@@ -37,6 +38,10 @@ class Situation:
     def pauses(self) -> pauses.Pauses:
         return pauses.find(self.now, self.settings.scaling, self.evidence)
 
+    @cached_property
+    def holdings(self) -> Holdings:
+        return Holdings(self.snapshot, self.evidence)
+
     def pilots_of(self, group: Group) -> Sequence[ActivePilot]:
         """The oldest first."""
         return self.evidence.pilots.by_group.get(group, ())
@@ -58,6 +63,12 @@ class Situation:
         """Whether the service asks the flavor's unneeded pilots to leave before their idle limit."""
         is_auto = self.settings.policy(flavor).pilot.idle_timeout is None
         return is_auto and not self.snapshot.backends[flavor.backend].cannot_drain
+
+    def can_be_drained(self, each: ActivePilot) -> bool:
+        """Whether a request to drain would reach it, and change something."""
+        pilot = each.pilot
+        is_leaving = pilot.drain or pilot.terminating
+        return each.listed and not (is_leaving or pilot.inherited or cannot_drain(each, self.snapshot))
 
     def has_large_burst(self, group: Group) -> bool:
         """Whether `first_burst` is "auto", and a pilot too many would cost little."""
@@ -180,7 +191,7 @@ class Situation:
     def queue_shares(self) -> Mapping[Group, Mapping[str, queue_shares.QueueShare]]:
         queued = (each.pilot for each in self.on_their_way.values() if each.state is State.QUEUED)
         total = self.settings.scaling.careful_burst
-        return queue_shares.find(queued, self.long_queued, self.evidence.submitters, total)
+        return queue_shares.find(queued, self.long_queued, self.holdings, total)
 
     @cached_property
     def stuck(self) -> Mapping[Group, Sequence[ActivePilot]]:

@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from provisioner.model import JobClass, Place
-from provisioner.pool import ads, policy, timing, vanilla_start
+from provisioner.pool import ads, claims, policy, timing, vanilla_start
 from provisioner.pool.collector import Schedd
 from provisioner.pool.policy import Policy
 from provisioner.reasons import Reason, Why
@@ -67,8 +67,9 @@ def job_id(job: str) -> Place:
     return int(ads.number(cluster, _LARGEST_CLUSTER)), int(ads.number(proc))
 
 
-def submitter_of(ad: ads.ClassAd) -> str:
-    return (ads.string(ad, "AccountingGroup") or ads.string(ad, "Owner")).rsplit("@", 1)[0]
+def submitter_of(ad: ads.ClassAd, domain: str = "") -> str:
+    name = ads.string(ad, "AccountingGroup") or ads.string(ad, "Owner")
+    return f"{name}@{domain}" if name and domain else name
 
 
 class ClassMaker:
@@ -105,7 +106,7 @@ class ClassMaker:
             blocked = Why(Reason.NOT_EVALUATED, f"job {first_job} left the queue while it was being read")
         if refusal:
             blocked = Why(Reason.SCHEDD_POLICY, f"{refusal} is not true on {schedd.name}")
-        if why := self._why_not_flocking(ad, job_class.submitter):
+        if why := self._why_not_flocking(ad, submitter_of(ad)):
             blocked = Why(Reason.NOT_FLOCKING, why)
         limits: tuple[str, ...] = ()
         if rules.records.limits:
@@ -116,12 +117,16 @@ class ClassMaker:
             count=count,
             schedd=schedd.name,
             first_job=first_job,
+            submitter=self.submitter(ad),
             blocked=blocked,
             timings=(times._replace(first_job=first_job),) if times else (),
             running_limits=limits,
             places=places,
         )
         return Part(job_class, factory)
+
+    def submitter(self, ad: ads.ClassAd) -> str:
+        return submitter_of(ad, self._rules.config.domain)
 
     def _why_not_flocking(self, ad: ads.ClassAd, submitter: str) -> str:
         schedd = self._schedd
@@ -147,16 +152,16 @@ def _cached_class(ad: ads.ClassAd, content: _Content, required: str) -> tuple[Jo
 def _job_class(ad: ads.ClassAd, attributes: dict[str, str], required: str) -> tuple[JobClass, frozenset[str]]:
     """The class, and the names that its expressions read."""
     key = ads.digest(ads.ad_text({name: text for name, text in attributes.items() if name not in _SIZES}))
-    submitter = submitter_of(ad)
     if required:
         attributes = vanilla_start.with_requirement(attributes, required)
     if len(text := ads.ad_text(attributes)) > LARGEST_CLASS:
         blocked = Why(Reason.SET_ASIDE, f"its expressions are longer than {LARGEST_CLASS} characters")
-        return JobClass(key, 0, submitter=submitter, blocked=blocked), frozenset()
+        return JobClass(key, 0, blocked=blocked), frozenset()
     _, other = ads.reach(attributes.values(), attributes.get)
     asked = frozenset(name for name in other.keys() - _USAGE if name.isidentifier() and name.isascii())
     reads = {name.lower() for value in attributes.values() for _, name in ads.references(value)}
-    job_class = JobClass(key, 0, ad=text, submitter=submitter, slot_attributes=_shared(asked))
+    limits = claims.concurrency_limits(ad)
+    job_class = JobClass(key, 0, ad=text, slot_attributes=_shared(asked), concurrency_limits=limits)
     return job_class, _shared(frozenset(reads - attributes.keys()))
 
 

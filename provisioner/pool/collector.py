@@ -9,10 +9,11 @@ from typing import Any
 
 import htcondor2
 
-from provisioner.pool import ads, slots
+from provisioner.accounting import Holding
+from provisioner.pool import ads, claims, slots
 from provisioner.pool.access import PoolError, diagnosed
 
-_LOCATION = ["Name", "Machine", "MyAddress", "AddressV1", "CondorVersion", "CondorPlatform"]
+LOCATION = ["Name", "Machine", "MyAddress", "AddressV1", "CondorVersion", "CondorPlatform"]
 _SCHEDD = ["AuthenticatedIdentity", "CollectorHost", "MaxJobsRunning", "TotalRunningJobs", "CurbMatchmaking"]
 
 
@@ -35,7 +36,7 @@ class Listing:
     changes: slots.Changes
 
 
-def _query(collector: str, kind: str, projection: list[str], constraint: str = "true") -> list[Any]:
+def query(collector: str, kind: str, projection: list[str], constraint: str = "true") -> list[Any]:
     ad_type = getattr(htcondor2.AdType, kind)
     try:
         return list(htcondor2.Collector(collector).query(ad_type, constraint, projection))
@@ -52,7 +53,7 @@ def read_pool(
     collector: str, all_collectors: list[str], request: slots.Request, known: Mapping[str, float]
 ) -> Listing:
     """The pool's schedds, and the changes to our pilots' slots."""
-    own = _query(collector, "Collector", ["StatsLastUpdateTime", "StatsLifetime", "MyAddress", "Machine"])
+    own = query(collector, "Collector", ["StatsLastUpdateTime", "StatsLifetime", "MyAddress", "Machine"])
     # Unlike other daemons, a collector has no DaemonStartTime.
     ages = [
         (ads.number(each.get("statslastupdatetime")), ads.number(each.get("statslifetime")))
@@ -61,19 +62,19 @@ def read_pool(
     started = max((at - age for at, age in ages), default=0)
     names = [ads.string(ad, name) for ad in own for name in ("MyAddress", "Machine")]
     here = _hosts(",".join([*all_collectors, *names]))
-    changes = slots.read(partial(_query, collector, "Startd"), request, known)
+    changes = slots.read(partial(query, collector, "Startd"), request, known)
     return Listing(collector, started, _schedds(collector, here), request, changes)
 
 
 def _schedds(collector: str, here: set[str]) -> tuple[Schedd, ...]:
-    found = {ads.string(ad, "Name"): ad for ad in _query(collector, "Schedd", _LOCATION + _SCHEDD)}
+    found = {ads.string(ad, "Name"): ad for ad in query(collector, "Schedd", LOCATION + _SCHEDD)}
     found.pop("", None)
     # A schedd that uses an alias of the collector seems to flock here. Its submitter ads then decide.
     homes = {name: _hosts(ads.string(ad, "CollectorHost")) for name, ad in found.items()}
     flocking = {name for name, home in homes.items() if home and not home & here}
     submitters: dict[str, dict[str, str]] = defaultdict(dict)
     if flocking:
-        for ad in _query(collector, "Submitter", ["Name", "ScheddName", "SubmitterTag"], "IdleJobs > 0"):
+        for ad in query(collector, "Submitter", ["Name", "ScheddName", "SubmitterTag"], "IdleJobs > 0"):
             submitter = ads.string(ad, "Name").rsplit("@", 1)[0].lower()
             submitters[ads.string(ad, "ScheddName")][submitter] = ads.string(ad, "SubmitterTag")
     return tuple(
@@ -93,24 +94,21 @@ def _version(text: str) -> tuple[int, ...]:
     return tuple(map(int, found.groups())) if found else ()
 
 
-def negotiation_period(collector: str) -> float | None:
-    """The longest time between two negotiation cycles, or None if the pool does not show it."""
-    history = [f"LastNegotiationCyclePeriod{index}" for index in range(3)]
-    periods = []
-    for ad in _query(collector, "Negotiator", _LOCATION + history):
-        lines = ads.lines(ad)
-        periods += [ads.number(lines.get(name.lower())) for name in history]
-        # The ad is minutes old, and shows only the cycles that submissions started early.
-        try:
-            periods.append(ads.number(htcondor2.RemoteParam(ad)["NEGOTIATOR_INTERVAL"]))
-        except (htcondor2.HTCondorException, KeyError, OSError):
-            continue
-    return min(max(periods, default=0), 86400) or None
+def other_slots(collector: str, ours: slots.Request) -> tuple[int, dict[str, Holding]]:
+    """The CPUs of the slots that are not our pilots', and what each submitter holds on them."""
+    constraint = f"DynamicSlot =!= true && !({ours.constraint})"
+    return claims.of_slots(query(collector, "Startd", list(claims.ATTRIBUTES), constraint))
+
+
+def limits_in_use(collector: str) -> dict[str, float]:
+    """The negotiator also counts them from the ads of claimed slots."""
+    constraint = 'isString(ConcurrencyLimits) && PartitionableSlot =!= true && State =!= "Unclaimed"'
+    return claims.limits_in_use(query(collector, "Startd", ["ConcurrencyLimits"], constraint))
 
 
 def may_advertise(collector: str) -> None:
     """Raises unless a pilot with this worker's credentials could join the pool."""
-    for location in _query(collector, "Collector", ["MyType", *_LOCATION])[:1]:
+    for location in query(collector, "Collector", ["MyType", *LOCATION])[:1]:
         for right in ("ADVERTISE_STARTD", "ADVERTISE_MASTER"):
             try:
                 granted = htcondor2.ping(location, right).get("AuthorizationSucceeded") is True

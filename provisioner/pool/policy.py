@@ -3,7 +3,6 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 import classad2
 import htcondor2
@@ -12,7 +11,7 @@ from provisioner.expressions import literal
 from provisioner.model import RunningLimit
 from provisioner.pool import ads, vanilla_start
 from provisioner.pool.collector import Schedd
-from provisioner.pool.syntax import syntax_error
+from provisioner.pool.daemon_config import DaemonConfig
 
 # An older schedd stores and serves these settings too, but ignores them. So its version decides.
 RUNNING_LIMITS_SINCE = (25, 4, 0)
@@ -28,6 +27,7 @@ class Config:
     match_limit: int | None = None
     flock_by_default: bool = True
     start: tuple[str, ...] = ()  # the clauses of START_VANILLA_UNIVERSE that we can evaluate
+    domain: str = ""  # the negotiator knows its submitters as name@domain
 
 
 @dataclass(frozen=True)
@@ -61,28 +61,14 @@ def read_config(schedd: Schedd) -> Config:
 
 
 def parse_config(settings: Mapping[str, str], version: tuple[int, ...]) -> Config:
-    spellings = {name.upper(): name for name in settings}
-
-    def text(name: str) -> str:
-        found = spellings.get(f"SCHEDD.{name}") or spellings.get(name)
-        value = settings[found] if found else ""
-        return "" if value == "Not defined" else value
-
-    def value(name: str) -> Any:
-        """Settings are expressions, such as `100/5`."""
-        source = text(name)
-        return None if syntax_error(source) else classad2.ExprTree(source).eval()
-
-    def is_on(name: str) -> bool:
-        return bool(value(name) != 0)
-
-    most: Any = None
-    if version >= MATCH_LIMIT_SINCE and is_on("SCHEDD_ENABLE_PER_USER_MATCH_LIMITS"):
-        most = value(MATCH_LIMIT)
+    config, most = DaemonConfig(settings, "SCHEDD"), None
+    if version >= MATCH_LIMIT_SINCE and config.is_on("SCHEDD_ENABLE_PER_USER_MATCH_LIMITS"):
+        most = config.number(MATCH_LIMIT)
     return Config(
-        int(most) if type(most) in (int, float) and 1 <= most < 2**31 else None,
-        is_on("FLOCK_BY_DEFAULT"),
-        vanilla_start.usable_clauses(text(vanilla_start.NAME)),
+        int(most) if most and 1 <= most < 2**31 else None,
+        config.is_on("FLOCK_BY_DEFAULT"),
+        vanilla_start.usable_clauses(config.text(vanilla_start.NAME)),
+        config.text("ACCOUNTING_DOMAIN") or config.text("UID_DOMAIN"),
     )
 
 

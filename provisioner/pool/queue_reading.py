@@ -21,7 +21,6 @@ from provisioner.pool.classes import (
     Part,
     first_and_last,
     merged,
-    submitter_of,
 )
 from provisioner.pool.collector import Schedd
 from provisioner.pool.policy import Policy
@@ -141,7 +140,7 @@ class QueueQueries:
         self.last_cluster = max(self.last_cluster, reply.last_cluster)
         left_out, places = [], (_LAST, _LAST) if self._priorities else None
         for jobs, total in reply.left_out:
-            submitter = submitter_of(total.ad)
+            submitter = self._maker.submitter(total.ad)
             key = ads.digest(f"other jobs of {submitter}")
             job_class = JobClass(
                 key, jobs, self._schedd.name, submitter=submitter, blocked=blocked, places=places

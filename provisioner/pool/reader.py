@@ -6,11 +6,11 @@ import time
 from dataclasses import replace
 from functools import partial
 
-from provisioner.backoff import NEGOTIATOR
 from provisioner.config.settings import PoolSettings
 from provisioner.model import COLLECTOR_REFILL, PoolView, Queue
 from provisioner.pool import collector, job_lookup, slots
 from provisioner.pool.access import Access, PoolError
+from provisioner.pool.accounting_reader import AccountingReader
 from provisioner.pool.collector import Listing, Schedd
 from provisioner.pool.known_demand import DEMAND_EXPIRES, KnownDemand, LastReading, known_demand
 from provisioner.pool.policy_reader import PolicyReader
@@ -21,7 +21,6 @@ from provisioner.pool.slot_attributes import MOST_ASKED, read_by_jobs
 from provisioner.pool.workers import Workers
 from provisioner.sources import Source, SourceState, cancel, wait_for
 
-NEGOTIATOR_INTERVAL = 60
 COUNTS_A_SECOND = 20  # queries for new jobs, to all schedds together
 LOOKUP_WORKERS = 2  # for `explain`, in addition to those that read queues
 
@@ -41,8 +40,7 @@ class PoolReader:
         self._collectors = [Source[Listing]("collector", name) for name in dict.fromkeys(settings.collectors)]
         self._failed_at: dict[str, float] = {}
         self._no_ad_since: dict[str, float] = {}
-        self._negotiator = Source[tuple[float | None]]("negotiator", "")
-        self._negotiator_due, self._negotiator_misses = 0.0, 0
+        self._accounting = AccountingReader(partial(self.workers.call, settings.timeout))
         self._readers: dict[str, ScheddReader] = {}  # also of schedds that were listed until recently
         self._queries = QueryLimit(self.workers, settings.workers, settings.timeout)
         self._lookups = QueryLimit(self.workers, LOOKUP_WORKERS, settings.timeout)
@@ -74,9 +72,15 @@ class PoolReader:
         if self.slots_only:
             return
         self._choose_schedds()
+        collectors = [each.collector for each in self._listings()]
+        if collectors:
+            self._accounting.refresh(collectors[0], slots.Request(self._service, legacy=legacy))
         for name, schedd in self.schedds.items():
             self._readers[name].refresh(schedd, job_query)
-        await wait_for([*self._queues, self._negotiator], wait_timeout)
+        await wait_for([*self._queues, self._accounting.source], wait_timeout)
+        if collectors and any(each.concurrency_limits for queue in self.queues() for each in queue.classes):
+            self._accounting.refresh_limits(collectors[0])
+            await wait_for([self._accounting.limits_source], wait_timeout)
         wanted, old = asked | read_by_jobs(self.queues()), self.slot_attributes
         if not wanted <= old:
             # Keeping those of past jobs keeps the ads, and so the fits, the same from cycle to cycle.
@@ -102,8 +106,6 @@ class PoolReader:
         for source in self._collectors:
             if source.error:
                 self._failed_at[source.name] = time.monotonic()
-        if (listings := self._listings()) and time.monotonic() >= self._negotiator_due:
-            self._negotiator.refresh(partial(self._read_negotiator, listings[0].collector))
 
     async def _read_collector(self, source: Source[Listing], legacy: bool) -> Listing:
         self.workers.refresh_token()
@@ -117,14 +119,6 @@ class PoolReader:
         else:
             self._no_ad_since.pop(source.name, None)
         return replace(listing, started=started, changes=listing.changes.after(before))
-
-    async def _read_negotiator(self, name: str) -> tuple[float | None]:
-        self._negotiator_due = time.monotonic() + NEGOTIATOR_INTERVAL
-        period = await self.workers.call(self.settings.timeout, collector.negotiation_period, name)
-        if period is None:
-            self._negotiator_due = time.monotonic() + NEGOTIATOR.pause(self._negotiator_misses)
-        self._negotiator_misses = self._negotiator_misses + 1 if period is None else 0
-        return (period,)
 
     def _listings(self) -> list[Listing]:
         return [source.value for source in self._collectors if source.ok and source.value]
@@ -159,13 +153,12 @@ class PoolReader:
         return all(re.fullmatch(yes, text) and not (no and re.fullmatch(no, text)) for text, yes, no in tests)
 
     def view(self) -> PoolView:
-        period = self._negotiator.value[0] if self._negotiator.value else None
         if listings := self._listings():
             found = {name: slot for each in reversed(listings) for name, slot in each.changes.slots.items()}
             boot = time.time() - time.monotonic()
             failed = {name: boot + at for name, at in self._failed_at.items()}
             steady = min(max(each.started, failed.get(each.collector, 0)) for each in listings)
-            self._slots = PoolView(found, True, steady, period)
+            self._slots = PoolView(found, True, steady, self._accounting.period, self._accounting.latest())
             return self._slots
         return replace(self._slots, ok=False)
 
@@ -211,6 +204,7 @@ class PoolReader:
         return answers
 
     async def close(self) -> None:
-        await cancel([source.task for source in self._collectors] + [self._negotiator.task])
+        await cancel(source.task for source in self._collectors)
+        await cancel([self._accounting.source.task, self._accounting.limits_source.task])
         await cancel(s.task for each in self._readers.values() for s in (each.source, each.counts))
         await self.workers.close()

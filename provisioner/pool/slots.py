@@ -7,7 +7,7 @@ from itertools import pairwise
 from provisioner import slot_names
 from provisioner.expressions import literal
 from provisioner.model import Shape, Slot, SlotAd
-from provisioner.pool import ads, names
+from provisioner.pool import ads, claims, names
 
 PAGE = 500  # ads in one reply, each of which takes some 35 KiB until it has been read
 _HEARD = "ifThenElse(isInteger(LastHeardFrom) || isReal(LastHeardFrom), LastHeardFrom, 0)"
@@ -33,6 +33,7 @@ _STATE = [
     ),
     *("State", "PartitionableSlot", "NumDynamicSlots", "NumDynamicSlotsTime", "JobStarts", "DaemonStartTime"),
     *("ChildEnteredCurrentState", *_RESOURCES, *(f"child{name}" for name in _RESOURCES)),
+    *claims.ATTRIBUTES,
 ]
 
 
@@ -149,6 +150,7 @@ def _slot(lines: dict[str, str], ad: SlotAd) -> Slot:
         names.of_pilot(lines),
         int(ads.number(lines.get(slot_names.IMAGE_VERSION.lower()))),
         lines.get(slot_names.CAN_DRAIN.lower()) == "true",
+        claims.held(lines) if running else (),
     )
 
 

@@ -15,6 +15,7 @@ from provisioner.reasons import Reason, Why, wording_of
 from provisioner.reporting.explanations import FitRow, JobExplanation, JobSize, PilotExplanation, WaitingRow
 from provisioner.reporting.pilots import live_row, pilot_row
 from provisioner.reporting.report import PilotRow, PilotType, Size
+from provisioner.reporting.submitters import submitter_rows
 
 _STATUSES = {1: "idle", 2: "running", 3: "removed", 4: "completed", 5: "held", 6: "running", 7: "suspended"}
 _IDLE, _RUNNING, _HELD = 1, 2, 5
@@ -162,6 +163,9 @@ def _with_class(explanation: JobExplanation, job_class: JobClass, cycle: Cycle) 
         size=next(sizes, None),
         flavors=tuple(_fit_row(flavor, fit) for flavor, fit in fits.items()),
         waiting=tuple(map(_waiting_row, rows)),
+        submitter=next(
+            (each for each in submitter_rows(cycle) if each.name == rows[0].job_class.submitter), None
+        ),
     )
 
 

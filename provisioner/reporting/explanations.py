@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from provisioner.reporting.report import OnFlavor, PilotRow, PilotType, Size
+from provisioner.reporting.report import OnFlavor, PilotRow, PilotType, Size, SubmitterRow
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +43,7 @@ class JobExplanation:
     size: JobSize | None = None
     flavors: tuple[FitRow, ...] = ()
     waiting: tuple[WaitingRow, ...] = ()
+    submitter: SubmitterRow | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

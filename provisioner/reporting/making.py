@@ -20,6 +20,7 @@ from provisioner.reporting.report import (
     Size,
     SourceRow,
 )
+from provisioner.reporting.submitters import submitter_rows
 
 TOKEN_WARNING = 7 * 86400  # before a token is too short for a new pilot's life
 
@@ -54,6 +55,7 @@ def make_report(cycle: Cycle, *, all_pilots: bool = False) -> Report:
         pauses=jobs.pause_rows(plan),
         images=drains.image_rows(cycle),
         drains=drains.drain_rows(cycle),
+        submitters=submitter_rows(cycle),
         cycle_seconds=cycle.seconds,
         pool_token_expiry=cycle.token_expiry.get(None),
         backends=backends,
@@ -128,6 +130,8 @@ def _warnings(cycle: Cycle, backends: Sequence[BackendRow]) -> Iterator[str]:
     now, period = cycle.snapshot.now, cycle.snapshot.pool.negotiation_period
     if cycle.answered("collector") and not any(source.kind == "schedd" for source in cycle.sources):
         yield "no schedds found: the collector lists none, or the [pool] filters exclude them all"
+    if problem := cycle.snapshot.pool.accounting.problem:
+        yield problem
     if (at := cycle.token_expiry.get(None)) and at - now < TOKEN_WARNING:
         yield f"the token in [pool] token_file {_expires(at - now)}; replace it"
     for backend in backends:

@@ -2,7 +2,7 @@
 
 import re
 import threading
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib.metadata import version
 
@@ -17,6 +17,7 @@ from provisioner.text import printable
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 MOST_SCHEDDS = 500
 MOST_FLAVORS = 200
+MOST_SUBMITTERS = 200
 MOST_OWN_REASONS = 20  # that backends give, and reasons.py does not list
 OTHER = "other"
 
@@ -58,7 +59,7 @@ class Metrics:
         self._version = version("pilot-provisioner")
         self._lock = threading.Lock()
         self._schedd, self._flavor = _LabelValues(MOST_SCHEDDS), _LabelValues(MOST_FLAVORS)
-        self._own_reason = _LabelValues(MOST_OWN_REASONS)
+        self._own_reason, self._submitter = _LabelValues(MOST_OWN_REASONS), _LabelValues(MOST_SUBMITTERS)
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = CollectorRegistry(auto_describe=False)
         self.registry.register(self)
@@ -84,6 +85,7 @@ class Metrics:
             yield _one("warnings", "Warnings in the status that have no metric of their own.", count)
             yield from self._demand(report)
             yield from self._draining(report)
+            yield from self._submitters(report)
             yield from self._sources(report, service.now)
             yield from _backends(report)
 
@@ -139,6 +141,20 @@ class Metrics:
         )
         yield _gauge("pilots_outdated", "Live pilots made from older settings.", by_flavor, outdated)
         yield _gauge("pilots_undrainable", "Live pilots that cannot be asked to drain.", by_flavor, cannot)
+
+    def _submitters(self, report: Report) -> Iterator[Metric]:
+        texts = {
+            "demand": "CPUs or GPUs of a submitter's idle jobs that could start.",
+            "held": "CPUs or GPUs that a submitter holds in the pool.",
+            "share": "A submitter's fair share of the CPUs or GPUs that all hold.",
+        }
+        for figure, text in texts.items():
+            values: dict[Labels, float] = defaultdict(float)
+            for row in report.submitters:
+                for resource, each in (("cpu", row.cpus), ("gpu", row.gpus)):
+                    if each.demand or each.held or each.share:
+                        values[self._submitter(row.name), resource] += getattr(each, figure)
+            yield _gauge(f"submitter_{figure}", text, ("submitter", "resource"), values)
 
     def _sources(self, report: Report, now: float) -> Iterator[Metric]:
         up: dict[Labels, float] = {}

@@ -169,6 +169,27 @@ class PauseRow(OnFlavor):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ShareRow:
+    """In CPUs, or in GPUs."""
+
+    demand: int
+    held: int
+    share: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class SubmitterRow:
+    name: str
+    accounting_group: str | None
+    priority: float
+    floor: float | None
+    ceiling: float | None
+    idle_jobs: int
+    cpus: ShareRow
+    gpus: ShareRow
+
+
+@dataclass(frozen=True, kw_only=True)
 class FlavorWait:
     """The jobs that wait on one flavor for one reason. The detail and the example are of the first."""
 
@@ -218,6 +239,7 @@ class Report:
     pauses: tuple[PauseRow, ...] = ()
     images: tuple[ImageRow, ...] = ()
     drains: tuple[DrainRow, ...] = ()
+    submitters: tuple[SubmitterRow, ...] = ()
 
     # For the metrics and the log. Inherited pilots are not counted in these.
     cycle_seconds: NotInJson[float] = 0

@@ -92,12 +92,15 @@ async def check_online(settings: Settings) -> list[Finding]:
         found = await asyncio.gather(*(_backend(each, cycle) for each in connections))
     finally:
         await provisioner.close()
-    notes = [Finding("service", text, warning=True) for text in make_report(cycle).warnings]
+    fair_share = _fair_share(cycle)
+    warnings = (text for text in make_report(cycle).warnings if text != fair_share.problem)
+    notes = [Finding("service", text, warning=True) for text in warnings]
     schedds = _schedd_limits(cycle, {name: each.problem for name, each in provisioner.pool.policies.items()})
     backends = (finding for some in found for finding in some)
     return [
         *_pool(cycle),
         *schedds,
+        *[fair_share] * cycle.answered("collector"),
         *backends,
         *_old_images(cycle),
         *_old_pilots(cycle),
@@ -121,6 +124,15 @@ def _pool(cycle: Cycle) -> Iterator[Finding]:
                 ' authentication = "optional", or leave it out with exclude_schedds'
             )
         yield Finding(f"{source.kind} {source.name}", error, remedy if error else "")
+
+
+def _fair_share(cycle: Cycle) -> Finding:
+    if not (problem := cycle.snapshot.pool.accounting.problem):
+        return Finding("negotiator: fair share")
+    remedy = (
+        "check that the negotiator runs, grants READ to [pool] token_file, and weighs slots by their CPUs"
+    )
+    return Finding("negotiator: fair share", problem, remedy, warning=True)
 
 
 def _schedd_limits(cycle: Cycle, problems: Mapping[str, str]) -> Iterator[Finding]:

@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain, zip_longest
@@ -74,10 +74,12 @@ class SimulatedPool:
         self.startds: dict[str, Startd] = {}  # those in the collector
         self.completed: Counter[JobKind] = Counter()
         self.waits: list[float] = []  # of completed jobs
+        self.waits_of: dict[str, list[float]] = defaultdict(list)  # the same, by submitter
         self.used_core_seconds = self.used_gpu_seconds = 0.0  # by runs that completed
         self.lost_core_seconds = 0.0  # by runs that were evicted
         self.progressed = clock.now  # when a job was last submitted or completed
         self.last_claim = -math.inf
+        self._held: Counter[str] = Counter()  # CPUs, by submitter
         self._open: dict[Startd, None] = {}  # with a free CPU
         self._last_cycle, self._next_cycle = -math.inf, math.inf
 
@@ -123,11 +125,16 @@ class SimulatedPool:
             by_room = defaultdict(list)
             for startd in self._open:
                 by_room[startd.free].append(startd)
-            # Submitters take turns, and each is given the slot that it fits most tightly.
-            rooms = sorted(by_room.items())
-            turns = [self._matches(kind, rooms) for kind in kinds]
+            # The submitter who holds least goes first, and a job is given the slot that it fits most tightly.
+            rooms, turns = sorted(by_room.items()), defaultdict[str, deque[Iterator[bool]]](deque)
+            for kind in kinds:
+                turns[kind.submitter].append(self._matches(kind, rooms))
             while turns:
-                turns = [turn for turn in turns if next(turn, False)]
+                submitter = min(turns, key=self._held.__getitem__)
+                if next(turn := turns[submitter].popleft(), False):
+                    turns[submitter].append(turn)
+                elif not turns[submitter]:
+                    del turns[submitter]
 
     def _negotiate_within(self, limit: int) -> None:
         """Only a submitter's first jobs are offered, whether or not they can match."""
@@ -182,6 +189,7 @@ class SimulatedPool:
         startd.running[entry] = claimed
         self.last_claim = max(self.last_claim, claimed)
         self._timer.note_change()
+        self._held[kind.submitter] += kind.need.cpus
         startd.jobs_run += 1
         startd.slot = None
         startd.free = startd.free.minus(kind.need)
@@ -191,6 +199,7 @@ class SimulatedPool:
 
     def _stop(self, startd: Startd, entry: QueuedJob) -> float:
         seconds, need = self._clock.now - entry.since, entry.job.kind.need
+        self._held[entry.job.kind.submitter] -= need.cpus
         startd.busy_seconds += seconds
         startd.slot = None
         startd.free = startd.free.minus(need, -1)
@@ -206,6 +215,7 @@ class SimulatedPool:
         self.used_core_seconds += entry.job.seconds * kind.need.cpus
         self.used_gpu_seconds += entry.job.seconds * kind.need.gpus
         self.waits.append(entry.waited)
+        self.waits_of[kind.submitter].append(entry.waited)
         self.progressed = now
         self._open[startd] = None
         if (

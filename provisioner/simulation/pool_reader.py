@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
+from provisioner.accounting import Holding
 from provisioner.model import JobClass, PoolView, Queue, Slot
 from provisioner.pool.fitting import FlavorDescription
 from provisioner.pool.known_demand import KnownDemand, LastReading, known_demand
@@ -18,6 +19,7 @@ from provisioner.sources import SourceState
 class SimulatedPoolReader:
     def __init__(self, world: World) -> None:
         self.match_limit = world.scenario.match_limit  # as the service has read it
+        self.shows_submitters = True  # if not, all jobs and claims seem to be one submitter's
         self._world = world
         self._kinds: dict[str, JobKind] = {}
         self._schedds = sorted({job.kind.schedd for job in world.scenario.jobs})
@@ -48,7 +50,7 @@ class SimulatedPoolReader:
         if world.has_fault(FaultKind.COLLECTOR_UNREAD):
             self._steady_since = world.clock.now
             return replace(self._view, ok=False)
-        slots = {name: startd.slot or _advertise(startd) for name, startd in world.pool.startds.items()}
+        slots = {name: startd.slot or self._advertise(startd) for name, startd in world.pool.startds.items()}
         return PoolView(slots, True, self._steady_since, world.scenario.negotiation_period)
 
     def _read_schedd(self, schedd: str, classes: Sequence[JobClass]) -> LastReading:
@@ -66,7 +68,7 @@ class SimulatedPoolReader:
             len(idle),
             kind.schedd,
             first_job=f"{idle[0].number}.0",
-            submitter=kind.submitter,
+            submitter=self._submitter(kind),
             waited={wait: sum(now - entry.since >= wait for entry in idle) for wait in waits},
             places=((idle[0].number,), (max(idle).number,)) if self.match_limit else None,
         )
@@ -97,17 +99,24 @@ class SimulatedPoolReader:
     def token_expiry(self) -> float | None:
         return None
 
+    def _submitter(self, kind: JobKind) -> str:
+        return kind.submitter if self.shows_submitters else "user"
 
-def _advertise(startd: Startd) -> Slot:
-    startd.slot = Slot(
-        slot_ad(startd.gpu),
-        startd.free,
-        len(startd.running),
-        startd.jobs_run,
-        startd.retires,
-        startd.retires + startd.rules.retirement,
-        tuple((at, entry.job.kind.need) for entry, at in startd.running.items()),
-        startd.idle_since,
-        can_drain=True,
-    )
-    return startd.slot
+    def _advertise(self, startd: Startd) -> Slot:
+        held: dict[str, Holding] = {}
+        for entry in startd.running:
+            submitter, need = self._submitter(entry.job.kind), entry.job.kind.need
+            held[submitter] = Holding.of(need.cpus, need.gpus).plus(held.get(submitter, Holding()))
+        startd.slot = Slot(
+            slot_ad(startd.gpu),
+            startd.free,
+            len(startd.running),
+            startd.jobs_run,
+            startd.retires,
+            startd.retires + startd.rules.retirement,
+            tuple((at, entry.job.kind.need) for entry, at in startd.running.items()),
+            startd.idle_since,
+            can_drain=True,
+            held=tuple(held.items()),
+        )
+        return startd.slot

@@ -29,7 +29,7 @@ class JobKind:
     asks: Asks = Asks.NOTHING
     capability: float = 0  # the least that its GPU must have
     schedd: str = "ap1"
-    submitter: str = "user"  # submitters take turns under a quota, and each has its own match limit
+    submitter: str = "user"  # all have the same priority, and each has its own match limit
 
     @property
     def matchable(self) -> bool:
@@ -50,6 +50,7 @@ class Site:
     registration: float = 15  # and from then to a slot in the collector
     cpus: int | None = None  # capacity; None is no limit
     preempted_after: float | None = None  # a pilot's mean life
+    is_quota: bool = False  # the backend tells the service of `cpus`, as it would of a ResourceQuota
 
 
 class FaultKind(StrEnum):

@@ -22,7 +22,7 @@ _LASTING = frozenset(
         *(Reason.PILOT_ON_ITS_WAY, Reason.PAUSED, Reason.PILOTS_FAILING, Reason.PILOTS_UNCLAIMED),
         *(Reason.QUOTA_PILOTS, Reason.QUOTA_CPUS, Reason.QUOTA_MEMORY, Reason.QUOTA_GPUS),
         *(Reason.QUOTA_PILOTS_PER_GROUP, Reason.NO_FLAVOR, Reason.NO_MATCH, Reason.TOO_LARGE),
-        *(Reason.OTHER_KIND, Reason.PILOT_READY),
+        *(Reason.OTHER_KIND, Reason.PILOT_READY, Reason.FAIR_SHARE),
     }
 )
 
@@ -35,6 +35,7 @@ def quiet_until(cycle: Cycle, last_claim: float) -> float:
         return now
     if plan.waiting and (
         now < last_claim + CLAIM_TO_START
+        or plan.is_contested
         or any(each.why.reason not in _LASTING for each in plan.waiting)
         or any(policy.min_job_wait for policy in policies)
     ):

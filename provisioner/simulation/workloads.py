@@ -38,6 +38,21 @@ def _unmatchable(random: Random) -> Scenario:
     return Scenario(jobs + _jobs(random, _within(random, HOUR, 300), 20 * MINUTE, mix), lasts=6 * HOUR)
 
 
+def _many_users(random: Random) -> Scenario:
+    """Each submitter has jobs of one size, or of two if they are a large one."""
+
+    def mix(submitter: str, sizes: int) -> _Mix:
+        kinds = dict.fromkeys(random.choices(*zip(*_MIXED, strict=True), k=sizes))
+        return [(replace(kind, name=f"{submitter}-{kind.name}", submitter=submitter), 1) for kind in kinds]
+
+    jobs = []
+    for number, count in enumerate((4000, 1500, 500)):
+        jobs += _jobs(random, [number * 10 * MINUTE] * count, 20 * MINUTE, mix(f"large{number}", 2))
+    for number, time in enumerate(_within(random, 4 * HOUR, 60)):
+        jobs += _jobs(random, [time] * random.randint(1, 10), 20 * MINUTE, mix(f"small{number}", 1))
+    return Scenario(jobs, Site(cpus=400, is_quota=True))
+
+
 class Workload(NamedTuple):
     description: str
     make: Callable[[Random], Scenario]
@@ -80,5 +95,9 @@ WORKLOADS = {
         lambda r: Scenario(
             _jobs(r, [0] * 500, 20 * MINUTE), faults=[Fault(FaultKind.CRASHING_IMAGE, 0, 2 * HOUR)]
         ),
+    ),
+    "many-users": Workload(
+        "a quota of 400 cores; three submitters have 6,000 twenty-minute jobs, and 60 others up to ten each",
+        _many_users,
     ),
 }

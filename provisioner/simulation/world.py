@@ -6,11 +6,13 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import chain
 from statistics import fmean
 from typing import Any, Protocol
 
 from provisioner.backend import BackendError, Rejected
-from provisioner.model import Cause, Ending, Flavor, Launch, Pilot, State
+from provisioner.model import Cause, Ceiling, Ending, Flavor, Launch, Pilot, State
+from provisioner.reasons import Reason
 from provisioner.service.launches import DetailedLaunch
 from provisioner.simulation.clock import Clock
 from provisioner.simulation.cycle_timer import CycleTimer
@@ -50,6 +52,9 @@ class Outcome:
     unserved_jobs: float  # that can never run, or had not run when the simulation gave up
     lost_core_hours: float  # the part of the waste that evicted runs used
     overlong_jobs: float  # the part of the unserved jobs that ran for longer than a pilot may
+    small_submitters_p95_wait_s: float = (
+        0  # of those whose jobs need less core time than the mean submitter's
+    )
 
 
 class Cluster(FakeSite):
@@ -61,6 +66,8 @@ class Cluster(FakeSite):
         self.queued: dict[Startd, tuple[Sequence[str], Sequence[str]]] = {}  # with avoided and suspect nodes
         self.used_cpus = 0
         self.intercept = self._fail_by_scenario
+        if site.is_quota:
+            self.ceilings = (Ceiling(Reason.RESOURCE_QUOTA, cpus=site.cpus),)
 
     def _fail_by_scenario(self, method: str, argument: Any) -> None:
         world = self._world
@@ -286,7 +293,8 @@ class World:
             while pool.completed[kind] < count and clock.now < pool.progressed + give_up_after:
                 clock.step()
         stranded = [entry for kind in runnable for entry in pool.idle.get(kind, ())]
-        waits = sorted(pool.waits + [entry.waited + clock.now - entry.since for entry in stranded])
+        for entry in stranded:
+            pool.waits_of[entry.job.kind.submitter].append(entry.waited + clock.now - entry.since)
         pool.idle.clear()
         self.timer.note_change()
         deadline = clock.now + 86400
@@ -294,13 +302,18 @@ class World:
             clock.step()
         for startd in reversed(list(self.live.values())):
             self.end(startd, Cause.SIGTERM)
-        return self._outcome(waits)
+        return self._outcome()
 
-    def _outcome(self, waits: Sequence[float]) -> Outcome:
-        pool = self.pool
+    def _outcome(self) -> Outcome:
+        pool, needed = self.pool, defaultdict[str, float](float)
+        waits = sorted(chain.from_iterable(pool.waits_of.values()))
+        for job in self.scenario.jobs:
+            needed[job.kind.submitter] += job.seconds * job.kind.need.cpus
+        mean = fmean(needed.values()) if needed else 0
+        small = [wait for name, some in pool.waits_of.items() if needed[name] < mean for wait in some]
         return Outcome(
             fmean(waits) if waits else 0,
-            waits[math.ceil(0.95 * len(waits)) - 1] if waits else 0,
+            _p95(waits),
             (self._held_core_seconds - pool.used_core_seconds) / 3600,
             (self._held_gpu_seconds - pool.used_gpu_seconds) / 3600,
             pool.used_core_seconds / 3600,
@@ -310,7 +323,12 @@ class World:
             len(self.scenario.jobs) - len(pool.waits),
             pool.lost_core_seconds / 3600,
             sum(not entry.completed for entry in self._overlong),
+            _p95(small),
         )
+
+
+def _p95(waits: Sequence[float]) -> float:
+    return sorted(waits)[math.ceil(0.95 * len(waits)) - 1] if waits else 0
 
 
 def serves(flavor: Flavor, kind: JobKind) -> bool:

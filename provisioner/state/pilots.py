@@ -44,6 +44,7 @@ class ActivePilot(NamedTuple):
     listed: bool = True  # False while only its launch is known
     missing_since: float | None = None  # from the collector
     claimed_at: float = 0  # when it got its first job; 0 if that was before we first saw it
+    job_started_at: float = 0  # when its latest job started; after a restart, when its latest claim began
 
     @property
     def jobs_ended(self) -> int:
@@ -218,7 +219,10 @@ def _active(pilot: Pilot, last: ActivePilot | None, snapshot: Snapshot, settings
     if last and not claimed:
         claimed_at = min([now, *(at for at, _ in slot.claims)])
     claimed = claimed or slot.running > 0 or slot.jobs_started > 0
-    return ActivePilot(pilot, state, slot, claimed, claimed_at=claimed_at)
+    job_started_at = slot.newest_claim
+    if last and last.slot:
+        job_started_at = now if slot.jobs_started > last.slot.jobs_started else last.job_started_at
+    return ActivePilot(pilot, state, slot, claimed, claimed_at=claimed_at, job_started_at=job_started_at)
 
 
 def _left_the_pool(pilot: Pilot, last: ActivePilot, now: float) -> ActivePilot:

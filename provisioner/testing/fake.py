@@ -12,6 +12,7 @@ from provisioner.backend import (
     BackendError,
     BackendSettings,
     Cause,
+    Ceiling,
     Changed,
     Ending,
     Finding,
@@ -52,6 +53,7 @@ class FakeSite(Site):
         self.stored: dict[str, StoredPilot] = {}  # ended pilots too, until they are removed
         self.intercept: Intercept = lambda method, argument: None
         self.cannot_drain = ""  # set it to a cause, as if a right were missing
+        self.ceilings: tuple[Ceiling, ...] = ()  # that its backends report
         self.lock = threading.RLock()
         self._now = now
 
@@ -141,7 +143,9 @@ class FakeBackend(Backend[BackendSettings[Any]]):
             pilots = [each.pilot for each in self.site.stored.values() if each.service == self.service]
         own = tuple([pilot for pilot in pilots if pilot.group.backend == self.name])
         others = tuple([pilot for pilot in pilots if pilot.group.backend != self.name])
-        return Observation(self._flavors, own, others=others, cannot_drain=self.site.cannot_drain)
+        return Observation(
+            self._flavors, own, self.site.ceilings, others=others, cannot_drain=self.site.cannot_drain
+        )
 
     def launch(self, launch: Launch) -> None:
         self.site.intercept("launch", launch)

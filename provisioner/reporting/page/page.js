@@ -5,6 +5,7 @@ const TIMEOUT_MS = 10_000;
 const SELECTION_GRACE_S = 30;
 const MOST_PROBLEMS = 6;
 const MOST_GROUPS = 200;
+const MOST_SUBMITTERS = 50;
 const FAILURES = ["failed", "stuck", "no_collector"];
 const $ = (id) => document.getElementById(id);
 let latest = null; // the last status, and when it came
@@ -137,6 +138,22 @@ function showDemand({ reasons, groups, unserved }) {
   ]);
 }
 
+function showSubmitters({ submitters }) {
+  $("submitters-section").hidden = !submitters.length;
+  const columns = (unit, key) =>
+    submitters.some((s) => s[key].demand || s[key].held)
+      ? [[`${unit} wanted`, "demand"], [`${unit} held`, "held"], [`Share of ${unit}`, "share"]].map(([heading, figure]) => [heading, "number", (s) => s[key][figure]])
+      : [];
+  table("submitters", submitters.slice(0, MOST_SUBMITTERS), "None.", [
+    ["Submitter", "", (s) => s.name],
+    ["Priority", "number", (s) => s.priority],
+    ["Idle jobs", "number", (s) => s.idle_jobs],
+    ...columns("CPUs", "cpus"),
+    ...columns("GPUs", "gpus"),
+  ]);
+  if (submitters.length > MOST_SUBMITTERS) $("submitters").append(el("p", "muted", `and ${submitters.length - MOST_SUBMITTERS} smaller rows`));
+}
+
 function showPauses({ pauses, time }) {
   $("pauses-section").hidden = !pauses.length;
   table("pauses", pauses, "None.", [
@@ -209,7 +226,7 @@ function show(status) {
   // Redrawing would clear the text that the reader has selected.
   if (status.time === drawn || (!getSelection().isCollapsed && status.time - drawn < SELECTION_GRACE_S)) return;
   drawn = status.time;
-  for (const part of [showFigures, showSources, showDemand, showPauses, showImages, showPilots, showChart]) part(status);
+  for (const part of [showFigures, showSources, showDemand, showSubmitters, showPauses, showImages, showPilots, showChart]) part(status);
 }
 
 function showAge() {

@@ -1,4 +1,4 @@
-"""Submitters take equal turns, and one cannot crowd out another."""
+"""Submitters of equal priority get equal shares, and one cannot crowd out another."""
 
 import pytest
 
@@ -8,13 +8,7 @@ from provisioner.model import (
     Shape,
     State,
 )
-from scenes import BIG, SMALL, Scene, one_of_many_started
-
-
-def proven(**backend):
-    scene = Scene({"first_burst": 1000}, **backend)
-    scene.ended(1, Cause.IDLE, jobs_run=1, busy=9000, job_class="")
-    return scene
+from scenes import BIG, SMALL, Scene, one_of_many_started, proven
 
 
 @pytest.mark.parametrize("names", ["ab", "ba"])
@@ -34,8 +28,8 @@ def test_what_a_small_submitter_does_not_need_goes_to_the_others():
     assert scene.cycle().granted_to == {"a": 10, "b": 1, "c": 10}
 
 
-@pytest.mark.parametrize(("quota", "small", "big"), [({"cpus": 64}, 32, 4), ({"pilots": 10}, 5, 5)])
-def test_shares_are_of_the_resource_that_is_limited(quota, small, big):
+@pytest.mark.parametrize(("quota", "small", "big"), [({"cpus": 64}, 32, 4), ({"pilots": 18}, 16, 2)])
+def test_shares_are_of_cpus_whatever_the_quota_limits(quota, small, big):
     scene = proven(quota=quota)
     scene.jobs(100, SMALL, submitter="a")
     scene.jobs(100, BIG, submitter="b")
@@ -52,12 +46,12 @@ def test_pilots_count_for_their_submitter_after_their_class_has_left_the_queue()
     assert scene.cycle().granted_to == {"a": 5, "b": 15}
 
 
-def test_pilots_under_another_quota_do_not_count_against_a_share():
+def test_pilots_under_another_quota_count_against_a_share():
     scene = proven(flavors={"f": {"quota": {"pilots": 10}}, "g": {"paused": True}})
-    scene.running(30, flavor=FlavorId("b", "g"), job_class="a")
+    scene.running(4, flavor=FlavorId("b", "g"), job_class="a")
     for name in "ab":
         scene.jobs(100, key=name, submitter=name)
-    assert scene.cycle().granted_to == {"a": 5, "b": 5}
+    assert scene.cycle().granted_to == {"a": 3, "b": 7}
 
 
 def test_without_a_quota_submitters_share_the_first_burst_by_size():
@@ -108,11 +102,12 @@ def test_a_long_queue_of_pilots_is_cut_to_a_share_when_another_submitter_waits_b
     left = [name for name, pilot in scene.pilots.items() if pilot.state is State.QUEUED]
     assert (left[:-1], scene.pilots[left[-1]].group.shape) == (queued[:10], BIG)
     assert scene.cycle().reasons == {"pilot_queued": 10, "no_capacity": 4990, "pilot_on_its_way": 1}
-    assert scene.details("no_capacity") == ["others wait too, so a may have 10 queued pilots"]
-    del scene.pilots[queued[0]]
-    assert scene.cycle().granted == {SMALL: 1}
+    assert scene.details("no_capacity") == ["others wait too, so a may have 1 queued pilots"]
+    for name in queued[:8]:
+        del scene.pilots[name]
+    assert scene.cycle().granted == {}
     del scene.pilots[left[-1]], scene.classes[str(BIG)]
-    assert scene.cycle().granted == {SMALL: 276 - 9}
+    assert scene.cycle().granted == {SMALL: 276 - 2}
 
 
 def test_pilots_that_may_still_get_a_node_in_time_are_not_cut():

@@ -8,7 +8,7 @@ from collections import Counter
 from provisioner.config.settings import PoolSettings
 from provisioner.model import Queue
 from provisioner.pool import collector, job_lookup, policy, slots
-from provisioner.pool.access import Access
+from provisioner.pool.access import Access, PoolError
 from provisioner.pool.query_limit import QueryLimit
 from provisioner.pool.queue_reading import QueueReading
 from provisioner.pool.reader import PoolReader
@@ -34,8 +34,8 @@ class Pool:
         if function is collector.read_pool:
             schedds = tuple(collector.Schedd(name, "", "[]", None) for name in self.names)
             return collector.Listing("cm", 1, schedds, arguments[2], slots.Changes())
-        if function is collector.negotiation_period:
-            return 60
+        if not isinstance(arguments[0], collector.Schedd):
+            raise PoolError("this pool has no negotiator")
         name, began = arguments[0].name, self.now
         self.running += 1
         self.most_running = max(self.most_running, self.running)

@@ -10,7 +10,7 @@ import pytest
 
 from provisioner.model import RunningLimit, Timing
 from provisioner.pilot import slot_template
-from provisioner.pool import ads, policy, policy_reader, vanilla_start
+from provisioner.pool import ads, kept_answer, policy, policy_reader, vanilla_start
 from provisioner.pool.access import PoolError
 from provisioner.pool.classes import ClassMaker, merged
 from provisioner.pool.collector import Schedd
@@ -136,7 +136,7 @@ def test_clauses_of_start_vanilla_universe_that_cannot_be_evaluated_count_as_tru
 
 def test_rules_that_cannot_be_read_are_asked_for_seldom_and_then_forgotten(monkeypatch):
     clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
-    monkeypatch.setattr(policy_reader, "time", clock)
+    monkeypatch.setattr(kept_answer, "time", clock)
     known, calls = Policy(Config(20), Records({"user a": RunningLimit(1, 1)})), []
 
     async def call(function, *arguments):

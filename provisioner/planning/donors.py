@@ -1,0 +1,152 @@
+"""Chooses the pilots that give up their part of a quota: just enough, and those that will end soonest."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence, Set
+from typing import NamedTuple
+
+from provisioner.model import Group, Resource, State
+from provisioner.planning.allocator import Shortage
+from provisioner.planning.limits import Limit, Scope
+from provisioner.planning.quota_shares import ROUNDING, Contest
+from provisioner.planning.results import Grant
+from provisioner.planning.situation import Situation
+from provisioner.state.pilots import ActivePilot
+
+# A pilot that was started while a submitter already waited had its fair turn, and keeps it for this long.
+LEAST_LIFE = 1200  # HTCondor's default for how long a claim is reused
+LATE = 600  # a pilot that is leaving does not count if it needs this much more than twice another's time
+UNKNOWN_RUN_TIME = 86400
+
+_Lacking = Mapping[tuple[Scope, Resource], int]
+
+
+class _Candidate(NamedTuple):
+    each: ActivePilot
+    time_to_end: float
+    holders: Mapping[str, int]
+
+
+class Room:
+    """The pilots that will come and go, during one plan."""
+
+    def __init__(self, grants: Sequence[Grant]) -> None:
+        self.change = Counter(grant.pilot.group for grant in grants)
+        self.leaving: set[str] = set()
+        self.chosen: list[ActivePilot] = []  # those that must be told to leave
+
+    def count_out(self, each: ActivePilot) -> None:
+        if each.pilot.name not in self.leaving:
+            self.leaving.add(each.pilot.name)
+            self.change[each.pilot.group] -= 1
+
+    def lacking(self, group: Group, quota: Limit) -> int:
+        """By how much one more pilot of the group would exceed the quota."""
+        change = (number * _part(each, quota.scope, quota.resource) for each, number in self.change.items())
+        return group.shape.cost[quota.resource] + sum(change) - quota.amount
+
+
+class Donors:
+    """For one quota. It counts down what each submitter holds."""
+
+    def __init__(
+        self, situation: Situation, contest: Contest, held: Counter[str], room: Room, needed: Set[str]
+    ) -> None:
+        self._situation, self._contest, self._held, self._room = situation, contest, held, room
+        groups = {
+            g: some for g, some in situation.evidence.pilots.by_group.items() if contest.quota.scope.covers(g)
+        }
+        self.pilots = sum(map(len, groups.values()))
+        self._is_only_other_kind = not any(map(contest.covers, groups))
+        found = [
+            _Candidate(each, time_to_end(situation, each), contest.held_on(situation, each))
+            for some in groups.values()
+            for each in some
+            if each.is_leaving or (each.pilot.name not in needed and _can_leave(situation, each))
+        ]
+        found.sort(key=lambda c: (c.each.state is not State.QUEUED, c.time_to_end, -c.each.pilot.created))
+        self._staying = [c for c in found if not c.each.is_leaving and self._is_of_large_holders(c)]
+        soonest = next((c.time_to_end for c in self._staying if c.each.state is State.BUSY), UNKNOWN_RUN_TIME)
+        for each, seconds, holders in found:
+            if (each.is_leaving and seconds <= 2 * soonest + LATE) or each.pilot.name in room.leaving:
+                held.subtract(holders)
+                room.count_out(each)
+
+    def _is_of_large_holders(self, candidate: _Candidate) -> bool:
+        if not self._contest.covers(candidate.each.pilot.group):
+            return self._is_only_other_kind  # CPUs and GPUs have no common share
+        shares = self._contest.shares
+        return all(
+            name in shares and self._held[name] > shares[name] + ROUNDING for name in candidate.holders
+        )
+
+    def make_room(self, shortage: Shortage, waiting_since: float) -> bool:
+        """For one of its pilots. If there is no way, no pilot is chosen."""
+        room, submitter = self._room, shortage.request.submitter
+        lacking: _Lacking = {(q.scope, q.resource): room.lacking(shortage.group, q) for q in shortage.quotas}
+        created_by = max(waiting_since, self._situation.now - LEAST_LIFE)
+        chosen, given = list[_Candidate](), Counter[str]()
+        for candidate in self._staying:
+            if max(lacking.values()) <= 0:
+                break
+            pilot = candidate.each.pilot
+            if pilot.name in room.leaving or pilot.created > created_by:
+                continue
+            helps = any(amount > 0 and _part(pilot.group, *key) for key, amount in lacking.items())
+            if helps and self._may_give(candidate, submitter, given):
+                chosen.append(candidate)
+                given.update(candidate.holders)
+                lacking = _after(lacking, pilot.group, -1)
+        if max(lacking.values()) > 0:
+            return False
+        for each, _, holders in reversed(chosen):
+            if max((without := _after(lacking, each.pilot.group, 1)).values()) <= 0:
+                lacking = without  # a later, larger pilot makes this one unnecessary
+            else:
+                self._held.subtract(holders)
+                room.count_out(each)
+                room.chosen.append(each)
+        room.change[shortage.group] += 1
+        return True
+
+    def _may_give(self, candidate: _Candidate, submitter: str, given: Mapping[str, int]) -> bool:
+        held, shares, holders = self._held, self._contest.shares, candidate.holders
+        if submitter in holders:
+            return False
+        if self._is_only_other_kind:
+            return not held[submitter]
+        if held[submitter]:
+            return all(
+                held[name] - given[name] - part >= shares[name] - ROUNDING for name, part in holders.items()
+            )
+        # For a first pilot the others may fall below their shares, or a large job would never start.
+        return all(self._contest.must_give(name, submitter, held) for name in holders)
+
+
+def time_to_end(situation: Situation, each: ActivePilot) -> float:
+    """A guess, if it takes no new job. A job that is overdue is expected to need as long as it is late."""
+    slot, now = each.slot, situation.now
+    if not (slot and slot.running):
+        return 0
+    usual = situation.evidence.run_times.of(each.pilot.group).run_time or UNKNOWN_RUN_TIME
+    started = each.job_started_at or each.pilot.started or now
+    if each.jobs_ended and each.pilot.started:  # its own jobs say more than those of its group
+        usual = (started - each.pilot.started) * slot.running / each.jobs_ended
+    return min(abs(started + usual - now), max(0, slot.dies - now))
+
+
+def _can_leave(situation: Situation, each: ActivePilot) -> bool:
+    pilot = each.pilot
+    if pilot.inherited or pilot.group.backend in situation.snapshot.unread:
+        return False
+    if each.state is State.QUEUED:
+        return situation.settings.backends[pilot.group.backend].withdraw and pilot.started is None
+    return bool(each.slot) and situation.can_be_drained(each)
+
+
+def _part(group: Group, scope: Scope, resource: Resource) -> int:
+    """What a pilot of the group takes of a quota."""
+    return group.shape.cost[resource] if scope.covers(group) else 0
+
+
+def _after(lacking: _Lacking, group: Group, pilots: int) -> _Lacking:
+    return {key: amount + pilots * _part(group, *key) for key, amount in lacking.items()}
