@@ -349,6 +349,7 @@ class Queue:
     took: float = 0
     running_limits: Mapping[str, RunningLimit] = field(default_factory=dict)  # by a name such as "user a@b"
     match_limit: int | None = None  # the matches that it asks for, for a submitter in a negotiation cycle
+    domains: tuple[str, str] = ("", "")  # of its submitters: as slots show them, and for the negotiator
 
 
 @dataclass(frozen=True)

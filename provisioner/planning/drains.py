@@ -5,11 +5,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 
 from provisioner.model import DrainReason, FlavorId, Group, Pilot, State
 from provisioner.planning import arrivals
-from provisioner.planning.results import Arrivals, Drain
+from provisioner.planning.results import Arrivals, Drain, Plan
 from provisioner.planning.situation import Situation
 from provisioner.state.pilots import ActivePilot
 
 LEAST_IDLE_TIME = 10  # after a job, in which a workflow can submit its next one
+CLAIM_DELAY = 10  # from a job leaving the queue until the collector shows its claim, at most
 OUTDATED_AT_ONCE = 2
 OUTDATED_SHARE_AT_ONCE = 0.1  # of a flavor's pilots, if that is more
 
@@ -31,6 +32,12 @@ def find(
     for drain in found:
         chosen.setdefault(drain.pilot.name, drain)
     return [each for each in chosen.values() if each.pilot.group.backend not in snapshot.unread]
+
+
+def released(situation: Situation, used: Set[str], before: Plan) -> dict[str, float]:
+    """The pilots that a job needed until a moment ago. It may have started on them, so they stay."""
+    recent = {name: at for name, at in before.released.items() if situation.now - at < CLAIM_DELAY}
+    return recent | dict.fromkeys(before.needed - used, situation.now)
 
 
 def _told_to(situation: Situation) -> Iterator[Drain]:

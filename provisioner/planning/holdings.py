@@ -43,7 +43,7 @@ class Holdings:
     def on(self, each: ActivePilot) -> Held:
         """A pilot's claims. If it shows none, all of it counts for the submitter that it was started for."""
         if each.slot and each.slot.held:
-            return self._renamed(each.slot.held) if self._without_domain else each.slot.held
+            return self._renamed(each.slot.held) if self._has_other_names else each.slot.held
         return ((self.started_for(each.pilot), of_group(each.pilot.group)),)
 
     @cached_property
@@ -71,10 +71,22 @@ class Holdings:
         return self.accounting.other_cpus + sum(group.shape.cpus * len(pilots) for group, pilots in groups)
 
     @cached_property
-    def _without_domain(self) -> frozenset[str]:
-        """The submitters of schedds whose domain cannot be read. Slots give every name with a domain."""
-        return frozenset(name for name in self._evidence.submitters.values() if name and "@" not in name)
+    def _known(self) -> frozenset[str]:
+        return frozenset(self._evidence.submitters.values())
+
+    @cached_property
+    def _domains(self) -> Mapping[str, str]:
+        return dict(queue.domains for queue in self._snapshot.queues if len({*queue.domains}) > 1)
+
+    @cached_property
+    def _has_other_names(self) -> bool:
+        return bool(self._domains) or any(name and "@" not in name for name in self._known)
 
     def _renamed(self, held: Iterable[tuple[str, Holding]]) -> Held:
-        short = ((name.rsplit("@", 1)[0], name, holding) for name, holding in held)
-        return [(bare if bare in self._without_domain else name, holding) for bare, name, holding in short]
+        """Slots name a submitter with the UID_DOMAIN. Their schedd may have another domain, or tell none."""
+        found = []
+        for name, holding in held:
+            bare, _, domain = name.rpartition("@")
+            other = f"{bare}@{self._domains[domain]}" if domain in self._domains else name
+            found.append((next((n for n in (name, bare) if n and n in self._known), other), holding))
+        return found

@@ -72,8 +72,8 @@ def plan(snapshot: Snapshot, settings: Settings, evidence: Evidence, previous: P
     surplus, counted_at = removal.surplus(situation, coverage.used, for_others, previous)
     outcomes = [outcome for allocation in allocations for outcome in allocation.outcomes]
     recent = arrivals.update(situation, (*read, *unread), previous.arrivals)
-    # A job leaves the queue a moment before its pilot shows the claim, so the last plan's pilots stay too.
-    needed = coverage.used | previous.needed
+    released = drains.released(situation, coverage.used, previous)
+    needed = coverage.used | released.keys()
     drained = drains.find(situation, needed, recent, stopped_by_quota(outcomes), rebalanced.to_drain)
     return Plan(
         by_group(outcomes, demands),
@@ -88,6 +88,7 @@ def plan(snapshot: Snapshot, settings: Settings, evidence: Evidence, previous: P
         recent,
         counted_at,
         coverage.used,
+        released,
         frozenset(
             each.job_class.key for each in demands if each.left and (each.first_rejection or each.slow)
         ),

@@ -79,6 +79,7 @@ class Plan:
     arrivals: Mapping[Group, Arrivals] = field(default_factory=dict)
     counted_at: float = 0  # the last cycle that counted for `surplus`
     needed: frozenset[str] = frozenset()  # the pilots that waiting jobs or spares need
+    released: Mapping[str, float] = field(default_factory=dict)  # those needed until just now, and when
     refused: frozenset[str] = frozenset()  # the job classes that no flavor had enough pilots for
     demand: Mapping[str, Holding] = field(default_factory=dict)  # by submitter: the jobs that could start now
     is_contested: bool = False  # a submitter who waits for a quota has less than their share

@@ -126,7 +126,7 @@ class ClassMaker:
         return Part(job_class, factory)
 
     def submitter(self, ad: ads.ClassAd) -> str:
-        return submitter_of(ad, self._rules.config.domain)
+        return submitter_of(ad, self._rules.config.domains[1])
 
     def _why_not_flocking(self, ad: ads.ClassAd, submitter: str) -> str:
         schedd = self._schedd

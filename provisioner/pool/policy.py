@@ -27,7 +27,7 @@ class Config:
     match_limit: int | None = None
     flock_by_default: bool = True
     start: tuple[str, ...] = ()  # the clauses of START_VANILLA_UNIVERSE that we can evaluate
-    domain: str = ""  # the negotiator knows its submitters as name@domain
+    domains: tuple[str, str] = ("", "")  # see `Queue`
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ def parse_config(settings: Mapping[str, str], version: tuple[int, ...]) -> Confi
         int(most) if most and 1 <= most < 2**31 else None,
         config.is_on("FLOCK_BY_DEFAULT"),
         vanilla_start.usable_clauses(config.text(vanilla_start.NAME)),
-        config.text("ACCOUNTING_DOMAIN") or config.text("UID_DOMAIN"),
+        (config.text("UID_DOMAIN"), config.text("ACCOUNTING_DOMAIN") or config.text("UID_DOMAIN")),
     )
 
 

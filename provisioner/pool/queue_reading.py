@@ -71,6 +71,7 @@ def read_queue(
         took=time.monotonic() - began,
         running_limits=policy.records.limits,
         match_limit=policy.config.match_limit,
+        domains=policy.config.domains,
     )
     return QueueReading(queue, max(after, reader.last_cluster), in_sections)
 

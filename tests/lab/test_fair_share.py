@@ -1,6 +1,7 @@
 """Our grants beside the real negotiator's matches, and a full quota that changes hands on real pilots."""
 
 from collections import Counter
+from statistics import fmean
 
 import pytest
 from pilot_launcher import job
@@ -39,6 +40,7 @@ CASES = {
         [10, 4, 6],
     ),
 }
+EQUAL = {"equal": (0, 2), "ceiling": (1, 3), "floor": (1, 3), "surplus everywhere": (0, 2)}
 
 
 def submit(pool, submitter, count, *lines):
@@ -84,8 +86,11 @@ def test_grants_agree_with_the_negotiators_matches(sandbox, case):
         submit(pool, submitter, count, f"request_memory = {number}G")
     ours, theirs = granted(service, queue), matched(pool, queue)
     print(f"{case}: ours {ours}, the negotiator's {theirs}")
-    assert ours == pytest.approx(theirs, abs=1) and ours == pytest.approx(expected, abs=1)
-    assert sum(ours) == sum(expected)
+    assert ours == pytest.approx(expected, abs=1) and sum(ours) == sum(expected) == sum(theirs)
+    # Of two equal submitters, the negotiator gives whichever comes first what a third one leaves.
+    equal = slice(*EQUAL.get(case, (0, 0)))
+    theirs[equal] = [fmean(theirs[equal]) for _ in theirs[equal]]
+    assert ours == pytest.approx(theirs, abs=1)
 
 
 @pytest.mark.htcondor(
@@ -107,7 +112,7 @@ def test_the_policy_is_read_for_every_name_and_with_use_on_other_slots(pool, ser
 
     report = service.configure(backend(**NOWHERE)).json("plan")
     rows = {
-        row["name"]: (row["priority"], row["cpus"]["held"], row["cpus"]["demand"])
+        row["name"]: (round(row["priority"]), row["cpus"]["held"], row["cpus"]["demand"])
         for row in report["submitters"]
     }
     assert rows == {
@@ -131,7 +136,7 @@ def test_without_the_negotiator_the_collectors_ads_are_used_and_then_equal_share
         return finding["problem"]
 
     submit(pool, "small.a", 5)
-    wait_for(lambda: pool.ads("negotiator") and pool.ads("accounting", 'Name == "small"'), "the group's ad")
+    wait_for(lambda: pool.ads("negotiator") and pool.ads("any", 'Name == "small"'), "the group's ad")
     assert not warning()
     pool.stop("negotiator")
     assert "(cannot connect: Connection refused), so concurrency limits" in warning()
@@ -161,6 +166,6 @@ def test_a_larger_job_starts_when_the_first_drained_pilot_has_finished_its_job(p
     assert ending(namespace, drained) == ("drained", 1)
     done = wait_for_history(pool, 2)
     assert sorted((ad["ClusterId"], ad["NumJobStarts"]) for ad in done) == [(1, 1), (larger, 1)]
-    assert [ad["NumJobStarts"] for ad in pool.jobs("NumJobStarts > 0")][:2] == [1, 1]
+    assert [ad["NumShadowStarts"] for ad in pool.jobs("JobStatus == 2")][:2] == [1, 1]
     assert before - {drained} <= {name(pod) for pod in pilots(namespace, "Running")}
     assert not requests(namespace).keys() & (before - {drained})

@@ -122,7 +122,8 @@ def test_jobs_that_never_start_get_rare_probes_and_others_of_their_size_are_serv
 
 def test_a_storm_of_preemptions_trips_nothing(pool, namespace, service):
     service.configure({"scaling": {"first_pause": "1h", "max_pause": "1h"}})
-    pool.submit(jobs(2, seconds=600))
+    # A job whose pilot is evicted just as it starts counts as running until its lease is over.
+    pool.submit(jobs(2, "job_lease_duration = 20", seconds=600))
     service.start()
     evicted = set()
 

@@ -33,7 +33,8 @@ def test_an_idle_pilot_stays_only_while_a_waiting_job_fits_it():
     assert scene.cycle().drain() == {}  # it is asked once
     del scene.classes[str(SMALL)]
     assert scene.cycle().drain() == {}  # the collector may not show its claim yet
-    assert scene.cycle().drain() == {first: "unneeded"}
+    assert scene.cycle(after=9).drain() == {}
+    assert scene.cycle(after=1).drain() == {first: "unneeded"}
 
 
 @pytest.mark.parametrize(

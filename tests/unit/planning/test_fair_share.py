@@ -103,6 +103,16 @@ def test_claims_count_for_a_submitter_whose_domain_is_not_known():
     assert scene.cycle().granted_to == {"a": 2, "b": 10}
 
 
+def test_claims_count_for_a_submitter_whose_schedd_has_an_accounting_domain():
+    scene = scene_with(Policy(), {"a@accounts": MANY, "b@accounts": MANY}, quota={"pilots": 20})
+    claim(scene, "a@users", 8)
+    claim(scene, "b@far", 2)
+    assert scene.cycle(queue={"domains": ("users", "accounts")}).granted_to == {
+        "a@accounts": 1,
+        "b@accounts": 9,
+    }
+
+
 def with_gpus(**quota):
     scene = Scene({"first_burst": 1000}, quota=quota, **WITH_GPUS)
 
