@@ -84,11 +84,22 @@ class CheckedService(SimulatedService):
                 DrainReason.CORDONED: pilot.cordoned,
                 DrainReason.OUTDATED: pilot.revision != policy.revision and not unread,
                 DrainReason.UNNEEDED: not (unread or world.live[pilot.name].running),
+                DrainReason.FAIR_SHARE: not unread and self.another_waits_for_quota(cycle, pilot),
             }[reason]
             for job_class, _, _, why in cycle.plan.waiting if reason is DrainReason.UNNEEDED else ():
                 fit = job_class.fits[pilot.group.flavor_id]
                 if fit.verdict is Verdict.YES and is_for(pilot, job_class) and not fit.refused_by:
                     assert why.reason in ("pilot_ready", "trial"), "a waiting job needs this pilot"
+
+    def another_waits_for_quota(self, cycle, pilot):
+        """Whether a submitter who has no job on the pilot needs its quota."""
+        place = self.world.clusters[pilot.group.backend]
+        holders = {entry.job.kind.submitter for entry in self.world.live[pilot.name].running}
+        return any(
+            why.reason.startswith("quota.") and self.world.clusters[group.backend] is place
+            for job_class, _, group, why in cycle.plan.waiting
+            if job_class.submitter not in holders
+        )
 
     def quotas_hold(self, cluster, launch):
         """Promise 2: for all pilots in the place, whatever their backend was called."""
@@ -132,6 +143,8 @@ class CheckedService(SimulatedService):
             queued = (each.pilot for each in active.values() if each.state is State.QUEUED)
             full = {p.group for p in queued if snapshot.now - p.created > self.settings.scaling.spill_after}
             surplus = [pilot for pilot in surplus if pilot.group not in full]
+            if cycle.plan.is_contested:
+                surplus = [pilot for pilot in surplus if not self.another_waits_for_quota(cycle, pilot)]
         surplus = [pilot for pilot in surplus if cycle.evidence.pilots.is_current(pilot) and not pilot.drain]
         surplus = [pilot for pilot in surplus if not self.settings.policy(pilot.group.flavor_id).drain]
         for job_class in (each for queue in snapshot.queues for each in queue.classes):

@@ -132,7 +132,7 @@ def test_the_policy_is_read_for_every_name_and_with_use_on_other_slots(pool, ser
 @pytest.mark.htcondor(GROUP_NAMES="small", GROUP_QUOTA_small=2)
 def test_without_the_negotiator_the_collectors_ads_are_used_and_then_equal_shares(pool, service):
     def warning():
-        [finding] = [row for row in service.json("check")["findings"] if "fair share" in row["subject"]]
+        [finding] = [row for row in service.json("check")["checks"] if "fair share" in row["subject"]]
         return finding["problem"]
 
     submit(pool, "small.a", 5)

@@ -40,7 +40,7 @@ def test_one_submitters_classes_leave_room_for_the_others(pool, read_classes, mo
         """By submitter: the jobs that are read, and those that are only counted."""
         found = {}
         for each in read_classes(full):
-            found.setdefault(each.submitter, [0, 0])[bool(each.blocked)] += each.count
+            found.setdefault(each.submitter.removesuffix("@lab"), [0, 0])[bool(each.blocked)] += each.count
         return found
 
     different = "request_disk = 1000 + $(Process)"

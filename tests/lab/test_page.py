@@ -64,13 +64,23 @@ def test_any_text_stays_text_and_fits_a_phone_in_light_and_dark(page):
     with served(script) as server:
         for _ in range(2):
             more = {"schedds": [schedd(text, text)], "seen": {"warnings": (text,)}}
-            cycle = script.next([jobs(5), jobs(4, "b", no=text)], pilots, **more)
+            cycle = script.next([replace(jobs(5), submitter=text), jobs(4, "b", no=text)], pilots, **more)
             pause = Pause(GROUP, Why("pilots_unclaimed", text), script.now + 60, "a job starts", "a")
             server.show(replace(cycle, plan=replace(cycle.plan, pauses=(pause,))))
         page.goto(server.url)
         for summary in page.locator("summary").all():
             summary.click()
-        for part in ("verdict", "sources", "reasons", "pauses", "images", "unserved", "live", "ended"):
+        for part in (
+            "verdict",
+            "sources",
+            "reasons",
+            "submitters",
+            "pauses",
+            "images",
+            "unserved",
+            "live",
+            "ended",
+        ):
             expect(page.locator(f"#{part}")).to_contain_text(
                 '<img src=x onerror="document.title=1">"\'[bold]\\n<3>forged\\u{1b}[2J\\u{9b}\\u{202e}'
             )

@@ -106,7 +106,7 @@ def test_a_restart_rebuilds_a_pause_and_only_the_latest_failures_are_kept(pool, 
 @pytest.mark.htcondor(ZERO_LIMIT=0)
 def test_jobs_that_never_start_get_rare_probes_and_others_of_their_size_are_served(pool, namespace, service):
     service.configure(LEAVING | {"scaling": {"first_burst": 2, "first_pause": "1h", "keep_failures": 100}})
-    pool.submit(jobs(30, "concurrency_limits = zero"))
+    pool.submit(jobs(30, 'concurrency_limits_expr = strcat("ze", "ro")'))  # the service does not read this
     service.start()
     wait_for_reasons(service, pilots_unclaimed=30)
     assert "concurrency limit" in service.command("explain", "1.0").stdout

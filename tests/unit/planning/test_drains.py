@@ -56,7 +56,7 @@ def test_an_idle_pilot_stays_while_it_is_unknown_whether_a_new_claim_is_for_the_
     _, second = scene.running(2, slot=IDLE)
     scene.jobs(1)
     assert scene.cycle(after=1).drain() == {}
-    assert scene.cycle(after=15).cycle().drain() == {second: "unneeded"}
+    assert scene.cycle(after=15).cycle(after=15).drain() == {second: "unneeded"}
 
 
 def test_a_pilot_waits_ten_seconds_for_the_next_job_of_a_workflow():
@@ -113,7 +113,7 @@ def test_a_pilot_stays_for_a_deferred_job_that_is_due_and_for_a_job_beyond_a_sch
     scene.change(timings=(Timing(1, scene.now + 100, start=scene.now + 100),))
     assert scene.cycle().drain() == {}
     scene.change(timings=(Timing(1, scene.now + 9000, start=scene.now + 9000),))
-    assert len(scene.cycle().cycle().drain()) == 1
+    assert len(scene.cycle().cycle(after=15).drain()) == 1
     scene.running(1, age=0, slot=replace(IDLE, jobs_started=0))  # it was started for this very job
     assert scene.cycle().drain() == {}
 
