@@ -94,9 +94,11 @@ class CheckedService(SimulatedService):
     def another_waits_for_quota(self, cycle, pilot):
         """Whether a submitter who has no job on the pilot needs its quota."""
         place = self.world.clusters[pilot.group.backend]
-        holders = {entry.job.kind.submitter for entry in self.world.live[pilot.name].running}
+        live = self.world.live.get(pilot.name)
+        holders = {entry.job.kind.submitter for entry in live.running} if live else set()
         return any(
-            why.reason.startswith("quota.") and self.world.clusters[group.backend] is place
+            why.reason == "pilot_queued"  # at a full backend, so the job may get a pilot here instead
+            or (why.reason.startswith("quota.") and self.world.clusters[group.backend] is place)
             for job_class, _, group, why in cycle.plan.waiting
             if job_class.submitter not in holders
         )

@@ -92,13 +92,18 @@ def _submitters(rows: Sequence[SubmitterRow]) -> Iterator[Block]:
     yield from _table(
         ("Submitter", "Priority", "Idle jobs", "Of", "Wants", "Holds", "Share"),
         [
-            (row.name, f"{row.priority:g}", row.idle_jobs, unit, each.demand, each.held, f"{each.share:g}")
+            (row.name, _short(row.priority), row.idle_jobs, unit, each.demand, each.held, _short(each.share))
             for row in rows[:MOST_SUBMITTERS]
             for unit, each in shares(row).items()
         ],
     )
     if len(rows) > MOST_SUBMITTERS:
         yield f"and {len(rows) - MOST_SUBMITTERS} more submitters, which --json lists"
+
+
+def _short(number: float) -> float:
+    """Without `.0`."""
+    return int(number) if number % 1 == 0 and number < 1e15 else number
 
 
 def shares(row: SubmitterRow) -> dict[str, ShareRow]:

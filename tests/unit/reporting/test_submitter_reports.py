@@ -23,17 +23,17 @@ def test_each_output_has_a_submitters_demand_holding_and_share(script, server):
     cycle = script.next([of("a@x", 2), of(HOSTILE, 1)], [running("p", script.now)], {"p": busy})
     server.show(cycle)
     text = status(server)
-    assert re.search(r"running@x +500 +0 +GPUs +0 +1 +1\na@x +500 +2 +GPUs +2 +0 +2\n<img", text)
+    assert re.search(r"running@x +500 +0 +GPUs +0 +1 +1\na@x +500 +2 +GPUs +2 +0 +1\n<img", text)
     assert "\x1b" not in text and "\n<3>" not in text
     assert json.loads(status(server, "--json"))["submitters"][1] == {
         **{"name": "a@x", "accounting_group": None, "priority": 500, "floor": None, "ceiling": None},
         **{"idle_jobs": 2, "cpus": {"demand": 0, "held": 0, "share": 0}},
-        "gpus": {"demand": 2, "held": 0, "share": 2},
+        "gpus": {"demand": 2, "held": 0, "share": 1},
     }
-    for figure, value in (("demand", 2), ("held", 0), ("share", 2)):
+    for figure, value in (("demand", 2), ("held", 0), ("share", 1)):
         assert series(server, f"submitter_{figure}", "submitter", "resource").get("a@x gpu", 0) == value
     explained = explain_job(cycle, parse_job("1.0"), {"ap1": Job(1, 5, "", of("a@x", 1))})
-    assert "They hold 0 GPUs and want 2 more. Their share is 2." in list(job_blocks(explained))
+    assert "They hold 0 GPUs and want 2 more. Their share is 1." in list(job_blocks(explained))
 
 
 def test_with_many_submitters_the_status_is_short_and_the_labels_are_bounded(script, server):
