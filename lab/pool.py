@@ -123,15 +123,15 @@ class Pool(Daemons):
         home._start_manager({}, self._signing_key())
         return home.add_schedd(name, {"FLOCK_TO": self.address, **(config or {})}, anonymous)
 
-    def start_static_slots(self, count: int) -> None:
-        """Start a startd that is no pilot. Each slot has 1 CPU and 8 GiB, whatever the node has."""
+    def start_static_slots(self, count: int, cpus: int = 1) -> None:
+        """Start a startd that is no pilot. Each slot has these CPUs and 8 GiB, whatever the node has."""
         startd = Daemons(self.folder / "worker")
         settings = {
             "COLLECTOR_HOST": self.address,
             "EXECUTE": "$(LOCAL_DIR)/spool",
-            "NUM_CPUS": count,
+            "NUM_CPUS": count * cpus,
             "MEMORY": 8192 * count,
-            "SLOT_TYPE_1": "cpus=1",
+            "SLOT_TYPE_1": f"cpus={cpus}",
             "SLOT_TYPE_1_PARTITIONABLE": False,
             "NUM_SLOTS_TYPE_1": count,
             "RUNBENCHMARKS": False,

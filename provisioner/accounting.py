@@ -1,8 +1,10 @@
 """How the negotiator shares the pool, as plain frozen data: priorities, accounting groups and limits."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 NO_GROUP = ""  # the root of the tree of groups, which HTCondor calls <none>
@@ -57,7 +59,15 @@ class Policy:
 
     def account(self, submitter: str) -> Account:
         """Without a record: the one that the negotiator will make."""
-        return self.accounts.get(submitter) or Account(NEW_REAL_PRIORITY * self._factor(submitter))
+        found = self.accounts.get(submitter) or ("@" not in submitter and self._without_domain.get(submitter))
+        return found or Account(NEW_REAL_PRIORITY * self._factor(submitter))
+
+    @cached_property
+    def _without_domain(self) -> Mapping[str, Account]:
+        """For a schedd that does not tell its domain: the names that only one account has."""
+        pairs = [(name.rpartition("@")[0], account) for name, account in self.accounts.items()]
+        counts = Counter(name for name, _ in pairs)
+        return {name: account for name, account in pairs if name and counts[name] == 1}
 
     def _factor(self, submitter: str) -> float:
         if self.nice_factor and submitter.startswith("nice-user"):

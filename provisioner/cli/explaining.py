@@ -89,7 +89,8 @@ def job_blocks(job: JobExplanation) -> Iterator[Block]:
     if who := job.submitter:
         yield f"Its submitter is {who.name}, with the priority {who.priority:g} (lower is better)."
         for unit, each in shares(who).items():
-            yield f"They hold {each.held} {unit} and want {each.demand} more. Their share is {each.share:g}."
+            holding = f"holds {each.held} {unit}, wants {each.demand} more"
+            yield f"The submitter {holding}, and has a share of {each.share:g}."
     if job.flavors:
         yield ""
         yield Table(("Flavor", "Verdict", "Why"), [(f.flavor_id, f.verdict, _why(f)) for f in job.flavors])

@@ -90,7 +90,7 @@ def _sources(sources: Sequence[SourceRow]) -> Iterator[str]:
 
 def _submitters(rows: Sequence[SubmitterRow]) -> Iterator[Block]:
     yield from _table(
-        ("Submitter", "Priority", "Idle jobs", "Of", "Wants", "Holds", "Share"),
+        ("Submitter", "Priority", "Idle jobs", "Unit", "Wants", "Holds", "Share"),
         [
             (row.name, _short(row.priority), row.idle_jobs, unit, each.demand, each.held, _short(each.share))
             for row in rows[:MOST_SUBMITTERS]

@@ -1,11 +1,12 @@
 """Grants pilots one at a time, in fair order, under the limits of all rules."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from provisioner.model import FlavorId, Group, Pilot, Resource
 from provisioner.planning.limits import Limit, PilotRequest, Scope, Wanted
+from provisioner.planning.results import KeptQuota, Plan
 from provisioner.planning.situation import Situation
 from provisioner.planning.turns import Turns
 
@@ -45,11 +46,13 @@ class _Limits(NamedTuple):
 class Allocator:
     """It lasts for one plan, and holds all of the plan's counters."""
 
-    def __init__(self, situation: Situation, rules: Sequence[Rule]) -> None:
-        self._situation, self._rules = situation, rules
+    def __init__(self, situation: Situation, rules: Sequence[Rule], previous: Plan) -> None:
+        self._situation, self._rules, self._previous = situation, rules, previous
         self._used: Counter[_Count] = Counter()
         self._turns = Turns(situation)
-        self._kept: set[_Count] = set()  # quotas whose remainder is kept for a pilot that does not fit yet
+        # The quotas whose remainder is kept for a pilot that does not fit yet, and who waits after it.
+        self._kept: dict[_Count, tuple[Group, str]] = {}
+        self._after: dict[_Count, set[str]] = defaultdict(set)
         self._lacking: dict[_Count, int] = {}  # for the first pilot of a group
         self._used_up: set[_Count] = set()  # limits that will stop every further request in their scope
         self.shortages: list[Shortage] = []  # in fair order
@@ -60,7 +63,15 @@ class Allocator:
         order: list[tuple[Group, PilotRequest]] = []
         granted: Counter[tuple[Group, int]] = Counter()
         stopped_by: dict[tuple[Group, int], Limit] = {}
-        for group, queue in self._turns.order(wanted, quotas):
+        for group, request in self._kept_for_earlier(wanted, limits):
+            self._charge(group, request, limits[group])
+            order.append((group, request))
+            granted[group, request.number] += 1
+        lacking = [
+            each._replace(requests=[r for r in each.requests if granted[each.group, r.number] < r.pilots])
+            for each in (wanted if order else ())
+        ]
+        for group, queue in self._turns.order(lacking or wanted, quotas):
             while queue and (limit := self._obstacle(group, queue[0], limits[group])):
                 request = queue.popleft()
                 stopped_by[group, request.number] = limit
@@ -80,6 +91,25 @@ class Allocator:
             for request in requests
         ]
         return Allocation(outcomes, order)
+
+    def _kept_for_earlier(
+        self, wanted: Sequence[Wanted], limits: Mapping[Group, _Limits]
+    ) -> Iterator[tuple[Group, PilotRequest]]:
+        """Those that fit now. Such a pilot keeps its turn, or others would take what they had to give."""
+        requests = {each.group: each.requests for each in wanted}
+        for group, submitter, others in self._previous.kept:
+            if request := next((r for r in requests.get(group, ()) if r.submitter == submitter), None):
+                short = [c for c, q in limits[group].quotas if self._lacks(c, q, group.shape.cost) > 0]
+                for count in short:
+                    self._after[count] |= others
+                if not (short or self._obstacle(group, request, limits[group])):
+                    yield group, request
+
+    @property
+    def kept(self) -> list[KeptQuota]:
+        """Only what is kept from other submitters."""
+        found = ((group, name, self._after[count] - {name}) for count, (group, name) in self._kept.items())
+        return [KeptQuota(group, name, frozenset(others)) for group, name, others in found if others]
 
     def _limits(self, wanted: Wanted) -> _Limits:
         found, costs = _Limits(defaultdict(list), []), wanted.group.shape.cost
@@ -106,15 +136,18 @@ class Allocator:
                 break
         if rule and rule.spills:
             return rule
-        short = [
-            (c, quota) for c, quota in limits.quotas if c in self._kept or self._lacks(c, quota, cost) > 0
-        ]
+        submitter = request.submitter
+        closed = {c for c, _ in limits.quotas if c in self._kept or submitter in self._after.get(c, ())}
+        short = [(c, quota) for c, quota in limits.quotas if c in closed or self._lacks(c, quota, cost) > 0]
         if not short:
             return rule
         count, narrowest = short[-1]
+        for each in closed:
+            self._after[each].add(submitter)
         # Quota is kept only for a pilot that nothing else stops, and that an empty quota could hold.
-        if not (rule or count in self._kept) and all(cost[q.resource] <= (q.quota or 0) for _, q in short):
-            self._kept.add(count)
+        is_stopped = rule or count in closed or (group, submitter) in self._previous.beyond_share
+        if not is_stopped and all(cost[q.resource] <= (q.quota or 0) for _, q in short):
+            self._kept[count] = group, submitter
             self._note_stop(group, count, narrowest)
         self._used_up.update(
             c for c, q in short if q.everywhere and (c in self._kept or self._used[c] >= q.amount)

@@ -1,7 +1,8 @@
 """Chooses the pilots that give up their part of a quota: just enough, and those that will end soonest."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from functools import partial
 from typing import NamedTuple
 
 from provisioner.model import Group, Resource, State
@@ -14,7 +15,8 @@ from provisioner.state.pilots import ActivePilot
 
 # A pilot that was started while a submitter already waited had its fair turn, and keeps it for this long.
 LEAST_LIFE = 1200  # HTCondor's default for how long a claim is reused
-LATE = 600  # a pilot that is leaving does not count if it needs this much more than twice another's time
+# A pilot that is leaving no longer counts if it needs twice another's time, and this much more.
+LATE = 600  # or its jobs' usual run time, if that is longer
 UNKNOWN_RUN_TIME = 86400
 
 _Lacking = Mapping[tuple[Scope, Resource], int]
@@ -33,6 +35,7 @@ class Room:
         self.change = Counter(grant.pilot.group for grant in grants)
         self.leaving: set[str] = set()
         self.chosen: list[ActivePilot] = []  # those that must be told to leave
+        self.jobs: Counter[int] = Counter()  # by demand: the jobs that will have a pilot, under any quota
 
     def count_out(self, each: ActivePilot) -> None:
         if each.pilot.name not in self.leaving:
@@ -56,7 +59,9 @@ class Donors:
             g: some for g, some in situation.evidence.pilots.by_group.items() if contest.quota.scope.covers(g)
         }
         self.pilots = sum(map(len, groups.values()))
-        self._is_only_other_kind = not any(map(contest.covers, groups))
+        self._parts = Counter[bool]()  # of the quota: for the contest's kind of pilot, and for the other
+        for group, some in groups.items():
+            self._parts[contest.covers(group)] += len(some) * group.shape.cost[contest.quota.resource]
         found = [
             _Candidate(each, time_to_end(situation, each), contest.held_on(situation, each))
             for some in groups.values()
@@ -64,35 +69,70 @@ class Donors:
             if each.is_leaving or (each.pilot.name not in needed and _can_leave(situation, each))
         ]
         found.sort(key=lambda c: (c.each.state is not State.QUEUED, c.time_to_end, -c.each.pilot.created))
-        self._staying = [c for c in found if not c.each.is_leaving and self._is_of_large_holders(c)]
-        soonest = next((c.time_to_end for c in self._staying if c.each.state is State.BUSY), UNKNOWN_RUN_TIME)
+        self._staying = [c for c in found if not c.each.is_leaving]
+        self._other_kind = [c for c in self._staying if not contest.covers(c.each.pilot.group)]
+        self._over_share = [c for c in self._staying if self._is_of_large_holders(c)]
+        busy = (c for c in self._over_share or self._other_kind if c.each.state is State.BUSY)
+        soonest = next((c.time_to_end for c in busy), UNKNOWN_RUN_TIME)
         for each, seconds, holders in found:
-            if (each.is_leaving and seconds <= 2 * soonest + LATE) or each.pilot.name in room.leaving:
+            is_soon = each.is_leaving and seconds <= 2 * soonest + max(LATE, _usual_run_time(situation, each))
+            if is_soon or each.pilot.name in room.leaving:
                 held.subtract(holders)
                 room.count_out(each)
 
     def _is_of_large_holders(self, candidate: _Candidate) -> bool:
-        if not self._contest.covers(candidate.each.pilot.group):
-            return self._is_only_other_kind  # CPUs and GPUs have no common share
         shares = self._contest.shares
-        return all(
+        return self._contest.covers(candidate.each.pilot.group) and all(
             name in shares and self._held[name] > shares[name] + ROUNDING for name in candidate.holders
         )
 
-    def make_room(self, shortage: Shortage, waiting_since: float) -> bool:
-        """For one of its pilots. If there is no way, no pilot is chosen."""
+    def make_room(self, shortage: Shortage, waiting_since: float, later: Set[str]) -> bool:
+        """For one of its pilots. If the quota is kept for that one, the `later` submitters wait for it."""
+        held, contest, submitter = self._held, self._contest, shortage.request.submitter
+
+        def keep_their_shares(candidate: _Candidate, given: Mapping[str, int]) -> bool:
+            parts = candidate.holders.items()
+            return all(
+                held[name] - given[name] - part >= contest.shares[name] - ROUNDING for name, part in parts
+            )
+
+        def must_give(candidate: _Candidate, _: object = None) -> bool:
+            return all(contest.must_give(name, submitter, held) for name in candidate.holders)
+
+        choose = partial(self._choose, shortage, waiting_since)
+        if held[submitter]:
+            return choose(self._over_share, keep_their_shares)
+        # CPUs and GPUs have no common share. The kind of pilot that has more of the quota gives.
+        cost, own = shortage.group.shape.cost[contest.quota.resource], self._parts[True]
+        if (not own or own + 2 * cost <= self._parts[False]) and choose(self._other_kind):
+            return True
+        # For a first pilot the others may fall below their shares, or a large job would never start.
+        if choose(self._over_share, must_give):
+            return True
+        # The quota would be partly unused until these pilots end.
+        waiting = [c for c in self._staying if not later.isdisjoint(c.holders)] if later else []
+        return choose(sorted(waiting, key=lambda candidate: not must_give(candidate)))
+
+    def _choose(
+        self,
+        shortage: Shortage,
+        waiting_since: float,
+        candidates: Iterable[_Candidate],
+        may_give: Callable[[_Candidate, Mapping[str, int]], bool] = lambda *_: True,
+    ) -> bool:
+        """If they cannot make enough room, no pilot is chosen."""
         room, submitter = self._room, shortage.request.submitter
         lacking: _Lacking = {(q.scope, q.resource): room.lacking(shortage.group, q) for q in shortage.quotas}
         created_by = max(waiting_since, self._situation.now - LEAST_LIFE)
         chosen, given = list[_Candidate](), Counter[str]()
-        for candidate in self._staying:
+        for candidate in candidates:
             if max(lacking.values()) <= 0:
                 break
             pilot = candidate.each.pilot
             if pilot.name in room.leaving or pilot.created > created_by:
                 continue
             helps = any(amount > 0 and _part(pilot.group, *key) for key, amount in lacking.items())
-            if helps and self._may_give(candidate, submitter, given):
+            if helps and submitter not in candidate.holders and may_give(candidate, given):
                 chosen.append(candidate)
                 given.update(candidate.holders)
                 lacking = _after(lacking, pilot.group, -1)
@@ -108,30 +148,22 @@ class Donors:
         room.change[shortage.group] += 1
         return True
 
-    def _may_give(self, candidate: _Candidate, submitter: str, given: Mapping[str, int]) -> bool:
-        held, shares, holders = self._held, self._contest.shares, candidate.holders
-        if submitter in holders:
-            return False
-        if self._is_only_other_kind:
-            return not held[submitter]
-        if held[submitter]:
-            return all(
-                held[name] - given[name] - part >= shares[name] - ROUNDING for name, part in holders.items()
-            )
-        # For a first pilot the others may fall below their shares, or a large job would never start.
-        return all(self._contest.must_give(name, submitter, held) for name in holders)
-
 
 def time_to_end(situation: Situation, each: ActivePilot) -> float:
     """A guess, if it takes no new job. A job that is overdue is expected to need as long as it is late."""
     slot, now = each.slot, situation.now
     if not (slot and slot.running):
         return 0
-    usual = situation.evidence.run_times.of(each.pilot.group).run_time or UNKNOWN_RUN_TIME
+    usual = _usual_run_time(situation, each) or UNKNOWN_RUN_TIME
     started = each.job_started_at or each.pilot.started or now
     if each.jobs_ended and each.pilot.started:  # its own jobs say more than those of its group
         usual = (started - each.pilot.started) * slot.running / each.jobs_ended
     return min(abs(started + usual - now), max(0, slot.dies - now))
+
+
+def _usual_run_time(situation: Situation, each: ActivePilot) -> float:
+    """Or 0, if it is not known."""
+    return situation.evidence.run_times.of(each.pilot.group).run_time or 0
 
 
 def _can_leave(situation: Situation, each: ActivePilot) -> bool:

@@ -50,7 +50,7 @@ def plan(snapshot: Snapshot, settings: Settings, evidence: Evidence, previous: P
     )
     demands, unread = coverage.demands[: len(line)], list(coverage.demands[len(line) :])
 
-    allocator, allocations = Allocator(situation, RULES), []
+    allocator, allocations = Allocator(situation, RULES, previous), []
     # In each round, every class asks its next flavor for the jobs that are left.
     for choice in range(max((len(each.flavors) for each in demands), default=0)):
         demands, wanted = _ask(situation, demands, choice, allocator.full_flavors(), coverage.jobs)
@@ -64,7 +64,7 @@ def plan(snapshot: Snapshot, settings: Settings, evidence: Evidence, previous: P
     allocations.append(allocator.allocate(list(missing)))
 
     granted = grants(situation, allocations)
-    rebalanced = rebalancing.find(situation, allocator.shortages, demands, granted)
+    rebalanced = rebalancing.find(situation, allocator.shortages, allocator.kept, demands, granted)
     for index, demand in zip(line, rebalanced.demands, strict=True):
         read[index] = demand
     # A shape that is never placed must not keep the quota from shapes that would be.
@@ -89,9 +89,13 @@ def plan(snapshot: Snapshot, settings: Settings, evidence: Evidence, previous: P
         counted_at,
         coverage.used,
         released,
-        frozenset(
-            each.job_class.key for each in demands if each.left and (each.first_rejection or each.slow)
-        ),
+        {
+            each.job_class.key: sum(jobs.number for jobs in each.assigned)
+            for each in demands
+            if each.left and (each.first_rejection or each.slow)
+        },
+        tuple(each for each in allocator.kept if each[:2] not in rebalanced.beyond_share),
+        rebalanced.beyond_share,
         demand_of,
         rebalanced.is_contested,
     )

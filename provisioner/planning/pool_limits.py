@@ -5,7 +5,7 @@ It stops at a submitter's ceiling, at the quota of a group that takes no surplus
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from provisioner.accounting import Holding, Policy, parent_of
@@ -38,21 +38,30 @@ class _Class(NamedTuple):
     takes: Sequence[tuple[_Key, float]]  # what one job takes of each limit
 
 
-def apply(situation: Situation, demands: Sequence[Demand], refused: Set[str]) -> list[Demand]:
+def apply(situation: Situation, demands: Sequence[Demand], refused: Mapping[str, int]) -> list[Demand]:
     """The classes that our own limits `refused` in the last plan must not keep the room from the others."""
     pool, limited = situation.holdings, list(demands)
     classes = dict(_classes(pool.policy, demands))
     if not classes:
         return limited
-    bounds = _bounds(pool, classes, _pool_size(pool, demands, classes))
-    for was_refused in (False, True):
-        some = {
-            i: each for i, each in classes.items() if (demands[i].job_class.key in refused) == was_refused
-        }
-        for index, jobs, key in _share(pool, some, bounds):
-            limited[index] = demands[index].capped(
-                jobs, demands[index].first_group, _why(pool, key, bounds[key])
-            )
+    served = {
+        i: refused[each.job_class.key] for i, each in enumerate(demands) if each.job_class.key in refused
+    }
+    bounds = _bounds(pool, classes, _pool_size(pool, demands, classes, served))
+    whole = {key: most - used for key, (most, used) in bounds.items()}
+    room = dict(whole)
+    first = {i: each._replace(jobs=min(each.jobs, served.get(i, each.jobs))) for i, each in classes.items()}
+    jobs = Counter(_share(pool, first, room))
+    rest = {i: each._replace(jobs=each.jobs - jobs[i]) for i, each in classes.items() if i in served}
+    jobs.update(_share(pool, rest, room))
+    for index, each in classes.items():
+        # With one job more than it has pilots for, a refused class finds out when it can get pilots again.
+        if index in served and jobs[index] == served[index]:
+            jobs[index] = max(jobs[index], _take(each, jobs[index] + 1, {k: whole[k] for k, _ in each.takes}))
+        if jobs[index] < each.jobs:
+            key, _ = min(each.takes, key=lambda take: _fitting(*take, room))
+            why = _why(pool, key, bounds[key])
+            limited[index] = demands[index].capped(jobs[index], demands[index].first_group, why)
     return limited
 
 
@@ -109,16 +118,17 @@ def _bounds(pool: Holdings, classes: Mapping[int, _Class], pool_cpus: float) -> 
     return {key: bound(*key) for key in {key for each in classes.values() for key, _ in each.takes}}
 
 
-def _pool_size(pool: Holdings, demands: Sequence[Demand], classes: Mapping[int, _Class]) -> float:
+def _pool_size(
+    pool: Holdings, demands: Sequence[Demand], classes: Mapping[int, _Class], served: Mapping[int, int]
+) -> float:
     """The largest that jobs could fill. A new pilot raises a dynamic quota only by a part of its size."""
     if not any(group.dynamic for group in pool.policy.groups.values()):
         return pool.pool_cpus
     ours = sum(each.all_cpus for each in pool.claimed.values()) - sum(
         e.all_cpus for e in pool.elsewhere.values()
     )
-    asked = sum(
-        each.left * _cpus(each) for i, each in enumerate(demands) if i not in classes and each.is_servable
-    )
+    others = ((i, each) for i, each in enumerate(demands) if i not in classes and each.is_servable)
+    asked = sum(min(each.left, served.get(i, each.left)) * _cpus(each) for i, each in others)
     without_limits = pool.accounting.other_cpus + ours + asked
     size = max(pool.pool_cpus, without_limits + sum(each.jobs * each.cpus for each in classes.values()))
     for _ in range(MOST_ROUNDS):
@@ -131,11 +141,8 @@ def _pool_size(pool: Holdings, demands: Sequence[Demand], classes: Mapping[int, 
     return size
 
 
-def _share(
-    pool: Holdings, classes: Mapping[int, _Class], bounds: Mapping[_Key, _Bound]
-) -> Iterator[tuple[int, int, _Key]]:
-    """For each class that is cut: how many of its jobs may start, and the limit."""
-    room = {key: most - used for key, (most, used) in bounds.items()}
+def _share(pool: Holdings, classes: Mapping[int, _Class], room: dict[_Key, float]) -> dict[int, int]:
+    """How many jobs of each class may start. It takes them from the room."""
     sharing: dict[_Key, dict[int, float]] = defaultdict(dict)
     for index, each in classes.items():
         for key, amount in each.takes:
@@ -153,9 +160,7 @@ def _share(
     for most in (1, math.inf):
         for index in order:
             jobs[index] += _take(classes[index], int(min(most, classes[index].jobs - jobs[index])), room)
-    for index, each in classes.items():
-        if jobs[index] < each.jobs:
-            yield index, jobs[index], min(each.takes, key=lambda take: _fitting(take[0], take[1], room))[0]
+    return jobs
 
 
 def _parts(
@@ -180,9 +185,9 @@ def _parts(
 
 
 def _fitting(key: _Key, amount: float, room: Mapping[_Key, float]) -> int:
-    """The negotiator lets the last job pass a ceiling or a quota, but not a concurrency limit."""
-    jobs = min(room[key] / amount, 1e18)
-    return max(0, math.floor(jobs + 1e-6) if key.kind == "concurrency" else math.ceil(jobs))
+    """The negotiator lets the last job exceed a group's quota."""
+    jobs = min(max(0, room[key]) / amount, 1e18)
+    return math.ceil(jobs) if key.kind == "group" else math.floor(jobs + 1e-6)
 
 
 def _take(job_class: _Class, most: int, room: dict[_Key, float]) -> int:

@@ -65,6 +65,14 @@ class Pause(NamedTuple):
     submitter: str = ""  # if it is for one submitter only
 
 
+class KeptQuota(NamedTuple):
+    """A pilot whose turn has come, and that does not fit a quota yet."""
+
+    group: Group
+    submitter: str
+    others: frozenset[str]  # the submitters whose turn came later. They wait until it has started
+
+
 @dataclass(frozen=True)
 class Plan:
     groups: Mapping[Group, GroupPlan] = field(default_factory=dict)
@@ -80,6 +88,9 @@ class Plan:
     counted_at: float = 0  # the last cycle that counted for `surplus`
     needed: frozenset[str] = frozenset()  # the pilots that waiting jobs or spares need
     released: Mapping[str, float] = field(default_factory=dict)  # those needed until just now, and when
-    refused: frozenset[str] = frozenset()  # the job classes that no flavor had enough pilots for
+    # The job classes that no flavor had enough pilots for, with the number of their jobs that have one.
+    refused: Mapping[str, int] = field(default_factory=dict)
+    kept: tuple[KeptQuota, ...] = ()
+    beyond_share: frozenset[tuple[Group, str]] = frozenset()  # no quota is kept for these submitters' pilots
     demand: Mapping[str, Holding] = field(default_factory=dict)  # by submitter: the jobs that could start now
     is_contested: bool = False  # a submitter who waits for a quota has less than their share

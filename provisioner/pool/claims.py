@@ -64,7 +64,7 @@ def concurrency_limits(ad: ads.ClassAd) -> tuple[tuple[str, float], ...]:
     for item in re.split(r"[,\s]+", ads.string(ad, "ConcurrencyLimits").lower(), maxsplit=MOST_LIMITS):
         if limit := _LIMIT.fullmatch(item):
             amount = ads.number(limit[2])
-            found.append((limit[1], amount if amount > 0 else 1))
+            found.append((limit[1], min(max(amount, 1e-6), 1e12) if amount > 0 else 1))
     return tuple(dict(found).items())
 
 

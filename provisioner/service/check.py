@@ -127,8 +127,19 @@ def _pool(cycle: Cycle) -> Iterator[Finding]:
 
 
 def _fair_share(cycle: Cycle) -> Finding:
-    if not (problem := cycle.snapshot.pool.accounting.problem):
-        return Finding("negotiator: fair share")
+    accounting = cycle.snapshot.pool.accounting
+    if not (problem := accounting.problem):
+        groups = accounting.policy.groups.values()
+        closed = [each.name for each in groups if each.dynamic and not (each.surplus or each.regroup)]
+        if accounting.other_cpus or not closed:
+            return Finding("negotiator: fair share")
+        return Finding(
+            "negotiator: fair share",
+            f"the pool has only pilots, and group {closed[0]} has a dynamic quota and takes no surplus. "
+            "Its jobs get few pilots or none, unless the other groups have jobs too",
+            "give such groups static quotas, or set GROUP_ACCEPT_SURPLUS = true",
+            warning=True,
+        )
     remedy = (
         "check that the negotiator runs, grants READ to [pool] token_file, and weighs slots by their CPUs"
     )

@@ -1,4 +1,4 @@
-"""Our grants beside the real negotiator's matches, and a full quota that changes hands on real pilots."""
+"""Our grants beside the real negotiator's matches, and a full quota that is shared anew on real pilots."""
 
 from collections import Counter
 from statistics import fmean
@@ -53,7 +53,7 @@ def granted(service, submitters):
     return [by_memory.get(1024 * number, 0) for number in range(1, len(submitters) + 1)]
 
 
-def matched(pool, submitters):
+def matched(pool, submitters, slots=SLOTS, cpus=1):
     """What the negotiator gives each of them, of slots that it finds all at once."""
 
     def cycles():
@@ -61,7 +61,7 @@ def matched(pool, submitters):
 
     wait_for(lambda: len(pool.ads("submitters", "IdleJobs > 0")) == len(submitters), "the submitters' ads")
     pool.freeze("negotiator")
-    pool.start_static_slots(SLOTS)
+    pool.start_static_slots(slots, cpus)
     pool.resume("negotiator")
     before = cycles()
     wait_for(lambda: cycles() > before + 3, "some negotiation cycles")
@@ -84,13 +84,27 @@ def test_grants_agree_with_the_negotiators_matches(sandbox, case):
         pool.condor("condor_userprio", *command.split())
     for number, (submitter, count) in enumerate(queue.items(), 1):
         submit(pool, submitter, count, f"request_memory = {number}G")
-    ours, theirs = granted(service, queue), matched(pool, queue)
+    ours = granted(service, queue)
+    if case == "dynamic":
+        [finding] = [row for row in service.json("check")["checks"] if "fair share" in row["subject"]]
+        assert "group x has a dynamic quota and takes no surplus" in finding["problem"]
+    theirs = matched(pool, queue)
     print(f"{case}: ours {ours}, the negotiator's {theirs}")
     assert ours == pytest.approx(expected, abs=1) and sum(ours) == sum(expected) == sum(theirs)
     # Of two equal submitters, the negotiator gives whichever comes first what a third one leaves.
     equal = slice(*EQUAL.get(case, (0, 0)))
     theirs[equal] = [fmean(theirs[equal]) for _ in theirs[equal]]
     assert ours == pytest.approx(theirs, abs=1)
+
+
+@pytest.mark.htcondor(GROUP_NAMES="x", GROUP_QUOTA_x=4)
+def test_a_job_may_exceed_its_groups_quota_but_not_its_submitters_ceiling(pool, service):
+    wait_for(lambda: pool.ads("negotiator"), "the negotiator")
+    pool.condor("condor_userprio", "-setceiling", "a@lab", "4")
+    for number, submitter in enumerate(("a", "x.b"), 1):
+        submit(pool, submitter, 3, "request_cpus = 8", f"request_memory = {number}G")
+    service.configure(backend(**NOWHERE))
+    assert granted(service, "ab") == matched(pool, ["a", "x.b"], slots=3, cpus=8) == [0, 1]
 
 
 @pytest.mark.htcondor(
@@ -126,7 +140,7 @@ def test_the_policy_is_read_for_every_name_and_with_use_on_other_slots(pool, ser
     assert report["warnings"] == []
     explained = service.command("explain", "2.8").stdout
     assert "bob@accounts holds 2 CPUs, and has a ceiling of 3" in explained
-    assert "They hold 2 CPUs and want 1 more. Their share is 3." in explained
+    assert "The submitter holds 2 CPUs, wants 1 more, and has a share of 3." in explained
 
 
 @pytest.mark.htcondor(GROUP_NAMES="small", GROUP_QUOTA_small=2)

@@ -1,9 +1,11 @@
 """Grants follow the pool's priorities, floors, ceilings, group quotas and concurrency limits."""
 
 import math
+from collections import Counter
 from random import Random
 
 import pytest
+from classad2 import ClassAd
 
 from provisioner.accounting import Account, Accounting, AccountingGroup, Holding, Policy
 from provisioner.model import Shape, Slot
@@ -11,6 +13,7 @@ from provisioner.planning import share_tree
 from provisioner.planning.share_tree import Bounds
 from provisioner.planning.situation import Situation
 from provisioner.planning.submitter_shares import standings
+from provisioner.pool.claims import concurrency_limits
 from scenes import AD, BIG, SMALL, Scene, proven
 
 GPU = Shape(2, 1024, 1024, 1)
@@ -153,11 +156,61 @@ def test_a_ceiling_counts_claims_and_pilots_on_their_way_once():
     assert scene.details("fair_share") == ["a holds 5 CPUs, and has a ceiling of 10"]
 
 
-@pytest.mark.parametrize(("ceiling", "pilots"), [(1, 1), (8, 1), (9, 2)])
-def test_the_last_job_may_pass_a_ceiling_as_it_does_in_the_negotiator(ceiling, pilots):
-    scene = scene_with(policy({"a": (500, 0, ceiling)}), {})
-    scene.jobs(5, BIG, submitter="a")
-    assert scene.cycle().granted == {BIG: pilots}
+@pytest.mark.parametrize(("cpus", "by_ceiling", "by_quota"), [(4, 0, 1), (8, 1, 1), (12, 1, 2)])
+def test_the_last_job_may_exceed_a_groups_quota_but_not_a_ceiling(cpus, by_ceiling, by_quota):
+    scene = scene_with(policy({"a": (500, 0, cpus)}, G("x", cpus)), {})
+    for submitter in ("a", "x.b"):
+        scene.jobs(5, BIG, submitter, submitter)
+    assert [scene.cycle().granted_to["a"], scene.granted_to["x.b"]] == [by_ceiling, by_quota]
+
+
+@pytest.mark.parametrize(("accounts", "pilots"), [(["a@x"], 2), (["a@x", "a@y"], 10)])
+def test_a_submitter_whose_domain_is_not_known_has_the_only_account_of_that_name(accounts, pilots):
+    scene = scene_with(policy(dict.fromkeys(accounts, (500, 0, 2))), {"a": 10})
+    assert scene.cycle().granted_to == {"a": pilots}
+
+
+def test_a_concurrency_limit_holds_while_our_quota_stops_some_of_its_jobs():
+    scene, add = with_gpus(gpus=4)
+    scene.accounting = Accounting(policy(limit_settings={"l_limit": 10}))
+    add("a", GPU)
+    add("b", SMALL)
+    for key in list(scene.classes):
+        scene.change(key, concurrency_limits=(("l", 1),))
+    for _ in range(4):
+        scene.cycle(after=15).launch()
+    assert Counter(pilot.group.shape for pilot in scene.pilots.values()) == {GPU: 4, SMALL: 6}
+
+
+def test_a_groups_room_is_not_granted_twice_when_our_quota_comes_free():
+    scene = scene_with(policy({}, G("x", 12)), {"x.a": MANY}, quota={"pilots": 30})
+    claim(scene, "z", 30)
+    assert not scene.cycle().granted
+    scene.pilots.clear()
+    scene.slots.clear()
+    scene.jobs(MANY, key="x.b", submitter="x.b")
+    assert [scene.cycle(after=15).granted_to for _ in range(2)] == [
+        {"x.a": 1, "x.b": 12},
+        {"x.a": 6, "x.b": 6},
+    ]
+
+
+def test_jobs_that_get_no_pilot_do_not_raise_a_dynamic_quota():
+    scene, add = with_gpus(gpus=3)
+    scene.accounting = Accounting(policy({}, G("x", 0.25, True)))
+    add("b", GPU)
+    scene.cycle().launch()
+    add("x.a", SMALL)
+    assert scene.cycle().granted_to == {"x.a": 2}
+
+
+@pytest.mark.parametrize("amount", ["1e308", "1e-320", "nan", "-1"])
+@pytest.mark.parametrize("in_use", [0, 1e12])
+def test_an_absurd_amount_of_a_concurrency_limit_costs_only_its_owner(amount, in_use):
+    scene = scene_with(Policy(), {"a": 50, "b": 5})
+    scene.accounting = Accounting(policy(limit_settings={"l_limit": 10}), limits_in_use={"l": in_use})
+    scene.change("a", concurrency_limits=concurrency_limits(ClassAd({"ConcurrencyLimits": f"l:{amount}"})))
+    assert scene.cycle().granted_to["b"] == 5
 
 
 def test_jobs_at_their_ceiling_do_not_take_the_pilots_of_others():

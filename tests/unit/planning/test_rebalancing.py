@@ -1,4 +1,4 @@
-"""A full quota changes hands: just enough pilots leave, the soonest first, and none comes back at once."""
+"""A full quota is shared anew: just enough pilots leave, the soonest first, and none comes back at once."""
 
 from collections import Counter
 from dataclasses import replace
@@ -185,7 +185,88 @@ def test_shares_are_reached_a_few_pilots_at_a_time_and_then_nothing_changes(
     assert settle(scene) == (drains, held)
 
 
-def test_a_tenth_of_the_quota_changes_hands_at_a_time_but_everyones_first_pilot_does_at_once():
+@pytest.mark.parametrize(("quota", "cpus", "priority"), [(16, 16, 600), (16, 8, 12000), (64, 48, 20000)])
+def test_a_large_job_gets_the_room_that_was_made_for_it_though_the_others_then_have_less(
+    quota, cpus, priority
+):
+    scene, _ = full(quota, "cpus")
+    scene.accounting = Accounting(policy({"b": priority}))
+    scene.jobs(1, Shape(cpus, 1024, 1024), submitter="b")
+    *first, last = asked(scene)
+    assert len(first) == cpus - 1
+    end(scene, first)
+    assert (scene.cycle(after=15).granted, scene.plan.drains) == ({}, ())
+    end(scene, [last])
+    assert scene.cycle(after=15).granted_to == {"b": 1}
+
+
+def test_a_submitter_who_comes_later_may_use_what_is_kept_for_a_large_job():
+    scene, _ = full(16, "cpus")
+    scene.jobs(1, BIG, submitter="b")
+    scene.accounting = Accounting(policy({"b": 600}))
+    end(scene, list(asked(scene))[:3])
+    scene.jobs(1, MORE_MEMORY, submitter="c")
+    assert scene.cycle(after=15).granted_to == {"c": 1}
+
+
+def test_a_submitters_last_pilot_drains_if_the_rest_of_the_quota_is_kept_unused():
+    scene, names = full(16, "cpus")
+    end(scene, names[1:])
+    scene.jobs(1, Shape(16, 1024, 1024), submitter="b")
+    assert asked(scene) == {names[0]}
+    assert "leaving" not in "".join(why.detail for job, *_, why in scene.plan.waiting if job.submitter == "a")
+
+
+def test_no_quota_is_kept_for_a_further_pilot_that_would_exceed_its_submitters_share():
+    scene, names = full(20, "cpus")
+    end(scene, names[9:])
+    busy(scene, "b", 1, BIG)
+    scene.jobs(50, BIG, submitter="b")
+    assert settle(scene) == (0, {"a": 12, "b": 8})
+
+
+def test_room_for_one_job_is_made_on_one_backend():
+    scene = proven(quota={"cpus": 40}, others={name: {"quota": {"cpus": 40}} for name in "cd"})
+    scene.cannot_drain = ""
+    for flavor in scene.flavors:
+        busy(scene, "a", 40, flavor=flavor.id)
+    scene.jobs(1, BIG, submitter="b")
+    assert len(asked(scene)) == 8
+    assert not scene.cycle(after=60).plan.drains
+
+
+def test_a_pilot_drains_although_a_small_submitter_has_a_job_on_each():
+    scene = proven(
+        quota={"pilots": 4}, flavors={"f": {"shapes": [{"cpus": 8, "memory": "8Gi", "disk": "8Gi"}]}}
+    )
+    scene.cannot_drain = ""
+    claims, held = ((scene.now - 600, SMALL),) * 8, (("a", Holding.of(7, 0)), ("c", Holding.of(1, 0)))
+    scene.running(4, BIG, slot=Slot(AD, Shape(), 8, 8, claims=claims, can_drain=True, held=held))
+    scene.jobs(500, BIG, "a", "a", need=SMALL)
+    scene.jobs(1, BIG, "b", "b", need=DOUBLE)
+    assert len(asked(scene)) == 1
+
+
+def test_the_kind_of_pilot_that_has_most_of_a_quota_gives():
+    scene, add = with_gpus(pilots=20)
+    scene.cannot_drain = ""
+    without_gpus = busy(scene, "a", 19)
+    busy(scene, "c", 1, GPU, flavor=scene.flavors[1].id)
+    add("c", GPU)
+    add("b", GPU._replace(memory_mib=8192))
+    [drained] = asked(scene)
+    assert drained in without_gpus
+
+
+def test_many_new_submitters_get_at_most_a_quarter_of_the_quota_at_a_time():
+    scene, _ = full(100)
+    for number in range(100):
+        scene.jobs(1, MORE_MEMORY, f"c{number}", f"c{number}")
+    assert len(asked(scene)) == 25
+    assert not scene.cycle(after=60).plan.drains
+
+
+def test_a_tenth_of_the_quota_is_freed_at_a_time_and_first_pilots_do_not_wait_for_that():
     scene, _ = full(100)
     scene.jobs(500, MORE_MEMORY, submitter="b")
     assert len(asked(scene)) == 10
@@ -234,7 +315,7 @@ def test_a_gpu_job_gets_one_pilot_of_a_quota_that_is_full_of_pilots_without_gpus
     assert (len(drained), scene.cycle().granted) == (1, {GPU: 1})
 
 
-def test_gpus_change_hands_whatever_cpus_their_submitters_hold():
+def test_gpus_are_shared_anew_whatever_cpus_their_submitters_hold():
     scene, add = with_gpus(gpus=4)
     scene.cannot_drain = ""
     busy(scene, "b", 50)

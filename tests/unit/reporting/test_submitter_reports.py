@@ -33,7 +33,7 @@ def test_each_output_has_a_submitters_demand_holding_and_share(script, server):
     for figure, value in (("demand", 2), ("held", 0), ("share", 1)):
         assert series(server, f"submitter_{figure}", "submitter", "resource").get("a@x gpu", 0) == value
     explained = explain_job(cycle, parse_job("1.0"), {"ap1": Job(1, 5, "", of("a@x", 1))})
-    assert "They hold 0 GPUs and want 2 more. Their share is 1." in list(job_blocks(explained))
+    assert "The submitter holds 0 GPUs, wants 2 more, and has a share of 1." in list(job_blocks(explained))
 
 
 def test_with_many_submitters_the_status_is_short_and_the_labels_are_bounded(script, server):
