@@ -96,11 +96,12 @@ class CheckedService(SimulatedService):
         place = self.world.clusters[pilot.group.backend]
         live = self.world.live.get(pilot.name)
         holders = {entry.job.kind.submitter for entry in live.running} if live else set()
+        # The reason that is shown is that of the job's first flavor, which may be elsewhere.
         return any(
-            why.reason == "pilot_queued"  # at a full backend, so the job may get a pilot here instead
-            or (why.reason.startswith("quota.") and self.world.clusters[group.backend] is place)
-            for job_class, _, group, why in cycle.plan.waiting
-            if job_class.submitter not in holders
+            fit.shape and self.world.clusters[flavor.backend] is place
+            for job_class, *_ in cycle.plan.waiting
+            if job_class.submitter not in holders and job_class.key in cycle.plan.refused
+            for flavor, fit in job_class.fits.items()
         )
 
     def quotas_hold(self, cluster, launch):

@@ -59,7 +59,7 @@ def apply(situation: Situation, demands: Sequence[Demand], refused: Mapping[str,
         if index in served and jobs[index] == served[index]:
             jobs[index] = max(jobs[index], _take(each, jobs[index] + 1, {k: whole[k] for k, _ in each.takes}))
         if jobs[index] < each.jobs:
-            key, _ = min(each.takes, key=lambda take: _fitting(*take, room))
+            key, _ = min(each.takes, key=lambda take: _fitting(take[0], take[1], room))
             why = _why(pool, key, bounds[key])
             limited[index] = demands[index].capped(jobs[index], demands[index].first_group, why)
     return limited
