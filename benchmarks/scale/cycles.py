@@ -82,10 +82,11 @@ class Cycles:
     def _growth(self, before: Figures) -> None:
         one = self._on_new_schedd("ten times the classes", 10 * CLASSES)
         self.results.tenfold(before, one)
-        many = self._on_new_schedd("the same, of 1,000 submitters", 10 * CLASSES, SUBMITTERS)
-        if many["submitters"] < SUBMITTERS:
-            raise LabError(f"it should have seen {SUBMITTERS} submitters")
-        self.results.target("times the CPU with one submitter", many["cpu"] / one["cpu"], most=1.2)
         distinct = self._on_new_schedd("all jobs differ", self.jobs)
         for key, bound in DISTINCT_BOUND.items():
             self.results.target(key, distinct[key], most=bound)
+        # This comes last, as pilots are asked to drain for the new submitters.
+        many = self._on_new_schedd("ten times the classes, of 1,000 submitters", 10 * CLASSES, SUBMITTERS)
+        if many["submitters"] < SUBMITTERS:
+            raise LabError(f"it should have seen {SUBMITTERS} submitters")
+        self.results.target("times the CPU with one submitter", many["cpu"] / one["cpu"], most=1.2)

@@ -1,7 +1,7 @@
 """Chooses the pilots that give up their part of a quota: just enough, and those that will end soonest."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from collections import Counter, deque
+from collections.abc import Callable, Mapping, Sequence, Set
 from functools import partial
 from typing import NamedTuple
 
@@ -70,8 +70,12 @@ class Donors:
         ]
         found.sort(key=lambda c: (c.each.state is not State.QUEUED, c.time_to_end, -c.each.pilot.created))
         self._staying = [c for c in found if not c.each.is_leaving]
-        self._other_kind = [c for c in self._staying if not contest.covers(c.each.pilot.group)]
-        self._over_share = [c for c in self._staying if self._is_of_large_holders(c)]
+        covered = set(filter(contest.covers, groups))
+        self._other_kind = deque(c for c in self._staying if c.each.pilot.group not in covered)
+        large = {name for name, share in contest.shares.items() if held[name] > share + ROUNDING}
+        self._over_share = deque(
+            c for c in self._staying if c.each.pilot.group in covered and large.issuperset(c.holders)
+        )
         busy = (c for c in self._over_share or self._other_kind if c.each.state is State.BUSY)
         soonest = next((c.time_to_end for c in busy), UNKNOWN_RUN_TIME)
         for each, seconds, holders in found:
@@ -79,12 +83,6 @@ class Donors:
             if is_soon or each.pilot.name in room.leaving:
                 held.subtract(holders)
                 room.count_out(each)
-
-    def _is_of_large_holders(self, candidate: _Candidate) -> bool:
-        shares = self._contest.shares
-        return self._contest.covers(candidate.each.pilot.group) and all(
-            name in shares and self._held[name] > shares[name] + ROUNDING for name in candidate.holders
-        )
 
     def make_room(self, shortage: Shortage, waiting_since: float, later: Set[str]) -> bool:
         """For one of its pilots. If the quota is kept for that one, the `later` submitters wait for it."""
@@ -111,13 +109,13 @@ class Donors:
             return True
         # The quota would be partly unused until these pilots end.
         waiting = [c for c in self._staying if not later.isdisjoint(c.holders)] if later else []
-        return choose(sorted(waiting, key=lambda candidate: not must_give(candidate)))
+        return choose(deque(sorted(waiting, key=lambda candidate: not must_give(candidate))))
 
     def _choose(
         self,
         shortage: Shortage,
         waiting_since: float,
-        candidates: Iterable[_Candidate],
+        candidates: deque[_Candidate],
         may_give: Callable[[_Candidate, Mapping[str, int]], bool] = lambda *_: True,
     ) -> bool:
         """If they cannot make enough room, no pilot is chosen."""
@@ -125,6 +123,8 @@ class Donors:
         lacking: _Lacking = {(q.scope, q.resource): room.lacking(shortage.group, q) for q in shortage.quotas}
         created_by = max(waiting_since, self._situation.now - LEAST_LIFE)
         chosen, given = list[_Candidate](), Counter[str]()
+        while candidates and candidates[0].each.pilot.name in room.leaving:
+            candidates.popleft()
         for candidate in candidates:
             if max(lacking.values()) <= 0:
                 break
