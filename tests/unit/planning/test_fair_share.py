@@ -147,6 +147,36 @@ def test_pilots_with_and_without_gpus_share_a_quota_that_both_need():
     assert scene.cycle().granted_to == {"a": 10, "b": 5, "c": 5}
 
 
+@pytest.mark.parametrize(
+    ("quota", "granted"),
+    [
+        ({"pilots": 10}, {BIG: 2, GPU: 2}),
+        ({"cpus": 64}, {BIG: 1, GPU: 13}),
+        ({"pilots": 10, "gpus": 4}, {BIG: 4}),
+    ],
+)
+def test_the_kind_of_pilot_that_has_less_of_its_quotas_goes_first(quota, granted):
+    scene, add = with_gpus(**quota)
+    claim(scene, "a", 3, BIG)
+    claim(scene, "b", 3, GPU, flavor=scene.flavors[1].id)
+    add("a", BIG)
+    add("b", GPU)
+    assert scene.cycle().granted == granted
+
+
+def test_the_share_that_is_shown_counts_new_pilots_and_is_at_most_what_the_jobs_can_use():
+    scene, add = with_gpus(gpus=10)
+    scene.accounting = Accounting(policy({"b": (500, 9)}))  # a floor is in CPUs
+    claim(scene, "a", 6, GPU, flavor=scene.flavors[1].id)
+    claim(scene, "c", 1, GPU, flavor=scene.flavors[1].id)
+    claim(scene, "d", 5)
+    add("a", GPU, 1)
+    add("b", GPU)
+    scene.cycle()
+    shown = standings(Situation(scene.snapshot, scene.settings, scene.evidence), scene.plan, gpus=True)
+    assert shown == {"a": (1, 6, pytest.approx(4.5)), "b": (MANY, 0, pytest.approx(4.5)), "c": (0, 1, 1)}
+
+
 def test_a_ceiling_counts_claims_and_pilots_on_their_way_once():
     scene = scene_with(policy({"a": (500, 0, 10)}), {"a": 50})
     claim(scene, "a", 3)
