@@ -18,6 +18,7 @@ from provisioner.deadline import CancelToken, Deadline, time_left
 from provisioner.errors import CallError
 from provisioner.http_client import HttpClient, HttpError, HttpReply, HttpStream
 from provisioner.model import (
+    Account,
     Cause,
     Ceiling,
     DrainReason,
@@ -26,7 +27,9 @@ from provisioner.model import (
     GpuModel,
     Group,
     Launch,
+    MadeFor,
     Observation,
+    OtherImage,
     Pilot,
     Program,
     Purpose,
@@ -38,6 +41,7 @@ __all__ = [
     "DEFAULT_FLAVOR",
     "EXIT_RECORD_PREFIX",
     "METADATA_VERSION",
+    "Account",
     "AnyCase",
     "Backend",
     "BackendError",
@@ -64,9 +68,11 @@ __all__ = [
     "HttpStream",
     "Launch",
     "Lease",
+    "MadeFor",
     "Name",
     "NoCapacity",
     "Observation",
+    "OtherImage",
     "Pilot",
     "PilotReport",
     "PilotSettings",
@@ -272,6 +278,7 @@ def write_identity(pilot: Pilot) -> dict[str, str]:
         "first-job": pilot.first_job,
         "revision": pilot.revision,
         "gpu-models": json.dumps(pilot.gpu_models) if pilot.gpu_models else "",
+        **{f"job-{kind}": name for kind, name in pilot.made_for._asdict().items() if name},
     }
 
 
@@ -293,6 +300,7 @@ def read_identity(name: str, stored: Mapping[str, str]) -> Pilot:
         stored.get("revision", ""),
         gpu_models,
         first_job=stored.get("first-job", ""),
+        made_for=MadeFor(stored.get("job-image", ""), stored.get("job-user", "")),
     )
 
 

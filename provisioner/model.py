@@ -112,6 +112,30 @@ class Flavor:
         return FlavorId(self.backend, self.name)
 
 
+class MadeFor(NamedTuple):
+    """The only jobs that a pilot starts. Both fields are empty for an ordinary pilot."""
+
+    image: str = ""  # the jobs' container image, by its full name. The pilot runs inside it
+    user: str = ""  # the jobs' `User`. They run with that user's uid
+
+    def __str__(self) -> str:
+        return " and ".join(f"{kind} {name}" for kind, name in zip(self._fields, self, strict=True) if name)
+
+
+ANY_JOB = MadeFor()
+
+
+@dataclass(frozen=True)
+class Account:
+    """A user's Unix account. The name and the home are safe as a path, and as a word in a shell."""
+
+    name: str
+    uid: int
+    gid: int
+    groups: tuple[int, ...] = ()  # the supplementary ones
+    home: str = ""
+
+
 class Purpose(StrEnum):
     DEMAND = "demand"
     TRIAL = "trial"
@@ -194,6 +218,8 @@ class Pilot:
     drainable: bool = False  # the backend started it with a way to pass on a request to drain
     drain: str = ""  # the reason of the request that is stored with it, if any; see `DrainReason`
     cordoned: bool = False  # its node takes no new work
+    made_for: MadeFor = ANY_JOB
+    pilot_image_failed: bool = False  # so the image or the user that it is made for is not to blame
 
 
 @dataclass(frozen=True)
@@ -227,6 +253,19 @@ class Observation:
 
 
 @dataclass(frozen=True)
+class OtherImage:
+    """The image that a pilot runs in, if that is not the pilot image."""
+
+    image: str
+    tree_path: str  # a new directory is mounted here: first writable for `install`, and then read-only
+    install: tuple[str, ...]  # a command in the pilot image, which copies HTCondor into that directory
+    # A variable for `install`. It names a directory with the registries' credentials, as files of the form
+    # of Docker's config.json. The pilot itself must not see them. Empty if it needs none.
+    credentials_env: str = ""
+    files: Mapping[str, str] = field(default_factory=dict)  # path in the image -> that of a file in the tree
+
+
+@dataclass(frozen=True)
 class Program:
     """How to run one pilot, whatever the backend. It holds no secret."""
 
@@ -244,6 +283,8 @@ class Program:
     leaves_record: bool = True  # it writes an exit record
     separate_users: bool = False  # it starts as root, and runs each job under an account of its own
     drain_path_env: str = ""  # variable that names a file. When that file holds a reason, the pilot drains
+    inside: OtherImage | None = None  # if set, `command` runs there
+    account: Account | None = None  # whose jobs it runs. Without `separate_users`, it starts with these ids
 
 
 @dataclass(frozen=True)
@@ -286,6 +327,8 @@ class Fit:
     refused_by: frozenset[str] = frozenset()  # ids of the real slot ads that do not match
     avoids: frozenset[str] = frozenset()  # the job does not match a pilot that has one of these names
     exact: bool = False  # the job may not match a pilot of a larger shape
+    made_for: MadeFor = ANY_JOB  # the job needs such a pilot, and no other
+    account: Account | None = None  # of the user in `made_for`
 
 
 class Timing(NamedTuple):

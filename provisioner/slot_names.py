@@ -10,6 +10,9 @@ START_TIME = "PilotStartTime"  # when it was ready for jobs
 JOB_DURATION = "PilotJobDuration"  # the run time in seconds that TARGET declares, or 0
 IMAGE_VERSION = "PilotImageVersion"  # the native image sets this itself
 CAN_DRAIN = "PilotCanDrain"
+JOB_IMAGES = "PilotJobImages"  # the names of the image that it runs in, as jobs may write them
+USER = "PilotUser"  # the only `User` whose jobs it starts
+AS_USER = "PilotRunsAsUser"  # the native image sets this itself
 RETIRES = "GLIDEIN_ToRetire"
 DIES = "GLIDEIN_ToDie"
 

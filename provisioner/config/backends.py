@@ -15,17 +15,20 @@ DAYS = get_args(Day)
 DEFAULT_FLAVOR = "default"
 
 
-class Quota(Table):
+class UserQuota(Table):
     pilots: Count | None = None
     cpus: Count | None = None
     memory: Size | None = None
     gpus: Count | None = None
-    pilots_per_group: Count | None = None
 
     @property
     def totals(self) -> tuple[int | None, ...]:
         """By `Resource`."""
         return self.pilots, self.cpus, self.memory, self.gpus
+
+
+class Quota(UserQuota):
+    pilots_per_group: Count | None = None
 
 
 class ShapeSettings(Table):
@@ -118,7 +121,7 @@ class Policy(Table):
     # queued pilots and clears the record of failures.
     planning_keys: ClassVar[frozenset[str]] = frozenset(
         {"preference", "paused", "quota", "min_job_wait", "max", "shapes", "spares", "flavors"}
-        | {"drain", "withdraw", "start_timeout", "timeout"}
+        | {"drain", "per_user", "withdraw", "start_timeout", "timeout"}
     )
 
 
@@ -137,11 +140,21 @@ class FlavorSettings(Policy):
         ),
     ] = []
     """Idle pilots to keep, and when."""
+    as_user: bool = False
+    """Whether each pilot runs with one user's uid and groups, and starts only that user's jobs."""
+    per_user: UserQuota = UserQuota()
+    """What each user may have of an `as_user` flavor."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if not self.gpu and any(shape.gpus for shape in (self.max, *self.shapes)):
             raise ValueError('this flavor has `gpus` but no `gpu`; add one, such as gpu = "nvidia.com/gpu"')
+        if self.per_user != UserQuota() and not self.as_user:
+            raise ValueError(
+                "`per_user` limits only pilots that run as one user; add as_user = true, or remove it"
+            )
+        if self.as_user and self.spares:
+            raise ValueError("a spare belongs to no user; remove `spares`, or put them in another flavor")
         if len({gpu.resource for gpu in self.gpu}) > 1:
             raise ValueError("the GPU models of a flavor must share one `resource`; make a flavor for each")
         if len(self.gpu) > 1 and len({gpu.name for gpu in self.gpu} - {None}) < len(self.gpu):
@@ -167,6 +180,16 @@ class BackendSettings(Policy, Generic[F]):
     @property
     def can_separate_users(self) -> bool:
         """Whether the backend starts a `Program` that has `separate_users` as root, with a private token."""
+        return False
+
+    @property
+    def can_use_other_images(self) -> bool:
+        """Whether the backend starts a `Program` that has `inside`, and stores `Pilot.made_for`."""
+        return False
+
+    @property
+    def can_run_as_user(self) -> bool:
+        """Whether the backend starts a `Program` that has an `account`, and stores `Pilot.made_for`."""
         return False
 
     @property

@@ -14,7 +14,7 @@ from provisioner import files
 from provisioner.backend import Backend, backend_class, backend_types
 from provisioner.config.backends import DEFAULT_FLAVOR, BackendSettings, Policy
 from provisioner.config.pilot import PilotSettings
-from provisioner.config.settings import PoolSettings, ScalingSettings, ServiceSettings, Settings
+from provisioner.config.settings import PoolSettings, ScalingSettings, ServiceSettings, Settings, UserSettings
 from provisioner.model import FlavorId
 
 M = TypeVar("M", bound=BaseModel)
@@ -23,6 +23,7 @@ _TABLES: dict[str, type[BaseModel]] = {
     "pool": PoolSettings,
     "pilot": PilotSettings,
     "scaling": ScalingSettings,
+    "users": UserSettings,
     "backends.NAME": Policy,
 }
 
@@ -123,11 +124,30 @@ def _conflicts(settings: Settings, backend_names: set[str]) -> Iterator[str]:
             pilot = settings.policy(FlavorId(name, flavor)).pilot
             yield from (f"[pilot] {problem}" for problem in pilot.problems())
             yield from (f"[backends.{name}] {problem}" for problem in backend.problems(flavor, pilot))
+            yield from _impossible_pilots(settings, FlavorId(name, flavor))
             if pilot.separate_users and not backend.can_separate_users:
                 yield (
                     f"[backends.{name}] separate_users: this backend cannot start a pilot as root;"
                     f" set separate_users = false in [backends.{name}.pilot]"
                 )
+
+
+def _impossible_pilots(settings: Settings, flavor: FlavorId) -> Iterator[str]:
+    policy = settings.policy(flavor)
+    for key, empty in (
+        ("base_image", "remove it, or set it only for other backends"),
+        ("job_images", "set job_images = [] for it"),
+    ):
+        if getattr(policy.pilot, key) and not policy.backend.can_use_other_images:
+            yield f"[backends.{flavor.backend}] {key}: this backend cannot run a pilot in other images; {empty}"
+    if policy.flavor.as_user:
+        where = f"[backends.{flavor.backend}.flavors.{flavor.flavor}] as_user"
+        if not policy.backend.can_run_as_user:
+            yield f"{where}: this backend cannot choose a pilot's uid; remove it"
+        if policy.pilot.profile != "native":
+            yield f'{where}: a stock image has a uid of its own; use profile = "native"'
+        if not settings.users:
+            yield f"{where}: needs to know whom to trust; add a table [users] with `schedds` and `domain`"
 
 
 def _impossible_drains(name: str, backend: BackendSettings[Any]) -> Iterator[str]:

@@ -6,7 +6,16 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
 
-from provisioner.config.values import AnyCase, Duration, Expression, Name, Table, Text, parse_duration
+from provisioner.config.values import (
+    AnyCase,
+    Duration,
+    Expression,
+    Name,
+    Pattern,
+    Table,
+    Text,
+    parse_duration,
+)
 
 _SHAPE_KEYS = "the flavor's `max` or `shapes`"
 # Names that would make a pilot differ from what jobs are matched against, and what to use instead.
@@ -14,8 +23,8 @@ _OWN_ATTRIBUTES = {
     "start|requirements|withinresourcelimits": "the key `start`",
     "(total(slot)?)?(cpus|memory|disk|gpus)|partitionableslot": _SHAPE_KEYS,
     "glidein_to(retire|die)": "the keys `lifetime` and `retirement`",
-    "pilot(name|service|backend|flavor|reserved|ownshape|starttime|jobduration)|name|my(type|address)?|target"
-    "|true|false|undefined|error|is|isnt|parent|startd_attrs": "another name",
+    "pilot(name|service|backend|flavor|reserved|ownshape|starttime|jobduration|jobimages|user|runsasuser)"
+    "|name|my(type|address)?|target|true|false|undefined|error|is|isnt|parent|startd_attrs": "another name",
 }
 _OWN_SETTINGS = {
     "start|withinresourcelimits": "the key `start`",
@@ -117,6 +126,10 @@ class PilotSettings(Table):
     """Whether jobs may run in Apptainer containers."""
     separate_users: bool = False
     """Whether the pilot starts as root, and runs each job under an account of its own."""
+    base_image: Text | None = None
+    """The pilot runs inside this image, and `image` only supplies HTCondor."""
+    job_images: list[Pattern] = []
+    """A job whose image's full name matches one of these patterns gets a pilot inside that image."""
     attributes: dict[
         Annotated[str, AfterValidator(_identifier)],
         Annotated[bool | int | float | str, BeforeValidator(_attribute_value)],
@@ -165,6 +178,8 @@ class PilotSettings(Table):
                         f'{key}: the profile "{self.profile}" does not support this key;'
                         f' set profile = "{profiles[0]}", or set the key only for flavors with that profile'
                     )
+        if self.base_image and self.containers != "off":
+            yield 'containers: a `base_image` has no Apptainer; set containers = "off", or use `job_images`'
         if self.profile != "native":
             yield from self._stock_problems()
 
@@ -172,6 +187,9 @@ class PilotSettings(Table):
         image = f'the image of profile "{self.profile}"'
         if self.separate_users:
             yield f'separate_users: {image} runs all jobs as one user; remove it, or use profile = "native"'
+        for key in ("base_image", "job_images"):
+            if getattr(self, key):
+                yield f'{key}: {image} cannot run inside another; remove it, or use profile = "native"'
         for key in ("lifetime", "retirement"):
             if getattr(self, key) % 3600 or not getattr(self, key):
                 yield f'{key}: {image} takes whole hours, at least one; write one such as "24h"'

@@ -19,6 +19,7 @@ from provisioner.config.values import (
     Name,
     Pattern,
     Table,
+    Text,
 )
 from provisioner.expressions import all_of
 from provisioner.model import FlavorId
@@ -74,6 +75,19 @@ class PoolSettings(Table):
     """How many schedds are read at once."""
     htcondor_config: HTCondorConfig = {}
     """Raw HTCondor settings for our own queries."""
+
+
+class UserSettings(Table):
+    schedds: Pattern
+    """The schedds that are trusted to say whose a job is. Their whole name must match."""
+    domain: Text
+    """The part of a job's `User` after the @."""
+    min_uid: Annotated[Count, Field(ge=1)] = 1000
+    """Accounts with a lower uid get no pilot."""
+    passwd_file: FilePath | None = None
+    """The accounts, in the format of /etc/passwd. Default: this host's name service."""
+    group_file: FilePath | None = None
+    """The supplementary groups of the accounts in `passwd_file`, in the format of /etc/group."""
 
 
 class ScalingSettings(Table):
@@ -139,6 +153,7 @@ class Settings(Table):
     pool: PoolSettings
     pilot: PilotSettings = PilotSettings()
     scaling: ScalingSettings = ScalingSettings()
+    users: UserSettings | None = None
     backends: dict[Name, BackendSettings]  # type: ignore[type-arg]  # each has its own flavor model
 
     @cached_property

@@ -2,14 +2,18 @@
 
 import math
 
+from provisioner import slot_names
 from provisioner.config.settings import Settings
-from provisioner.model import Flavor, Program
-from provisioner.pilot import condor_config
+from provisioner.model import Account, Flavor, OtherImage, Program
+from provisioner.pilot import condor_config, made_for
 from provisioner.pilot.slot import PilotSpec, SlotAttributes, slot_attributes
 
-_ASSUMED = {
-    "CondorVersion": '"$CondorVersion: 23.9.6 2024-08-08 $"',
-    "HasFileTransferPluginMethods": '"box,https,gdrive,dav,davs,http,onedrive,data,ftp,file,s3,gs"',
+_PROGRAMS = "/usr/local/lib/pilot"
+_TREE = "/.pilot"  # the programs of the tree find their libraries only here
+_ASSUMED = {"CondorVersion": '"$CondorVersion: 23.9.6 2024-08-08 $"'}
+_METHODS = "box,https,gdrive,dav,davs,http,onedrive,data,ftp,file,s3,gs"
+_METHODS_OF_TREE = "https,dav,davs,http,data,ftp,file,s3,gs"
+_SYSTEM = {
     "OpSysAndVer": '"Debian13"',
     "OpSysMajorVer": "13",
     "OpSysName": '"Debian"',
@@ -17,12 +21,22 @@ _ASSUMED = {
 }
 
 
-def slot(settings: Settings, flavor: Flavor) -> SlotAttributes:
-    return slot_attributes(settings, flavor, assumed=_ASSUMED)
+def slot(settings: Settings, flavor: Flavor, *, in_job_image: bool = False) -> SlotAttributes:
+    policy = settings.policy(flavor.id)
+    has_base = bool(policy.pilot.base_image) and not in_job_image
+    methods = _METHODS_OF_TREE if has_base or in_job_image else _METHODS
+    # A pilot in a job's image shows the system of the pilot image, as the host of a container would.
+    assumed = {**_ASSUMED, "HasFileTransferPluginMethods": f'"{methods}"', **({} if has_base else _SYSTEM)}
+    start = [*made_for.START_IN_IMAGE] if in_job_image else []
+    if policy.flavor.as_user:
+        assumed[slot_names.AS_USER] = "true"
+        start += made_for.START_AS_USER
+    configured = made_for.IN_IMAGE if in_job_image else None
+    return slot_attributes(settings, flavor, assumed=assumed, configured=configured, start=start)
 
 
 def program(slot: SlotAttributes, spec: PilotSpec) -> Program:
-    settings = spec.settings
+    settings, job_image = spec.settings, spec.pilot.made_for.image
     grace = math.ceil(settings.grace_period)
     config = {**condor_config.addresses(spec), "STARTD_NAME": f"{spec.pilot.name}@$(FULL_HOSTNAME)"}
     # The remainder of the grace period is for killing a job, and for telling its schedd.
@@ -32,6 +46,11 @@ def program(slot: SlotAttributes, spec: PilotSpec) -> Program:
         env["PILOT_SEPARATE_USERS"] = "true"
     if settings.cvmfs_repositories:
         env["PILOT_CVMFS"] = " ".join(settings.cvmfs_repositories)
+    if job_image:
+        env |= {"PILOT_JOB_IMAGE": job_image, "PILOT_CONTAINERS": "off"}
+    if spec.account:
+        env |= _of_account(spec.account)
+    inside = _other_image(job_image or settings.base_image, is_of_job=bool(job_image))
     return Program(
         image=settings.image or "",
         env=env,
@@ -40,9 +59,30 @@ def program(slot: SlotAttributes, spec: PilotSpec) -> Program:
         scratch_path="/pilot",
         deadline=condor_config.deadline(spec),
         grace=grace,
-        user=0 if settings.separate_users else 10000,
-        command=("/usr/bin/tini", "-s", "--", "/usr/local/lib/pilot/run"),
-        containers=settings.containers != "off",
+        user=0 if settings.separate_users else spec.account.uid if spec.account else 10000,
+        command=(f"{_TREE}/start",) if inside else ("/usr/bin/tini", "-s", "--", f"{_PROGRAMS}/run"),
+        containers=env["PILOT_CONTAINERS"] != "off",
         separate_users=settings.separate_users,
         drain_path_env="PILOT_DRAIN_FILE",
+        inside=inside,
+        account=spec.account,
     )
+
+
+def _other_image(image: str | None, *, is_of_job: bool) -> OtherImage | None:
+    if not image:
+        return None
+    install = (f"{_PROGRAMS}/install-tree", *([image] if is_of_job else []))
+    credentials = "PILOT_REGISTRY_CREDENTIALS" if is_of_job else ""
+    # HTCondor's curl_plugin crashes in an image that has no /etc/services.
+    return OtherImage(image, _TREE, install, credentials, {"/etc/services": "etc/services"})
+
+
+def _of_account(account: Account) -> dict[str, str]:
+    return {
+        "PILOT_USER": account.name,
+        "PILOT_UID": str(account.uid),
+        "PILOT_GID": str(account.gid),
+        "PILOT_GROUPS": " ".join(map(str, account.groups)),
+        "PILOT_HOME": account.home,
+    }

@@ -7,7 +7,8 @@ from provisioner import sizes, slot_names
 from provisioner.config.pilot import PilotSettings
 from provisioner.config.settings import Settings
 from provisioner.expressions import about_target, all_of, literal
-from provisioner.model import Flavor, Pilot, Shape, SlotTemplate
+from provisioner.model import Account, Flavor, Pilot, Shape, SlotTemplate
+from provisioner.pilot import made_for
 from provisioner.pilot.duration import job_duration
 
 _CPUS = "(TARGET.RequestCpus ?: 1)"
@@ -57,6 +58,7 @@ class PilotSpec:
     idle_timeout: float
     reserve_above: Shape | None
     wait: float
+    account: Account | None = None
 
     @property
     def shape(self) -> Shape:
@@ -64,7 +66,7 @@ class PilotSpec:
 
     def attributes(self) -> dict[str, str]:
         """The attributes in which this pilot's ad differs from the template."""
-        attributes = {slot_names.NAME: literal(self.pilot.name)}
+        attributes = {slot_names.NAME: literal(self.pilot.name), **made_for.attributes(self.pilot.made_for)}
         if bound := self.reserve_above:
             requests = (_CPUS, "TARGET.RequestMemory", "TARGET.RequestDisk", _GPUS)
             bounds = (bound.cpus, bound.memory_mib, bound.disk_mib * 1024, bound.gpus)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from provisioner.accounting import Holding
-from provisioner.model import DrainReason, FlavorId, Group, JobClass, Pilot
+from provisioner.model import Account, DrainReason, FlavorId, Group, JobClass, Pilot
 from provisioner.reasons import Why
 
 
@@ -32,6 +32,7 @@ class Grant(NamedTuple):
     wait: float = 0  # for a spare, or a deferred job: how long it waits for a first job
     avoid_nodes: tuple[str, ...] = ()
     suspect_nodes: tuple[str, ...] = ()
+    account: Account | None = None
 
 
 class Removal(NamedTuple):

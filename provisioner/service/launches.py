@@ -37,7 +37,13 @@ def make_launch(
     idle_timeout = policy.idle_timeout(period)
     reserve_above = sizes.rung_below(pilot.group.shape) if grant.reserve else None
     program = pilots.program(
-        settings, flavor, pilot, idle_timeout=idle_timeout, reserve_above=reserve_above, wait=grant.wait
+        settings,
+        flavor,
+        pilot,
+        idle_timeout=idle_timeout,
+        reserve_above=reserve_above,
+        wait=grant.wait,
+        account=grant.account,
     )
     return DetailedLaunch(
         pilot,
