@@ -286,13 +286,15 @@ class ClusterBackend(Backend[S]):
 
     def report(self, pilot: Pilot) -> PilotReport:
         pod = pilot.handle.pod.name if isinstance(pilot.handle, Handle) and pilot.handle.pod else pilot.name
+        installing = isinstance(pilot.handle, Handle) and pilot.handle.installing
+        container = identity.INSTALLER if installing else identity.CONTAINER
         with Deadline(self.settings.timeout):
             try:
                 history = events.history(self.api, [pilot.name, pod])
             except ApiError as error:
                 history = (f"the events cannot be read: {error}",)
             try:
-                query = {"container": identity.CONTAINER, "tailLines": 100, "limitBytes": 65536}
+                query = {"container": container, "tailLines": 100, "limitBytes": 65536}
                 log = self.api.fetch("GET", self.api.path("pods", pod, "log"), None, **query).decode(
                     errors="replace"
                 )

@@ -4,11 +4,11 @@ import math
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from typing import NamedTuple
 
 from provisioner.backend import BackendError, CancelToken, Deadline, Pilot, time_left
 from provisioner_kubernetes.api import Api, Json
+from provisioner_kubernetes.states import with_earlier
 
 WATCH_SECONDS = 20  # short, because a dead connection shows only when the watch does not end on time
 
@@ -122,9 +122,7 @@ class Cache:
         old = self._entries.get(uid)
         if not old or old.version < version:  # the watch repeats the reply to each write of ours
             pilot = self._convert(item)
-            if old and old.pilot.ending and pilot.terminating:  # it had ended before it was deleted
-                pilot = replace(pilot, ending=old.pilot.ending)
-            self._entries[uid] = _Entry(version, pilot)
+            self._entries[uid] = _Entry(version, with_earlier(pilot, old.pilot) if old else pilot)
 
 
 def _version(item: Json) -> int:

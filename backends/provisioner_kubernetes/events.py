@@ -37,7 +37,9 @@ class StartupEvents:
             if not detail and pilot.placed and now - pilot.placed > self._start_timeout:
                 detail = "its container has not started within `start_timeout`"
             if detail:
-                explained[index] = replace(pilot, detail=detail, stuck=pilot.state is State.STARTING)
+                stuck = pilot.state is State.STARTING
+                ours = stuck and not _may_be_jobs_fault(pilot, detail)
+                explained[index] = replace(pilot, detail=detail, stuck=stuck, pilot_image_failed=ours)
         return explained
 
     def _read_events(self, uids: set[str]) -> None:
@@ -78,6 +80,13 @@ class EvictionEvents:
             if (ending := pilots[index].ending) and (full := out_of_disk(ending, messages[uid])):
                 explained[index] = replace(pilots[index], ending=full)
         return explained
+
+
+def _may_be_jobs_fault(pilot: Pilot, detail: str) -> bool:
+    """Whether a pilot may be stuck because of the user's own volume, or the job's image."""
+    if detail.startswith(_BLOCKING):
+        return bool(pilot.made_for.user) and detail.startswith("FailedMount")
+    return bool(pilot.made_for.image) and isinstance(pilot.handle, Handle) and not pilot.handle.installing
 
 
 def _stopped_without_deletion(pilot: Pilot) -> str | None:

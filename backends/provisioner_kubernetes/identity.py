@@ -4,6 +4,7 @@ from provisioner.backend import Launch, Pilot, read_identity, write_identity
 from provisioner_kubernetes.api import Json
 
 CONTAINER = "htcondor"
+INSTALLER = "install-htcondor"  # the init container of a pilot that runs in another image
 PREFIX = "pilot-provisioner/"
 MANAGED_BY = "app.kubernetes.io/managed-by"
 INSTANCE = "app.kubernetes.io/instance"

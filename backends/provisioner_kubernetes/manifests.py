@@ -4,7 +4,7 @@ import math
 import re
 from pathlib import PurePosixPath
 
-from provisioner.backend import Launch, Program
+from provisioner.backend import Account, Launch, OtherImage, Program
 from provisioner_kubernetes import identity
 from provisioner_kubernetes.api import Json
 from provisioner_kubernetes.pod_flavors import PodFlavor
@@ -15,6 +15,7 @@ Settings = ClusterSettings[KubernetesFlavor]
 JOB_KEPT = 7 * 86400  # clears ended Jobs if the service no longer runs
 _SHARED_MEMORY = "/dev/shm"
 _DRAIN_FILE = PurePosixPath("/etc/pilot-drain/reason")
+_CREDENTIALS = "/etc/pilot-registries"
 _TEMPORARY = ("/tmp", "/var/tmp", _SHARED_MEMORY)
 # What a root startd needs to start jobs under their own accounts, and end them. `baseline` allows these.
 _ROOT_CAPABILITIES = ["CHOWN", "DAC_OVERRIDE", "KILL", "SETGID", "SETUID"]
@@ -42,8 +43,8 @@ def template(launch: Launch, pod_flavor: PodFlavor, settings: Settings, service:
     if program.drain_path_env and not virtual:
         env[program.drain_path_env] = str(_DRAIN_FILE)
         _add_drain_file(volumes, container["volumeMounts"])
-    # Kubernetes would expand $(NAME), and halve $$.
-    variables: list[Json] = [{"name": key, "value": re.sub(r"\$(?=[$(])", "$$", env[key])} for key in env]
+    installers = [_move_into(program.inside, program, pod, container, volumes)] if program.inside else []
+    variables = _variables(env)
     if not virtual:
         variables += (
             {"name": key, "valueFrom": _field(path)} for key, path in _PLACE.items() if key not in env
@@ -60,6 +61,7 @@ def template(launch: Launch, pod_flavor: PodFlavor, settings: Settings, service:
         "nodeSelector": dict(pod.node_selector),
         "affinity": _affinity(launch, pod_flavor),
         "tolerations": [toleration.manifest() for toleration in pod.tolerations],
+        "initContainers": installers,
         "containers": [_present(container | {"env": variables})],
         "volumes": volumes,
     }
@@ -77,6 +79,8 @@ def template(launch: Launch, pod_flavor: PodFlavor, settings: Settings, service:
         kept = {key: text for key, text in theirs if not identity.is_reserved(key) or key in meta[part]}
         result["metadata"][part] = kept | ours
     result["spec"]["restartPolicy"] = "Never"
+    if program.account and not program.separate_users:
+        _run_as(program.account, result["spec"])
     return result
 
 
@@ -113,6 +117,70 @@ def _present(fields: Json) -> Json:
 
 def _field(path: str) -> Json:
     return {"fieldRef": {"fieldPath": path}}
+
+
+def _variables(env: dict[str, str]) -> list[Json]:
+    # Kubernetes would expand $(NAME), and halve $$.
+    return [{"name": key, "value": re.sub(r"\$(?=[$(])", "$$", env[key])} for key in env]
+
+
+def _move_into(
+    other: OtherImage, program: Program, pod: PodSettings, container: Json, volumes: list[Json]
+) -> Json:
+    """Changes the pilot's container to the other image. Returns the init container that installs HTCondor."""
+    env = {**pod.env, "NVIDIA_VISIBLE_DEVICES": "void"}
+    tree = {"name": "pilot-tree", "mountPath": other.tree_path}
+    volumes.append({"name": "pilot-tree", "emptyDir": {}})
+    # A ConfigMap may hold what is needed to reach a registry, such as a certificate authority.
+    config_maps = {volume["name"] for volume in volumes if "configMap" in volume}
+    mounts = [tree, *(mount for mount in container["volumeMounts"] if mount["name"] in config_maps)]
+    if other.credentials_env and pod.image_pull_secrets:
+        env[other.credentials_env] = _CREDENTIALS
+        volumes.append({"name": "pilot-registries", "projected": _pull_secrets(pod)})
+        mounts.append({"name": "pilot-registries", "mountPath": _CREDENTIALS, "readOnly": True})
+    installer = {
+        "name": identity.INSTALLER,
+        "image": program.image,
+        "imagePullPolicy": pod.image_pull_policy,
+        "command": list(other.install),
+        "env": _variables(env),
+        # With the same amounts, the pod costs no more quota, and keeps its class of service.
+        "resources": {
+            kind: {name: amounts[name] for name in ("cpu", "memory", "ephemeral-storage")}
+            for kind, amounts in container["resources"].items()
+        },
+        "securityContext": _security(program),
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        "volumeMounts": mounts,
+    }
+    container |= {"image": other.image, "command": list(program.command), "workingDir": program.scratch_path}
+    if program.user:  # or it would be root's group
+        container["securityContext"]["runAsGroup"] = program.user
+    read_only = tree | {"readOnly": True}
+    files = (read_only | {"mountPath": path, "subPath": file} for path, file in other.files.items())
+    taken = {mount["mountPath"] for mount in container["volumeMounts"]}
+    container["volumeMounts"] += [read_only, *(mount for mount in files if mount["mountPath"] not in taken)]
+    return _present(installer)
+
+
+def _pull_secrets(pod: PodSettings) -> Json:
+    """Each file is unchanged, so it names the registries that may get its credentials."""
+    items = (
+        {"name": name, "items": [{"key": ".dockerconfigjson", "path": f"{number}.json"}]}
+        for number, name in enumerate(dict.fromkeys(pod.image_pull_secrets))
+    )
+    # The kubelet too goes on without a pull secret that is missing.
+    return {"sources": [{"secret": item | {"optional": True}} for item in items], "defaultMode": 0o444}
+
+
+def _run_as(account: Account, spec: Json) -> None:
+    """Overrides the ids of `pod_patch`. It changes only copies, because other pods share the patch."""
+    ids = {"runAsUser": account.uid, "runAsGroup": account.gid}
+    ours = [{"name": identity.CONTAINER, "securityContext": ids}]
+    spec["containers"] = patched(spec["containers"], ours)
+    context = spec.get("securityContext", {})
+    if groups := [*context.get("supplementalGroups", ()), *account.groups]:
+        spec["securityContext"] = context | {"supplementalGroups": list(dict.fromkeys(groups))}
 
 
 def _resources(launch: Launch, pod_flavor: PodFlavor) -> Json:
@@ -181,7 +249,7 @@ def _volumes(
         volumes.append({"name": "files", "downwardAPI": {"items": files, "defaultMode": 0o555}})
 
     names: dict[str, str] = {}  # a claim that is listed twice in one pod never mounts
-    for volume in pod.volumes:
+    for volume in pod.volumes_of(program.account):
         source = _source(volume)
         if str(source) not in names:
             names[str(source)] = f"volume-{len(names)}"

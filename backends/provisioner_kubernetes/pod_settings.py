@@ -7,12 +7,13 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema, model_validator
 
-from provisioner.backend import Duration, Size, Table, Text
+from provisioner.backend import Account, Duration, Size, Table, Text
 from provisioner_kubernetes import identity
 from provisioner_kubernetes.api import Json
 
 _WORD = r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?"
 _DOMAIN = r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?"
+_USER = "{user}"
 _MERGE_KEYS = {"volumeMounts": "mountPath"}
 
 
@@ -137,7 +138,7 @@ class Nfs(Table):
 
 class Volume(Table):
     mount_path: AbsolutePath
-    """Where the pilot sees it."""
+    """Where the pilot sees it. In an `as_user` flavor, {user} in any path is the user's name."""
     pvc: ObjectName | None = None
     config_map: ObjectName | None = None
     secret: ObjectName | None = None
@@ -154,6 +155,17 @@ class Volume(Table):
         if sum(map(bool, (self.pvc, self.config_map, self.secret, self.host_path, self.nfs))) != 1:
             raise ValueError("give exactly one of `pvc`, `config_map`, `secret`, `host_path` and `nfs`")
         return self
+
+    @property
+    def is_personal(self) -> bool:
+        paths = (self.mount_path, self.sub_path, self.host_path, self.nfs and self.nfs.path)
+        return any(_USER in path for path in paths if path)
+
+    def of_user(self, name: str) -> Self:
+        paths = self.model_dump(include={"mount_path", "sub_path", "host_path"}, exclude_none=True)
+        nfs = self.nfs and self.nfs.model_copy(update={"path": self.nfs.path.replace(_USER, name)})
+        named = {key: path.replace(_USER, name) for key, path in paths.items()}
+        return self.model_copy(update=named | {"nfs": nfs})
 
 
 class Reaper(Table):
@@ -211,6 +223,12 @@ class PodSettings(Table):
     """Mark pods for job-pod-reaper."""
     pod_patch: Annotated[dict[str, Any], AfterValidator(_patch)] = {}
     """Merged into the pod template last, for anything else."""
+
+    def volumes_of(self, account: Account | None) -> list[Volume]:
+        """A discovered flavor has the backend's volumes and no user, so it gets no personal ones."""
+        if account:
+            return [volume.of_user(account.name) for volume in self.volumes]
+        return [volume for volume in self.volumes if not volume.is_personal]
 
     def patched_mounts(self) -> list[str]:
         """The paths at which `pod_patch` mounts something in the pilot's container."""

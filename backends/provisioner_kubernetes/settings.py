@@ -67,6 +67,14 @@ class ClusterSettings(BackendSettings[F], PodSettings, Generic[F]):
         return not self.virtual_kubelet
 
     @property
+    def can_use_other_images(self) -> bool:
+        return not self.virtual_kubelet
+
+    @property
+    def can_run_as_user(self) -> bool:
+        return not self.virtual_kubelet
+
+    @property
     def can_drain(self) -> bool:
         return not self.virtual_kubelet
 
@@ -75,6 +83,18 @@ class ClusterSettings(BackendSettings[F], PodSettings, Generic[F]):
         pod = self.pod_settings(table)
         paths = [volume.mount_path for volume in pod.volumes]
         found = [f"two volumes are mounted at {path}; keep one" for path in paths if paths.count(path) > 1]
+        if not table.as_user:
+            found += (
+                f"the volume at {volume.mount_path} has {{user}}, but these pilots belong to no user;"
+                " add as_user = true, or move the volume to a flavor that has it"
+                for volume in pod.volumes
+                if volume.is_personal
+            )
+        elif "'fsGroup'" in str(pod.pod_patch.get("spec", {}).get("securityContext")):
+            found.append(
+                "with fsGroup, Kubernetes would change the group and the mode of all users' files;"
+                " remove it from this flavor's `pod_patch`, and from the backend's"
+            )
         if self.virtual_kubelet:
             found += self.virtual_kubelet.problems(pod, pilot, gpu=bool(table.gpu))
         elif pod.slurm_flags:

@@ -1,6 +1,7 @@
 """What the status of a pod, or of a Job without one, says about its pilot."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 from datetime import datetime
 from typing import NamedTuple
@@ -16,6 +17,11 @@ _PREEMPTION = re.compile(r"Evicted|Preempting|OutOf.*|Node(Affinity|Lost|Shutdow
 # The kubelet's three messages for a pod that is over a limit of its own. A full node has another.
 _OVER_OWN_DISK = re.compile(r"storage usage exceeds|exceeded its local ephemeral storage|Usage of EmptyDir")
 _OUT_OF_TIME = ("DeadlineExceeded", "SlurmJobTimeout")
+# The kubelet and containerd repeat the image's name, so that the registry's own words would be cut off.
+_REPEATED = re.compile(
+    r'(Back-off pulling image|failed to resolve reference) "[^"]*": (ErrImagePull: )?'
+    r"|rpc error: code = \w+ desc = "
+)
 _CORDON = {"key": "node.kubernetes.io/unschedulable", "effect": "NoSchedule"}
 _TOKEN = re.compile(r"eyJ[\w-]{5,}\.[\w-]+\.[\w-]*")
 
@@ -31,6 +37,7 @@ class Handle(NamedTuple):
     job: Ref | None
     virtual: bool | None = None  # whether the pod was made for a virtual kubelet; None for a Job alone
     ignores_cordon: bool = False
+    installing: bool = False  # it has an init container that installs HTCondor, which has not succeeded
 
 
 def without_tokens(text: str) -> str:
@@ -52,7 +59,7 @@ def from_pod(pod: Json, *, gone: bool = False, virtual: bool = False) -> Pilot:
     meta, status = pod["metadata"], pod.get("status") or {}
     conditions = _conditions(pod)
     statuses = status.get("containerStatuses") or ()
-    state = next((item.get("state") or {} for item in statuses if item["name"] == identity.CONTAINER), {})
+    state = _state(statuses, identity.CONTAINER)
     node = pod["spec"].get("nodeName", "")
     created = epoch(meta["creationTimestamp"]) or 0
     scheduled = conditions.get("PodScheduled", {})
@@ -62,6 +69,8 @@ def from_pod(pod: Json, *, gone: bool = False, virtual: bool = False) -> Pilot:
         started = started or placed
     if virtual:
         placed = started
+    installed = started or _installer_end(pod).get("exitCode") == 0
+    installing = bool(_image(pod["spec"], "initContainers", identity.INSTALLER)) and not installed
     owners = (owner for owner in meta.get("ownerReferences") or () if owner["kind"] == "Job")
     ignores_cordon = tolerated(_CORDON, pod["spec"].get("tolerations") or ())
     drainable = _is_drainable(pod["spec"])
@@ -73,15 +82,19 @@ def from_pod(pod: Json, *, gone: bool = False, virtual: bool = False) -> Pilot:
         started=started,
         node="" if virtual else node,  # avoiding a virtual node would exclude the whole site
         terminating="deletionTimestamp" in meta,
-        handle=Handle(_ref(meta), next(map(_ref, owners), None), is_virtual(pod), ignores_cordon),
-        image=_image(pod["spec"]),
+        handle=Handle(_ref(meta), next(map(_ref, owners), None), is_virtual(pod), ignores_cordon, installing),
+        image=_pilot_image(pod["spec"]),
         drainable=drainable,
         drain=(meta.get("annotations") or {}).get(identity.DRAIN, "")[:100] if drainable else "",
     )
     # Wait for the final phase, which brings the reason. With a sidecar, that phase may never come.
     only_sidecars_left = "terminated" in state and len(statuses) > 1
     if gone or only_sidecars_left or status.get("phase") in ("Succeeded", "Failed"):
-        return replace(pilot, state=State.ENDED, ending=_ending(pod, state.get("terminated") or {}, pilot))
+        ending = _ending(pod, state.get("terminated") or {}, pilot)
+        # A pilot that is made for a user alone has an image that the operator chose.
+        ours = installing or not (started or pilot.made_for.image)
+        failed = ours and ending.cause is Cause.FAILED
+        return replace(pilot, state=State.ENDED, ending=ending, pilot_image_failed=failed)
     if started:
         return pilot
     if not node:
@@ -89,7 +102,20 @@ def from_pod(pod: Json, *, gone: bool = False, virtual: bool = False) -> Pilot:
     if virtual:
         return replace(pilot, detail=f"waiting in the batch system behind {node}")
     error = _start_error([*(status.get("initContainerStatuses") or ()), *statuses])
-    return replace(pilot, stuck=True, detail=error) if error else pilot
+    if not error:
+        return pilot
+    ours = installing or ("Image" in error.partition(":")[0] and not pilot.made_for.image)
+    return replace(pilot, stuck=True, detail=error, pilot_image_failed=ours)
+
+
+def with_earlier(pilot: Pilot, earlier: Pilot) -> Pilot:
+    """Keeps what the earlier status of the same pod said, and the new one does not."""
+    if earlier.ending and pilot.terminating:  # it had ended before it was deleted
+        return replace(pilot, ending=earlier.ending)
+    # Before Kubernetes 1.32, the message of a back-off does not have the registry's error.
+    if pilot.detail.startswith("ImagePullBackOff: Back-off") and earlier.detail.startswith("ErrImagePull"):
+        return replace(pilot, detail=earlier.detail)
+    return pilot
 
 
 def from_job(job: Json) -> Pilot:
@@ -102,7 +128,7 @@ def from_job(job: Json) -> Pilot:
         detail="its Job has made no pod yet",
         terminating="deletionTimestamp" in meta,
         handle=Handle(None, _ref(meta)),
-        image=_image(spec),
+        image=_pilot_image(spec),
         drainable=_is_drainable(spec),
     )
     for kind in ("Complete", "Failed", "FailureTarget"):
@@ -114,9 +140,23 @@ def from_job(job: Json) -> Pilot:
     return pilot
 
 
-def _image(spec: Json) -> str:
-    ours = (each for each in spec.get("containers") or () if each["name"] == identity.CONTAINER)
-    return next((each.get("image", "") for each in ours), "")
+def _pilot_image(spec: Json) -> str:
+    return _image(spec, "initContainers", identity.INSTALLER) or _image(
+        spec, "containers", identity.CONTAINER
+    )
+
+
+def _image(spec: Json, kind: str, name: str) -> str:
+    return next((each.get("image", "") for each in spec.get(kind) or () if each["name"] == name), "")
+
+
+def _state(statuses: Iterable[Json], name: str) -> Json:
+    return next((item.get("state") or {} for item in statuses if item["name"] == name), {})
+
+
+def _installer_end(pod: Json) -> Json:
+    statuses = (pod.get("status") or {}).get("initContainerStatuses") or ()
+    return _state(statuses, identity.INSTALLER).get("terminated") or {}
 
 
 def _is_drainable(spec: Json) -> bool:
@@ -135,7 +175,7 @@ def _start_error(statuses: list[Json]) -> str:
     for item in statuses:
         waiting = (item.get("state") or {}).get("waiting") or {}
         if waiting.get("reason") not in _NORMAL_WAITING:
-            return one_line(waiting["reason"], waiting.get("message"))
+            return one_line(waiting["reason"], _REPEATED.sub("", waiting.get("message") or ""))
     return ""
 
 
@@ -182,6 +222,8 @@ def out_of_disk(ending: Ending, eviction: str) -> Ending | None:
 
 def _cause_without_record(pod: Json, terminated: Json) -> tuple[Cause, str]:
     status, code = pod["status"], terminated.get("exitCode")
+    if (installer := _installer_end(pod)).get("exitCode") and not status.get("reason"):
+        return Cause.FAILED, _installer_failure(installer)
     if code == 0 and identity.NO_RECORD in (pod["metadata"].get("annotations") or {}):
         return Cause.IDLE, ""
     if status.get("reason") or code is None:
@@ -192,3 +234,10 @@ def _cause_without_record(pod: Json, terminated: Json) -> tuple[Cause, str]:
         return Cause.VANISHED, "its node lost track of the container"
     log_tail = without_tokens(terminated.get("message") or "")[-300:]
     return Cause.FAILED, one_line(f"exit code {code} and no exit record", log_tail)
+
+
+def _installer_failure(terminated: Json) -> str:
+    said = without_tokens(terminated.get("message") or terminated.get("reason") or "")[-300:]
+    if terminated.get("reason") == "StartError" and "no such file" in said:
+        return "the pilot image is too old for `job_images` and `base_image`; build it again, and set `image`"
+    return one_line(f"the pilot image could not install HTCondor, exit code {terminated['exitCode']}", said)

@@ -12,6 +12,7 @@ import pytest
 
 from provisioner.backend import (
     EXIT_RECORD_PREFIX,
+    Account,
     Backend,
     BackendError,
     Cause,
@@ -19,6 +20,8 @@ from provisioner.backend import (
     DrainReason,
     Group,
     Launch,
+    MadeFor,
+    OtherImage,
     Pilot,
     Purpose,
     Refusal,
@@ -110,6 +113,23 @@ class BackendContract:
         assert not (found.inherited or found.terminating or found.stuck)
         # A flavor that has since left the settings must still count against the quota.
         assert self.seen(self.backend(flavors={}), launch.pilot.name).group == launch.pilot.group
+
+    def test_a_pilot_keeps_the_image_and_the_user_that_it_is_made_for(self) -> None:
+        backend = self.backend()
+        launch = self.example(backend)
+        program, image, user = launch.program, "", ""
+        if backend.settings.can_use_other_images:
+            image = f"registry.example.org:5000/a_b/c--d:1.0@sha256:{'0' * 64}"
+            program = replace(program, inside=OtherImage(image, "/.tree", ("/install", image)))
+        if backend.settings.can_run_as_user:
+            user = "Ann_O.Nym-3@example.org"
+            program = replace(program, user=54321, account=Account("Ann_O.Nym-3", 54321, 54322, (54323,)))
+        launch = Launch(replace(launch.pilot, made_for=MadeFor(image, user)), program)
+        backend.launch(launch)
+        found = self.seen(self.backend(), launch.pilot.name)
+        assert (found.made_for, found.pilot_image_failed) == ((image, user), False)
+        assert found.image in ("", program.image)
+        assert not user or all(str(number) in backend.render(launch) for number in (54321, 54322, 54323))
 
     def test_a_repeated_launch_makes_one_pilot(self, site: Site) -> None:
         backend = self.backend()
