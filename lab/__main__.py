@@ -9,7 +9,7 @@ import sys
 from contextlib import suppress
 from types import FrameType
 
-from lab import guest, host, images, lifecycle, node, programs, release
+from lab import guest, host, images, lifecycle, node, programs, recipe, release
 from lab.cluster import Namespace
 from lab.host import RUN, LabError
 from lab.pool import Pool
@@ -93,6 +93,8 @@ def prepare() -> int:
     images.PILOT.rootfs()
     images.PROVISIONER.build()
     release.pilot_on_own_htcondor().build()
+    recipe.REGISTRY.path()
+    recipe.OLDER_DEBIAN.path()
     return 0
 
 

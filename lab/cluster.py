@@ -1,6 +1,7 @@
 """The lab's Kubernetes cluster, as its administrator sees it. Objects are plain dicts."""
 
 import functools
+import os
 from pathlib import Path
 from typing import Any
 
@@ -199,6 +200,24 @@ class Namespace(Cluster):
         account = {"kind": "ServiceAccount", "name": ACCOUNT, "namespace": self.name}
         self.apply({**named, "kind": "ClusterRoleBinding", "roleRef": granted, "subjects": [account]})
 
+    def add_homes(self, claim: str = "homes") -> Path:
+        """Make a claim for a volume with a private home for each of the node's users. Returns its folder."""
+        folder = self.kubeconfig.with_name(f"{self.name}-{claim}")
+        for user, uid in recipe.USERS.items():
+            (folder / user).mkdir(mode=0o700, parents=True)
+            os.chown(folder / user, uid, uid)
+        size, common = {"storage": "1Gi"}, {"accessModes": ["ReadWriteMany"], "storageClassName": ""}
+        volume = {"capacity": size, "hostPath": {"path": str(folder)}}
+        request = {"resources": {"requests": size}, "volumeName": folder.name}
+        for kind, name, spec in (("", folder.name, volume), ("Claim", claim, request)):
+            named = {"apiVersion": "v1", "kind": f"PersistentVolume{kind}", "metadata": {"name": name}}
+            self.apply({**named, "spec": common | spec})
+        wait_for(
+            lambda: (self.get("PersistentVolumeClaim", claim) or {})["status"]["phase"] == "Bound",
+            "the claim to be bound",
+        )
+        return folder
+
     def set_token(self, token: str, secret: str = TOKEN_SECRET) -> None:
         body = {"metadata": {"name": secret}, "stringData": {"token": token}}
         self.apply({"apiVersion": "v1", "kind": "Secret", **body})
@@ -216,7 +235,7 @@ class Namespace(Cluster):
         parts += [f"{e['involvedObject']['name']}: {e.get('message')}" for e in warnings[-10:]]
         for pod in [pod for pod in pods if pod["status"].get("containerStatuses")][-5:]:
             name, state = pod["metadata"]["name"], pod["status"]["containerStatuses"][0]["state"]
-            log = self.kubectl("logs", "--tail=40", name, check=False)
+            log = self.kubectl("logs", "--tail=40", "--all-containers", "--ignore-errors", name, check=False)
             parts.append(f"--- {name}: {state}\n{log}")
         return "\n".join(parts)
 

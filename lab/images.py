@@ -11,6 +11,7 @@ import sys
 import tarfile
 import tempfile
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -232,21 +233,39 @@ def _pip_mounts(scratch: Path) -> list[str]:
     return mounts
 
 
-def _program() -> list[str]:
-    storage = [f"--root={STORE}/storage", f"--runroot={STORE}/state", "--storage-driver=overlay"]
+def push(tree: Path, settings: Sequence[str], names: Sequence[str], certificates: Path) -> None:
+    """Make an image of a folder, with these options of `buildah config`, and push it under each name.
+
+    Call it in the lab's network. It has a store of its own, so it waits for no build.
+    """
+    with tempfile.TemporaryDirectory() as store:
+        buildah = _program(Path(store), "vfs")
+        container = run(*buildah, "from", _policy(), "scratch").strip()
+        run(*buildah, "copy", container, tree, "/")
+        run(*buildah, "config", *settings, container)
+        run(*buildah, "commit", _policy(), container, "made")
+        for name in names:
+            run(*buildah, "push", _policy(), f"--cert-dir={certificates}", "made", f"docker://{name}")
+
+
+def _program(store: Path = STORE, driver: str = "overlay") -> list[str]:
+    storage = [f"--root={store}/storage", f"--runroot={store}/state", f"--storage-driver={driver}"]
     tree = recipe.BUILDAH.path()
     # Builds use the host's network, but buildah does not start unless it can find netavark.
-    settings = STORE / "containers.conf"
+    settings = store / "containers.conf"
     settings.write_text(
         f'engine.helper_binaries_dir = ["{tree}/lib/podman"]\n'
-        f'network.network_config_dir = "{STORE}/networks"\n'
+        f'network.network_config_dir = "{store}/networks"\n'
     )
     return ["env", f"CONTAINERS_CONF={settings}", str(tree / "bin/buildah"), *storage]
 
 
+def _policy() -> str:
+    return f"--signature-policy={recipe.BUILDAH.path()}/etc/containers/policy.json"
+
+
 def _buildah(verb: str, *arguments: str | Path) -> str:
-    policy = f"--signature-policy={recipe.BUILDAH.path()}/etc/containers/policy.json"
-    options = [policy] if verb in ("from", "build", "commit", "push") else []
+    options = [_policy()] if verb in ("from", "build", "commit", "push") else []
     return run(*recipe.sealed(), *_program(), verb, *options, *arguments)
 
 

@@ -6,12 +6,13 @@ import shutil
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 from lab.host import CACHE, CHECKOUT, LabError, host_network, lock, run, say
 
 USERS = {"alice": 2001, "bob": 2002}
 """Ordinary accounts on the node, to submit jobs as."""
-DEFAULT_SUITE = "trixie"
+DEFAULT_SUITE, OLDER_SUITE = "trixie", "bookworm"
 SUITE = os.environ.get("PROVISIONER_LAB_SUITE") or DEFAULT_SUITE
 """The Debian release of the node and the images, and so the version of HTCondor."""
 
@@ -45,6 +46,7 @@ class Debian(Part):
 
     suite: str = SUITE
     setup: tuple[str, ...] = ()
+    variant: ClassVar[str] = "apt"
 
     def fetch(self, folder: Path) -> None:
         with lock("apt"):
@@ -56,7 +58,7 @@ class Debian(Part):
         try:
             self._bootstrap(folder)
         except LabError as error:
-            if self.suite == DEFAULT_SUITE:
+            if self.suite in (DEFAULT_SUITE, OLDER_SUITE):
                 raise
             # The errors of apt and mmdebstrap start with "E: ".
             said = [line for line in str(error).splitlines() if line.startswith("E: ")] or [str(error)]
@@ -69,7 +71,7 @@ class Debian(Part):
         run(
             *sealed(),
             "mmdebstrap",
-            "--variant=apt",
+            f"--variant={self.variant}",
             "--dpkgopt=force-unsafe-io",
             "--dpkgopt=path-exclude=/usr/share/man/*",
             "--dpkgopt=path-exclude=/usr/share/locale/*",
@@ -78,6 +80,13 @@ class Debian(Part):
             self.suite,
             folder,
         )
+
+
+@dataclass(frozen=True)
+class Unpacked(Debian):
+    """Only these packages and what they depend on, unpacked and not set up. That is much faster."""
+
+    variant = "extract"
 
 
 @dataclass(frozen=True)
@@ -116,6 +125,8 @@ GUEST = Debian(
         "update-initramfs -u",
     ),
 )
+REGISTRY = Unpacked("registry", ("docker-registry,musl-dev,tcc",))
+OLDER_DEBIAN = Unpacked("older", ("base-files,bash,coreutils,dash,grep,hostname,sed",), suite=OLDER_SUITE)
 KUBERNETES = Conda("kubernetes", tuple(f"kubernetes-{p} 1.34.3.*" for p in ("server", "node", "client")))
 BUILDAH = Conda("buildah", ("buildah", "netavark"))
 HELM = Conda("helm", ("kubernetes-helm",))
