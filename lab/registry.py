@@ -46,17 +46,17 @@ def trust(namespace: Namespace) -> dict[str, Any]:
     return {"volumes": [{"mount_path": TRUSTED_AT, "config_map": "registry", "sub_path": "ca.crt"}]}
 
 
-def login(password: str = PASSWORD) -> str:
-    """The text of Docker's config.json."""
-    return json.dumps(
-        {"auths": {PRIVATE: {"auth": base64.b64encode(f"{USER}:{password}".encode()).decode()}}}
-    )
+def login(repository: str = "") -> str:
+    """The text of Docker's config.json, for the private registry or for only one repository in it."""
+    auth = base64.b64encode(f"{USER}:{PASSWORD}".encode()).decode()
+    return json.dumps({"auths": {f"{PRIVATE}/{repository}".rstrip("/"): {"auth": auth}}})
 
 
-def add_pull_secret(namespace: Namespace, name: str = "registry-login", password: str = PASSWORD) -> str:
-    body = {"type": "kubernetes.io/dockerconfigjson", "stringData": {".dockerconfigjson": login(password)}}
-    namespace.apply({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name}, **body})
-    return name
+def add_pull_secret(namespace: Namespace, repository: str = "") -> str:
+    """Returns its name."""
+    body = {"type": "kubernetes.io/dockerconfigjson", "stringData": {".dockerconfigjson": login(repository)}}
+    namespace.apply({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "registry-login"}, **body})
+    return "registry-login"
 
 
 def start() -> None:

@@ -43,7 +43,8 @@ def findings(api: Api, settings: Settings, pods: Mapping[str, Json]) -> Iterator
         yield _token(api, settings)
         if "create" not in missing[_Permission("pods", _ALL_VERBS)]:
             for flavor, pod in pods.items():
-                yield from _admission(api, flavor, pod)
+                as_user = flavor in settings.flavors and settings.flavors[flavor].as_user
+                yield from _admission(api, flavor, pod, as_user=as_user)
     except BackendError as error:
         if isinstance(error, ApiError) and error.status in (401, 403):
             yield Finding("credentials", str(error), "put a valid token or certificate in the kubeconfig")
@@ -149,7 +150,7 @@ def _token(api: Api, settings: Settings) -> Finding:
     return Finding(subject)
 
 
-def _admission(api: Api, flavor: str, pod: Json) -> Iterator[Finding]:
+def _admission(api: Api, flavor: str, pod: Json, *, as_user: bool) -> Iterator[Finding]:
     subject = f"a pod of flavor {flavor}"
     try:
         spec = api.call("POST", api.path("pods"), pod, dryRun="All", fieldValidation="Strict")["spec"]
@@ -163,6 +164,12 @@ def _admission(api: Api, flavor: str, pod: Json) -> Iterator[Finding]:
         yield Finding(subject, str(error), remedy, warning=full)
         return
     yield Finding(subject)
+    if as_user and "fsGroup" in spec.get("securityContext", {}):
+        yield Finding(
+            f"volumes of flavor {flavor}",
+            "the cluster gives its pods an fsGroup, which can change the group and mode of users' files",
+            "exempt the pilots from the policy that sets fsGroup, before you start the service",
+        )
     # Admission copied these from the class, which we cannot read. Pods with no class have priority 0.
     # Even a negative class can preempt a lower one.
     if spec.get("priorityClassName") and spec.get("preemptionPolicy") != "Never":

@@ -1,6 +1,7 @@
 """Pods that run in another image, or as one user."""
 
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 from test_kubernetes_pods import backend, launch, rendered
@@ -8,7 +9,7 @@ from test_kubernetes_reading import DELETED, DISRUPTED, exited, pod
 
 from provisioner.backend import Account, Cause, MadeFor, OtherImage, State
 from provisioner.config.loading import SettingsError
-from provisioner_kubernetes import identity
+from provisioner_kubernetes import checks, identity
 from provisioner_kubernetes.events import StartupEvents
 from provisioner_kubernetes.states import from_pod, with_earlier
 
@@ -92,6 +93,16 @@ def test_with_separate_users_the_container_stays_root():
 def test_bad_settings_are_refused_at_load(text, expected):
     with pytest.raises(SettingsError, match=expected):
         backend(text + USERS)
+
+
+@pytest.mark.parametrize("as_user", [True, False])
+def test_check_fails_if_the_cluster_gives_a_users_pod_an_fs_group(as_user):
+    api = Mock(
+        **{"call.return_value": {"spec": {"securityContext": {"fsGroup": 1}}}, "find.return_value": {"a": 1}}
+    )
+    settings = backend(HOMES + USERS if as_user else "").settings
+    found = [each for each in checks.findings(api, settings, {"default": {}}) if "fsGroup" in each.problem]
+    assert [each.warning for each in found] == [False] * as_user
 
 
 def waiting(reason, message=""):
