@@ -7,7 +7,7 @@ QUICK := planning pool/test_fitting.py pilot/test_pilot_program.py docs/test_doc
 	backends/kubernetes/test_kubernetes_pods.py backends/kubernetes/test_kubernetes_reading.py
 PROGRAMS := chromium fonts-dejavu-core git systemd
 
-.PHONY: demo test quick unit lint lab-test bench bench-efficiency bench-fair-share bench-planning bench-simulator mutants chaos cgroup-v2 programs constraints
+.PHONY: demo test quick unit lint lab-test bench bench-efficiency bench-fair-share bench-pilot-start bench-planning bench-simulator mutants chaos cgroup-v2 programs constraints
 
 demo: $(READY)  ## real jobs in real pilots; needs root
 	$(BIN)/python -m lab demo
@@ -38,6 +38,9 @@ bench-efficiency: $(READY)  ## simulated wait and waste, beside the peers'; redr
 
 bench-fair-share: $(READY)  ## simulated waits of small submitters, beside the last release's rule
 	$(BIN)/python -m benchmarks.fair_share
+
+bench-pilot-start: $(READY)  ## the time to a pilot's slot, also in a job's image; needs root
+	$(BIN)/python -m lab run $(BIN)/python -m benchmarks.pilot_start
 
 bench-planning: $(READY)  ## the CPU time of a plan, beside the last release's; needs root
 	$(BIN)/python -m benchmarks.planning
