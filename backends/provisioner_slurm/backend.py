@@ -2,7 +2,7 @@
 
 identity  what the pilot is, written before sbatch      token   until the pilot ends
 id        Slurm's job id, written after sbatch          output  what the pilot printed
-claim     "started TIME NODE", or "withdrawn"           exit    "CODE TIME"
+claim     "started TIME NODE", or "withdrawn"           exit    "CODE TIME [installing]"
 drain     empty, or the reason of a request to drain
 """
 
@@ -173,12 +173,13 @@ if [ -n "$ids" ] && ! scancel --batch --signal=TERM $ids; then find_ids; [ -z "$
             "set `state_dir` to a folder that this account owns and the compute nodes share",
         )
         for launch in launches:
-            subject, image = f"flavor {launch.pilot.group.flavor}", launch.program.image
+            subject, other = f"flavor {launch.pilot.group.flavor}", launch.program.inside
             yield self._check_job(subject, launch)
-            if image.startswith("/"):
-                yield self._check_script(
-                    f"{subject}: image", f"ls -dL {quote(image)}", "put the image at that path"
-                )
+            for key, image in (("image", launch.program.image), ("base_image", other.image if other else "")):
+                if image.startswith("/"):
+                    yield self._check_script(
+                        f"{subject}: {key}", f"ls -dL {quote(image)}", "put the image at that path"
+                    )
 
     def report(self, pilot: Pilot) -> PilotReport:
         folder = self._path(self._folder_of(pilot))

@@ -4,12 +4,14 @@ import math
 import re
 from shlex import join, quote
 
-from provisioner.backend import Launch, Rejected
+from provisioner.backend import Launch, OtherImage, Rejected
+from provisioner_slurm.reading import INSTALLING
 from provisioner_slurm.settings import EARLY_SIGNAL, SlurmSettings
 
 # With --containall these are the pilot's own, so it may count and delete jobs' files there.
 _PRIVATE = {"PILOT_PRIVATE_DIRECTORIES": "/tmp /var/tmp /dev/shm"}
 _DRAIN_PATH = "/etc/pilot/drain"
+_LOGINS = "/etc/pilot-registries"
 
 
 def minutes(launch: Launch, settings: SlurmSettings) -> int:
@@ -66,15 +68,34 @@ def batch_script(launch: Launch, settings: SlurmSettings, folder: str) -> str:
     env, files = {**program.env, **_PRIVATE}, {"token": program.token_path}
     if program.drain_path_env:
         env[program.drain_path_env] = files["drain"] = _DRAIN_PATH
+    if other := program.inside:
+        # That image may have no `env`. With --no-eval, Apptainer passes these variables on unchanged.
+        before = [f"APPTAINERENV_{key}={quote(value)}" for key, value in env.items()]
+        if gpus:
+            before += [
+                "env",
+                '${CUDA_VISIBLE_DEVICES+"APPTAINERENV_CUDA_VISIBLE_DEVICES=$CUDA_VISIBLE_DEVICES"}',
+            ]
+        tree = {"": other.tree_path} | {file: path for path, file in other.files.items()}
+        image = [
+            *(f'--bind "$work/tree/"{quote(f"{file}:{path}:ro")}' for file, path in tree.items()),
+            join(["--no-eval", *options.apptainer_options, image_source(other.image)]),
+        ]
+    else:
+        before = []
+        image = [
+            join([*options.apptainer_options, image_source(program.image)]),
+            # Apptainer's own ways to set a variable split it at commas, or evaluate it.
+            'env ${CUDA_VISIBLE_DEVICES+"CUDA_VISIBLE_DEVICES=$CUDA_VISIBLE_DEVICES"}' if gpus else "env",
+            *(quote(f"{key}={value}") for key, value in env.items()),
+        ]
     arguments = [
+        *before,
         f"{quote(settings.apptainer)} exec --containall{' --nv' if gpus else ''}",
         f'--workdir "$work/tmp" --bind "$work/scratch":{quote(program.scratch_path)}',
         f"--pwd {quote(program.scratch_path)}",
         *(f"--bind {quote(f'{folder}/{name}:{path}:ro')}" for name, path in files.items()),
-        join([*options.apptainer_options, image_source(program.image)]),
-        # Apptainer's own ways to set a variable split it at commas, or evaluate it.
-        'env ${CUDA_VISIBLE_DEVICES+"CUDA_VISIBLE_DEVICES=$CUDA_VISIBLE_DEVICES"}' if gpus else "env",
-        *(quote(f"{key}={value}") for key, value in env.items()),
+        *image,
         join(program.command),
     ]
     container = " \\\n  ".join(arguments)
@@ -84,20 +105,42 @@ folder={quote(folder)}
 # This job and a withdrawal both try to make this file. Only one can.
 (set -C; echo "started $(date +%s) $SLURMD_NODENAME" >"$folder/claim") || exit 0
 finish() {{
-  echo "$? $(date +%s)" >"$folder/exit"
+  echo "$? $(date +%s)${{stage:+ $stage}}" >"$folder/exit"
   rm -f "$folder/token"
   [[ -z $work ]] || {{ chmod -R u+rwX "$work"; rm -rf "$work"; }} 2>/dev/null
 }}
-work=
+work= stage={INSTALLING if other else ""}
 trap finish EXIT
 trap 'exit 143' TERM
 {options.setup}
 work=$(mktemp -d -p {scratch} pilot.XXXXXXXX) && mkdir "$work/scratch" "$work/tmp" || exit
 # A site's default mounts could show the state folder to the pilot's jobs.
 unset {{APPTAINER,SINGULARITY}}_{{BIND,BINDPATH,MOUNT}}
-{container} &
+{_install(other, launch, settings) if other else ""}{container} &
 pilot=$!
 trap 'kill -TERM $pilot; interrupted=1' TERM
 while interrupted=; wait $pilot; code=$?; [[ $interrupted ]]; do :; done
 exit $code
 """
+
+
+def _install(other: OtherImage, launch: Launch, settings: SlurmSettings) -> str:
+    """Lines that copy HTCondor from the pilot image into $work/tree."""
+    options = settings.options(launch.pilot.group.flavor).apptainer_options
+    variables = [f"{other.credentials_env}={_LOGINS}"] if other.credentials_env else []
+    command = join([*options, image_source(launch.program.image), "env", *variables, *other.install])
+    lines = f"""\
+mkdir "$work"/{{tree,install,logins}} || exit
+cp ~/.apptainer/docker-config.json ~/.docker/config.json "$work/logins" 2>/dev/null
+{quote(settings.apptainer)} exec --containall --workdir "$work/install" --pwd / \\
+  --bind "$work/tree":{quote(other.tree_path)} --bind "$work/logins":{_LOGINS}:ro \\
+  {command} || exit
+rm -rf "$work"/{{install,logins}}
+stage=
+"""
+    if launch.pilot.made_for.image:
+        lines += """\
+# Apptainer would send these to any registry that a job names.
+unset {APPTAINER_,SINGULARITY_,}DOCKER_{USERNAME,PASSWORD}
+"""
+    return lines

@@ -11,6 +11,7 @@ from provisioner.backend import Cause, Ending, Pilot, State, read_exit_record, r
 
 SQUEUE = "squeue --me --all --noheader --states=all --format='job|%i|%T|%V|%S|%N|%Z|%r'"
 NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]*"
+INSTALLING = "installing"  # in the file `exit`: the job ended before it came to the other image
 
 _WAITING = ("PENDING", "REQUEUED", "REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT")
 # Unless a site enforces its limits at submission, Slurm accepts such jobs and keeps them pending for ever.
@@ -124,7 +125,7 @@ def pilot_of(folder: Folder, record: Record) -> Pilot:
 
 
 def ended(pilot: Pilot, record: Record, exit_line: str, output: str) -> Pilot:
-    code, _, at_text = exit_line.partition(" ")
+    code, at_text, stage, *_ = *exit_line.split(" "), "", ""
     at = _number(at_text) or time.time()
     state = record.jobs[0].state if record.jobs else ""
     cause = _CAUSES.get(state)
@@ -152,4 +153,5 @@ def ended(pilot: Pilot, record: Record, exit_line: str, output: str) -> Pilot:
         how = f"exit code {code}" if code else f"{state}; can the node write to `state_dir`?"
         last_line = output.strip().rpartition("\n")[2]
         ending = Ending(Cause.FAILED, at, f"{how}: {last_line}".rstrip(": ")[:500])
-    return replace(pilot, state=State.ENDED, ending=ending)
+    ours = stage == INSTALLING and ending.cause is Cause.FAILED
+    return replace(pilot, state=State.ENDED, ending=ending, pilot_image_failed=ours)

@@ -99,6 +99,10 @@ class SlurmSettings(BackendSettings[SlurmFlavor], JobOptions):
 
     planning_keys = BackendSettings.planning_keys | {"command_prefix"}
 
+    @property
+    def can_use_other_images(self) -> bool:
+        return True
+
     def options(self, flavor: str) -> JobOptions:
         table = self.flavors.get(flavor) or SlurmFlavor()
         return JobOptions.model_construct(
