@@ -1,7 +1,7 @@
 """ClassAd expressions as text. The bindings evaluate them, but offer no syntax tree."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
 _TOKEN = re.compile(
@@ -23,6 +23,10 @@ def literal(value: str | bool | int | float) -> str:
         return str(value).lower()
     escaped = re.sub(r'["\\]', r"\\\g<0>", value)
     return '"' + re.sub(r"[\x00-\x1f\x7f]", lambda found: f"\\{ord(found[0]):03o}", escaped) + '"'
+
+
+def list_literal(texts: Iterable[str]) -> str:
+    return "{" + ", ".join(map(literal, texts)) + "}"
 
 
 @lru_cache(maxsize=256)  # every launch passes the same few expressions

@@ -19,14 +19,14 @@ def decode(data: bytes, errors: Literal["strict", "replace"] = "strict") -> str:
     return re.sub(r"\r+\n|\r", "\n", text)
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, largest: int = LARGEST_FILE) -> str:
     try:
         with path.open("rb") as file:
-            data = file.read(LARGEST_FILE + 1)
+            data = file.read(largest + 1)
     except OSError as error:
         raise Unreadable(f"cannot be read: {error.strerror}; check the path and its permissions") from None
-    if len(data) > LARGEST_FILE:
-        raise Unreadable("is larger than the limit of 1 MiB; is it the right file?")
+    if len(data) > largest:
+        raise Unreadable(f"is larger than the limit of {largest // 2**20} MiB; is it the right file?")
     try:
         return decode(data)
     except UnicodeDecodeError as error:

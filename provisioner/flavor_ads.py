@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 from provisioner.config.settings import Settings
 from provisioner.model import Flavor, FlavorId, SlotAd, SlotTemplate
@@ -13,17 +14,25 @@ from provisioner.state import Evidence
 from provisioner.state.slot_ads import MAX_ADS
 
 
+class _Templates(NamedTuple):
+    ordinary: SlotTemplate
+    in_job_image: SlotTemplate | None
+
+
 class FlavorAds:
     """For one version of the settings."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._templates: dict[FlavorId, tuple[Flavor, SlotTemplate]] = {}
+        self._templates: dict[FlavorId, tuple[Flavor, _Templates]] = {}
         self._last_queries: tuple[object, tuple[JobQuery, frozenset[str]]] | None = None  # with their input
 
-    def _template(self, flavor: Flavor) -> SlotTemplate:
+    def _template(self, flavor: Flavor) -> _Templates:
         if flavor.id not in self._templates or self._templates[flavor.id][0] != flavor:
-            self._templates[flavor.id] = (flavor, slot_template(self._settings, flavor))
+            settings, in_job_image = self._settings, None
+            if settings.policy(flavor.id).pilot.job_images:
+                in_job_image = slot_template(settings, flavor, in_job_image=True)
+            self._templates[flavor.id] = (flavor, _Templates(slot_template(settings, flavor), in_job_image))
         return self._templates[flavor.id][1]
 
     def queries(self, flavors: Iterable[Flavor], evidence: Evidence) -> tuple[JobQuery, frozenset[str]]:
@@ -41,7 +50,9 @@ class FlavorAds:
             policy = self._settings.policy(flavor.id)
             waits.add(policy.min_job_wait)
             of_jobs |= {name for _, name in ads.references(policy.job_filter)}
-            predicted = list(_outside_references(self._template(flavor).attributes))
+            of_jobs |= {"WantDocker", "WantContainer"} if policy.pilot.job_images else set()
+            templates = filter(None, self._template(flavor))
+            predicted = [each for template in templates for each in _outside_references(template.attributes)]
             of_slots |= {name.lower() for scope, name in predicted if scope != "target"}
             real = (_outside_references(ad.attributes) for ad in slot_ads)
             for references in (predicted, *real):
@@ -63,12 +74,15 @@ class FlavorAds:
             descriptions.append(
                 FlavorDescription(
                     flavor,
-                    self._template(flavor),
+                    self._template(flavor).ordinary,
                     policy.job_filter,
                     policy.pilot.lifetime,
                     policy.pilot.retirement,
                     evidence.slot_ads.of(flavor.id),
                     tuple(outdated[flavor.id].values())[:MAX_ADS],
+                    tuple(policy.pilot.job_images),
+                    self._template(flavor).in_job_image,
+                    policy.flavor.as_user,
                 )
             )
         return descriptions

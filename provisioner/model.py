@@ -125,6 +125,13 @@ class MadeFor(NamedTuple):
 ANY_JOB = MadeFor()
 
 
+class Subgroup(NamedTuple):
+    """The pilots of a group that can take each other's jobs."""
+
+    group: Group
+    made_for: MadeFor = ANY_JOB
+
+
 @dataclass(frozen=True)
 class Account:
     """A user's Unix account. The name and the home are safe as a path, and as a word in a shell."""
@@ -179,6 +186,7 @@ class DrainReason(StrEnum):
     FAIR_SHARE = "fair_share"  # its quota is needed for a submitter who has less than their share
     CORDONED = "cordoned"
     UNNEEDED = "unneeded"  # it is idle, and no job is likely to need it
+    UNTRUSTED_SCHEDD = "untrusted_schedd"  # it runs as a user, and that schedd's users have the same names
 
 
 FAILURES = frozenset({Cause.NO_COLLECTOR, Cause.STUCK, Cause.FAILED})
@@ -328,7 +336,7 @@ class Fit:
     avoids: frozenset[str] = frozenset()  # the job does not match a pilot that has one of these names
     exact: bool = False  # the job may not match a pilot of a larger shape
     made_for: MadeFor = ANY_JOB  # the job needs such a pilot, and no other
-    account: Account | None = None  # of the user in `made_for`
+    account: Account | None = None  # of the user in `made_for`; None until it has been looked up
 
 
 class Timing(NamedTuple):
@@ -435,6 +443,7 @@ class PoolView:
     steady_since: float = 0  # the collector has had no known outage since then
     negotiation_period: float | None = None
     accounting: Accounting = field(default_factory=Accounting)
+    uid_domains: Mapping[str, str] = field(default_factory=dict)  # of every listed schedd; empty if not known
 
     @property
     def period(self) -> float:
@@ -450,6 +459,7 @@ class LaunchResult(NamedTuple):
     error: Why | None = None
     retry_after: float = 0  # if the backend asked for a pause
     whole_backend: bool = False  # the launches of other groups would fail too
+    made_for: MadeFor = ANY_JOB
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,7 @@ class Reason(StrEnum):
     QUOTA_MEMORY = "quota.memory"
     QUOTA_GPUS = "quota.gpus"
     QUOTA_PILOTS_PER_GROUP = "quota.pilots_per_group"
+    QUOTA_PER_USER = "quota.per_user"
     RESOURCE_QUOTA = "resource_quota"
     NO_CAPACITY = "no_capacity"
     PAUSED = "paused"
@@ -63,6 +64,10 @@ class Reason(StrEnum):
     SCHEDD_SATURATED = "schedd_saturated"
     SCHEDD_POLICY = "schedd_policy"
     DEFERRAL_MISSED = "deferral_missed"
+    IMAGE_NOT_ALLOWED = "image_not_allowed"
+    IMAGE_FAILING = "image_failing"
+    USER_NOT_ALLOWED = "user_not_allowed"
+    NAME_SERVICE = "name_service"
 
 
 class Why(NamedTuple):
@@ -156,6 +161,12 @@ WORDING: dict[str, Wording] = {
         Kind.LIMITED,
         "The flavor has as many pilots of this size as it may have.",
         operator="Raise `quota.pilots_per_group`.",
+    ),
+    Reason.QUOTA_PER_USER: Wording(
+        Kind.LIMITED,
+        "The job's user has all that one user may have of the flavor.",
+        owner="Wait until some of your jobs end, or request less.",
+        operator="Raise the flavor's `per_user`.",
     ),
     Reason.PILOT_QUEUED: Wording(
         Kind.LIMITED,
@@ -271,11 +282,36 @@ WORDING: dict[str, Wording] = {
         "The time in which the job had to start has passed, so HTCondor no longer matches it.",
         owner="Change DeferralTime or DeferralWindow with `condor_qedit`. A cron job gets a new time itself.",
     ),
+    Reason.IMAGE_NOT_ALLOWED: Wording(
+        Kind.UNSERVED,
+        "The job's container image is not one that pilots may run in.",
+        owner="Name an allowed image, or ask the pool's administrator to allow this one.",
+        operator="Add a pattern to `pilot.job_images`, if you trust the image's authors with the pool token.",
+    ),
+    Reason.IMAGE_FAILING: Wording(
+        Kind.UNSERVED,
+        "The job's container image cannot be pulled or run. A probe pilot tries again from time to time.",
+        owner="Check the image's name and tag, and that the pool may pull it.",
+        operator="For a private registry, add its pull secret to the backend.",
+    ),
+    Reason.USER_NOT_ALLOWED: Wording(
+        Kind.UNSERVED,
+        "The job needs a pilot that runs as its user, and none may be started for this user.",
+        owner="Submit from another access point, or let the job transfer its files.",
+        operator="Check the table `[users]`. The detail names the cause.",
+    ),
+    Reason.NAME_SERVICE: Wording(
+        Kind.FAULT,
+        "The job needs a pilot that runs as its user, and that user's account has not been read yet.",
+        operator="If this lasts, run `provisioner check`, and `id USER` on the service's host.",
+    ),
 }
 
 # When every flavor says no to a job, the reason of the flavor that came closest to a match is shown.
 CLOSEST_FIRST: tuple[str, ...] = (
     Reason.UNSIZABLE,
+    Reason.USER_NOT_ALLOWED,
+    Reason.IMAGE_NOT_ALLOWED,
     Reason.NO_MATCH,
     Reason.TOO_LONG,
     Reason.TOO_LARGE,
@@ -293,6 +329,7 @@ DRAIN_REASONS = {
     "fair_share": "a submitter who has less than their share needs its quota",
     "cordoned": "its node is cordoned",
     "unneeded": "it is idle, and no job is likely to need it",
+    "untrusted_schedd": "it runs as a user, and a schedd that is not trusted has the same UID_DOMAIN",
 }
 
 _BACKENDS_OWN = Wording(

@@ -31,7 +31,7 @@ class Pace:
 
 @dataclass(frozen=True)
 class SourceState:
-    kind: str  # "collector", "schedd" or "backend"
+    kind: str  # "collector", "schedd", "backend" or "accounts"
     name: str
     ok: bool
     error: str | None

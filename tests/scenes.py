@@ -40,6 +40,7 @@ def _configure(text):
     scaling, tables = json.loads(text)
     backends = {name: {"type": "kubernetes", **table} for name, table in tables.items()}
     document = {"pool": {"collectors": ["cm"]}, "pilot": {"image": "x"}, "scaling": scaling}
+    document["users"] = {"schedds": "ap", "domain": "lab"}
     settings = validate(document | {"backends": backends}, Path("x"))
     return settings, [flavor for name in backends for flavor in make_backend(settings, name).flavors()]
 
@@ -128,6 +129,7 @@ class Scene:
             job_class = self.classes.get(pilot.job_class)
             fit = job_class.fits[pilot.group.flavor_id] if job_class else Fit(Verdict.YES)
             assert (pilot.gpu_models, reserve) == (fit.gpu_models, fit.reserve)
+            assert pilot.made_for == fit.made_for
             assert pilot.first_job == (job_class.first_job if job_class else pilot.job_class)
         granted = Counter(grant.pilot.group for grant in self.plan.grants)
         assert granted.keys() <= self.plan.groups.keys()
@@ -172,8 +174,8 @@ class Scene:
     def launch(self, **fields):
         """Queues the pilots that the last plan granted."""
         for pilot in (grant.pilot for grant in self.plan.grants):
-            about = {"job_class": pilot.job_class, "purpose": pilot.purpose, **fields}
-            self.add(1, pilot.group.shape, flavor=pilot.group.flavor_id, **about)
+            about = {"job_class": pilot.job_class, "purpose": pilot.purpose, "made_for": pilot.made_for}
+            self.add(1, pilot.group.shape, flavor=pilot.group.flavor_id, **about | fields)
 
     def stuck(self, number, age=0, **fields):
         fields |= {"state": State.STARTING, "placed": self.now - age, "stuck": True, "detail": "ErrImagePull"}

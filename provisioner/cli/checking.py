@@ -6,10 +6,12 @@ from typing import Annotated, Any
 
 import typer
 
+from provisioner import image_names
 from provisioner.backend import Backend, BackendError, make_backend
 from provisioner.cli.common import DEFAULT_SETTINGS, Failure, JsonOption, SettingsOption, print_json
 from provisioner.cli.terminal import say
 from provisioner.config.loading import SettingsError, load
+from provisioner.config.settings import Settings
 from provisioner.config.values import parse_size
 from provisioner.model import Flavor, Shape
 from provisioner.reporting.report import PilotType, to_json
@@ -62,6 +64,9 @@ def render(
     memory: Annotated[str, typer.Option(help="Such as 4Gi.")] = "0",
     disk: str = "0",
     gpus: Annotated[int, typer.Option(min=0)] = 0,
+    image: Annotated[
+        str, typer.Option(help="The job's container image, which `job_images` must allow.")
+    ] = "",
     as_json: JsonOption = False,
 ) -> None:
     """Print what would be submitted for a job of some size."""
@@ -85,7 +90,7 @@ def render(
                 continue
             named = True
             try:
-                launch = example_launch(candidate, settings, need)
+                launch = example_launch(candidate, settings, need, _allowed(image, settings, candidate))
             except ValueError as error:
                 problems.append(str(error))
                 continue
@@ -98,6 +103,17 @@ def render(
     if not named and (others or not problems):
         problems.insert(0, f"there is no such flavor; the flavors are: {', '.join(others) or 'none'}")
     raise Failure("; ".join(problems), 2)
+
+
+def _allowed(image: str, settings: Settings, flavor: Flavor) -> str:
+    """The image's full name. Raises ValueError."""
+    if not image:
+        return ""
+    if not (name := image_names.parse(image)):
+        raise Failure(f"{image!r} is not the name of an image; write one such as python:3", 2)
+    if not name.is_allowed(settings.policy(flavor.id).pilot.job_images):
+        raise ValueError(f"{name} is not in the `job_images` of {flavor.id}")
+    return str(name)
 
 
 def _discovered(backend: Backend[Any], problems: list[str]) -> tuple[Flavor, ...]:

@@ -106,7 +106,8 @@ def _why(fit: FitRow) -> str | None:
     if fit.detail or not fit.shape:
         return fit.detail
     models = f" ({' or '.join(fit.gpu_models)})" if fit.gpu_models else ""
-    return f"it fits a pilot of {size_text(fit.shape)}{models}"
+    inside, user = f", inside {fit.job_image}" * bool(fit.job_image), f", as {fit.user}" * bool(fit.user)
+    return f"it fits a pilot of {size_text(fit.shape)}{models}{inside}{user}"
 
 
 def pilot_blocks(pilot: PilotExplanation) -> Iterator[Block]:
@@ -115,6 +116,8 @@ def pilot_blocks(pilot: PilotExplanation) -> Iterator[Block]:
         "Flavor": pilot.flavor_id,
         "Shape": size_text(pilot),
         "Image": pilot.image,
+        "Inside": pilot.job_image,
+        "User": pilot.user,
         "Settings": "outdated" if pilot.outdated else None,
         "Drain": _drain(pilot),
         "Node": pilot.node,

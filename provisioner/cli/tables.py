@@ -169,10 +169,11 @@ def _some(names: Sequence[str]) -> str:
 
 
 def _pause(pause: PauseRow, now: float) -> Sequence[object]:
+    whose = f"of {pause.user or pause.submitter or 'all'}" + f" in {pause.job_image}" * bool(pause.job_image)
     return (
         pause.flavor_id,
         size_text(pause.shape) if pause.shape else "all",
-        f"like {pause.example or pause.job_class}" if pause.job_class else f"of {pause.submitter or 'all'}",
+        f"like {pause.example or pause.job_class}" if pause.job_class else whose,
         pause.reason,
         f"in {_duration(pause.until - now)}" if pause.until > now else "due",
         pause.ends_when,

@@ -139,7 +139,8 @@ def _impossible_pilots(settings: Settings, flavor: FlavorId) -> Iterator[str]:
         ("job_images", "set job_images = [] for it"),
     ):
         if getattr(policy.pilot, key) and not policy.backend.can_use_other_images:
-            yield f"[backends.{flavor.backend}] {key}: this backend cannot run a pilot in other images; {empty}"
+            where = f"[backends.{flavor.backend}] {key}"
+            yield f"{where}: this backend cannot run a pilot in other images; {empty}"
     if policy.flavor.as_user:
         where = f"[backends.{flavor.backend}.flavors.{flavor.flavor}] as_user"
         if not policy.backend.can_run_as_user:

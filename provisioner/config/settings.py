@@ -3,9 +3,9 @@
 import re
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
+from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema, model_validator
 
 from provisioner.config.backends import BackendSettings, FlavorSettings
 from provisioner.config.pilot import Address, HTCondorConfig, PilotSettings
@@ -88,6 +88,18 @@ class UserSettings(Table):
     """The accounts, in the format of /etc/passwd. Default: this host's name service."""
     group_file: FilePath | None = None
     """The supplementary groups of the accounts in `passwd_file`, in the format of /etc/group."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.group_file and not self.passwd_file:
+            raise ValueError("`group_file` belongs to a `passwd_file`; add that, or remove it")
+        return self
+
+    def trusts(self, schedd: str) -> bool:
+        return bool(re.fullmatch(self.schedds, schedd))
+
+    def is_domain(self, domain: str) -> bool:
+        return domain.lower() == self.domain.lower()
 
 
 class ScalingSettings(Table):

@@ -1,7 +1,7 @@
 """The slot attributes that tie a pilot to the jobs of one image, or of one user."""
 
 from provisioner import image_names, slot_names
-from provisioner.expressions import literal
+from provisioner.expressions import list_literal, literal
 from provisioner.model import MadeFor
 
 # `docker_image` may have the prefix or not. Without it, `container_image` names a file or a directory.
@@ -23,7 +23,7 @@ START_AS_USER = (f"TARGET.User =?= MY.{slot_names.USER}", f"MY.{slot_names.AS_US
 def attributes(made_for: MadeFor) -> dict[str, str]:
     found = {}
     if name := image_names.parse(made_for.image):
-        found[slot_names.JOB_IMAGES] = "{" + ", ".join(map(literal, name.spellings())) + "}"
+        found[slot_names.JOB_IMAGES] = list_literal(name.spellings())
     if made_for.user:
         found[slot_names.USER] = literal(made_for.user)
     return found

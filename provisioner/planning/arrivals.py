@@ -6,7 +6,7 @@ Each plan passes the counts on to the next. A restart loses them, so idle pilots
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
-from provisioner.model import Group
+from provisioner.model import Subgroup
 from provisioner.planning.demand import Demand
 from provisioner.planning.results import Arrivals
 from provisioner.planning.situation import Situation
@@ -16,25 +16,26 @@ LIKELY_IN = 3  # a number of jobs is likely if it arrived in so many of them. On
 
 
 def update(
-    situation: Situation, demands: Iterable[Demand], before: Mapping[Group, Arrivals]
-) -> dict[Group, Arrivals]:
+    situation: Situation, demands: Iterable[Demand], before: Mapping[Subgroup, Arrivals]
+) -> dict[Subgroup, Arrivals]:
     """A job may start before a cycle sees it. So arrivals are the starts plus the growth of the queue."""
     evidence, now = situation.evidence, situation.now
-    idle: Counter[Group | None] = Counter()
+    idle: Counter[Subgroup] = Counter()
     for demand in demands:
-        idle[demand.first_group] += demand.job_class.count
+        if first := demand.first_group:
+            idle[Subgroup(first, demand.fit(demand.flavors[0]).made_for)] += demand.job_class.count
     found = {}
     # Between the jobs of a slow stream, a group has no pilot.
-    recent = (group for group, last in before.items() if last.jobs or any(last.past))
-    for group in dict.fromkeys((*evidence.pilots.by_group, *recent)):
-        period = evidence.run_times.of(group).start_up + situation.settings.service.poll_interval
-        since, last_period, last_idle, jobs, past = before.get(group) or (now, period, 0, 0, ())
+    recent = (pilots for pilots, last in before.items() if last.jobs or any(last.past))
+    for pilots in dict.fromkeys((*evidence.pilots.by_subgroup, *recent)):
+        period = evidence.run_times.of(pilots.group).start_up + situation.settings.service.poll_interval
+        since, last_period, last_idle, jobs, past = before.get(pilots) or (now, period, 0, 0, ())
         # Periods end at their own times, so that the counts do not depend on how often cycles run.
         if periods := int((now - since) // last_period):
             past = (*past, max(0, jobs), *[0] * min(periods - 1, PERIODS))[-PERIODS:]
             since, jobs = since + periods * last_period, 0
-        jobs += evidence.pilots.jobs_just_started.get(group, 0) + idle[group] - last_idle
-        found[group] = Arrivals(since, period, idle[group], jobs, past)
+        jobs += evidence.pilots.jobs_just_started.get(pilots, 0) + idle[pilots] - last_idle
+        found[pilots] = Arrivals(since, period, idle[pilots], jobs, past)
     return found
 
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 
-from provisioner.model import DrainReason, FlavorId, Group, Pilot, State
+from provisioner.model import DrainReason, FlavorId, Group, Pilot, State, Subgroup
 from provisioner.planning import arrivals
 from provisioner.planning.results import Arrivals, Drain, Plan
 from provisioner.planning.situation import Situation
@@ -18,13 +18,13 @@ OUTDATED_SHARE_AT_ONCE = 0.1  # of a flavor's pilots, if that is more
 def find(
     situation: Situation,
     used: Set[str],
-    recent: Mapping[Group, Arrivals],
+    recent: Mapping[Subgroup, Arrivals],
     over_quota: Set[Group],
     for_others: Iterable[Pilot],
 ) -> list[Drain]:
     """`used` has the pilots that waiting jobs or spares need. Those `for_others` give up their quota."""
     snapshot, chosen = situation.snapshot, dict[str, Drain]()
-    found = [*_told_to(situation)]
+    found = [*_told_to(situation), *_open_to_namesakes(situation)]
     if snapshot.is_pool_read:
         found += _unneeded(situation, used, recent)
         found += _outdated(situation, over_quota)
@@ -49,14 +49,20 @@ def _told_to(situation: Situation) -> Iterator[Drain]:
                 yield Drain(each.pilot, DrainReason.SETTING if by_setting else DrainReason.CORDONED)
 
 
-def _unneeded(situation: Situation, used: Set[str], recent: Mapping[Group, Arrivals]) -> Iterator[Drain]:
-    for group, members in situation.evidence.pilots.by_group.items():
+def _open_to_namesakes(situation: Situation) -> Iterator[Drain]:
+    for each in situation.evidence.pilots.active.values() if situation.namesakes.are_certain else ():
+        if each.pilot.made_for.user and situation.can_be_drained(each):
+            yield Drain(each.pilot, DrainReason.UNTRUSTED_SCHEDD)
+
+
+def _unneeded(situation: Situation, used: Set[str], recent: Mapping[Subgroup, Arrivals]) -> Iterator[Drain]:
+    for subgroup, members in situation.evidence.pilots.by_subgroup.items():
         idle = [each for each in members if each.state is State.IDLE and each.pilot.name not in used]
-        if not (idle and situation.idle_pilots_leave(group.flavor_id)):
+        if not (idle and situation.idle_pilots_leave(subgroup.group.flavor_id)):
             continue
         # New pilots stay first, and then those with the most time left until their idle limit.
         idle.sort(key=lambda each: (each.claimed, -each.idle_since))
-        likely = arrivals.likely(recent[group])
+        likely = arrivals.likely(recent[subgroup])
         for place, each in enumerate(idle):
             is_expected = place < likely and not _may_take_a_small_job(situation, each)
             just_had_a_job = each.claimed and situation.now - each.idle_since < LEAST_IDLE_TIME

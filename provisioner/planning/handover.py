@@ -9,7 +9,8 @@ from provisioner.state.pilots import ActivePilot
 
 def fitting(situation: Situation, group: Group, fit: Fit) -> Iterator[ActivePilot]:
     """Only those of the job's own group: any other is reserved for jobs of its shape when it comes free."""
-    staying = (each for each in situation.pilots_of(group) if not (each.is_leaving or each.problem))
+    pilots = situation.pilots_made_for(group, fit.made_for)
+    staying = (each for each in pilots if not (each.is_leaving or each.problem))
     return (each for each in staying if _fits(situation, each, fit))
 
 

@@ -1,10 +1,10 @@
 """What the rules and the allocator exchange: requests for pilots, and limits on them."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence, Set
+from collections.abc import Hashable, Mapping, Sequence, Set
 from typing import NamedTuple
 
-from provisioner.model import Fit, FlavorId, Group, Purpose, Resource, Shape
+from provisioner.model import ANY_JOB, Fit, FlavorId, Group, MadeFor, Purpose, Resource, Shape, Subgroup
 from provisioner.planning.demand import Demand
 from provisioner.planning.results import Pause
 from provisioner.reasons import Why
@@ -41,13 +41,23 @@ class PilotRequest(NamedTuple):
     def gpu_models(self) -> tuple[str, ...]:
         return self.loads[0].fit.gpu_models if self.loads else ()
 
+    @property
+    def made_for(self) -> MadeFor:
+        return self.loads[0].fit.made_for if self.loads else ANY_JOB
+
 
 class Wanted(NamedTuple):
     """All that is asked of one group in one round. A rule is called once for each."""
 
     group: Group
     requests: Sequence[PilotRequest]
-    jobs_covered: int = 0  # waiting jobs that the group's existing pilots will take
+    jobs_covered: Mapping[Subgroup, int] = {}  # waiting jobs that existing pilots will take
+
+    def by_made_for(self) -> dict[MadeFor, list[PilotRequest]]:
+        found = defaultdict(list)
+        for request in self.requests:
+            found[request.made_for].append(request)
+        return dict(found)
 
     def by_gpu_models(self) -> dict[tuple[str, ...], list[PilotRequest]]:
         """The requests for demand and for trials, by the GPU models that their jobs accept."""

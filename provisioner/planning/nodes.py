@@ -7,7 +7,7 @@ from typing import NamedTuple
 from provisioner.model import FlavorId, Pilot
 from provisioner.state import Evidence
 from provisioner.state.black_holes import BlackHole
-from provisioner.state.failures import FAILURES_TO_PAUSE, FailureHistory, OnNode
+from provisioner.state.failures import FAILURES_TO_PAUSE, FailureHistory, OfMadeFor, OnNode
 from provisioner.state.faults import Fault, PilotFailure
 
 
@@ -36,7 +36,10 @@ def find(now: float, avoid_for: float, evidence: Evidence) -> BadNodes:
 def _with_failures(history: FailureHistory) -> Iterator[tuple[Sequence[PilotFailure], bool]]:
     """The failures on each such node, and whether the node is known to be bad."""
     streaks = defaultdict(list)
-    for failure in history.of_fault(Fault.BROKEN):
+    # If a pilot for the same image or user has worked since, that is not the cause.
+    made_for = history.of_fault(Fault.MADE_FOR)
+    others = (f for f in made_for if history.last_success(OfMadeFor.of(f.pilot)) >= f.pilot.created)
+    for failure in sorted((*history.of_fault(Fault.BROKEN), *others), key=lambda failure: failure.at):
         scope = OnNode(failure.pilot.group.flavor_id, failure.pilot.node)
         if scope.node and failure.pilot.created > history.last_success(scope):
             streaks[scope].append(failure)

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 
-from provisioner.model import FlavorId, Group, Pilot, Purpose
+from provisioner.model import FlavorId, Group, Pilot, Purpose, Subgroup
 from provisioner.planning.allocator import Allocation, Outcome
 from provisioner.planning.demand import Demand
 from provisioner.planning.limits import PilotRequest
@@ -17,7 +17,9 @@ def grants(situation: Situation, allocations: Sequence[Allocation]) -> list[Gran
     errors = situation.evidence.launch_errors.latest
     order = [each for allocation in allocations for each in allocation.order]
     # A launcher stops at an error of the whole backend. So the group that failed last must try last.
-    order.sort(key=lambda each: errors[each[0]].at if each[0] in errors else 0)
+    if errors:
+        at = {scope: error.at for scope, error in errors.items()}
+        order.sort(key=lambda e: max(at.get(Subgroup(e[0]), 0), at.get(Subgroup(e[0], e[1].made_for), 0)))
     return [_grant(situation, group, request) for group, request in order]
 
 
@@ -31,9 +33,10 @@ def _grant(situation: Situation, group: Group, request: PilotRequest) -> Grant:
         situation.settings.policy(flavor).revision,
         request.gpu_models,
         first_job=first.demand.job_class.first_job if first else "",
+        made_for=request.made_for,
     )
     nodes = situation.pauses.nodes.avoided.get(flavor, ()), situation.pauses.nodes.suspect.get(flavor, ())
-    return Grant(pilot, bool(first and first.fit.reserve), request.wait, *nodes)
+    return Grant(pilot, bool(first and first.fit.reserve), request.wait, *nodes, first and first.fit.account)
 
 
 def by_group(outcomes: Sequence[Outcome], demands: Sequence[Demand]) -> dict[Group, GroupPlan]:
@@ -59,7 +62,7 @@ def probes_wanted(outcomes: Sequence[Outcome]) -> dict[FlavorId | Group, bool]:
     """Where a probe is wanted, and whether a quota stops it there."""
     probes: dict[FlavorId | Group, bool] = defaultdict(bool)
     for _, request, _, limit in outcomes:
-        if request.pause:
+        if request.pause and not any(request.pause.made_for):
             probes[request.pause.where] |= bool(limit and limit.quota is not None)
     return dict(probes)
 

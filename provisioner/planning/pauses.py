@@ -15,7 +15,7 @@ from provisioner.planning import nodes
 from provisioner.planning.results import Pause
 from provisioner.reasons import Reason, Why
 from provisioner.state import Evidence
-from provisioner.state.failures import FAILURES_TO_PAUSE, MAX_FAILURES, OfClass, survivors
+from provisioner.state.failures import FAILURES_TO_PAUSE, MAX_FAILURES, OfClass, OfMadeFor, survivors
 from provisioner.state.faults import Fault, PilotFailure
 from provisioner.state.progress import QueueProgress
 
@@ -32,6 +32,7 @@ class Pauses:
     recent: Mapping[tuple[Group, str], Sequence[PilotFailure]]  # of a job class, since the last success
     unclaimed: Mapping[Group, Sequence[PilotFailure]]  # the latest last
     nodes: nodes.BadNodes
+    of_made_for: Mapping[OfMadeFor, Pause]
 
     @cached_property
     def of_broken_pilots(self) -> list[FlavorId | Group]:
@@ -46,7 +47,13 @@ class Pauses:
         return dict(found)
 
     def on(self, group: Group, job_class: str, fit: Fit | None) -> Pause | None:
-        """The widest pause that applies to a new pilot. A spare has no job class and no fit."""
+        """The pause on a new pilot's image or user, or else the widest. A spare has no class and no fit."""
+        if (
+            fit
+            and self.of_made_for
+            and (own := self.of_made_for.get(OfMadeFor(group.flavor_id, fit.made_for)))
+        ):
+            return own
         for where in (group.flavor_id, group) if self.by_scope else ():
             pause = self.by_scope.get((where, ""))
             if pause and pause.submitter in ("", self.evidence.submitter_of(job_class)):
@@ -73,7 +80,8 @@ class Pauses:
             found |= {
                 each.pilot.name: each
                 for each in failures[-MAX_FAILURES:]
-                if self._waited_beside(each, job_class, progress) and each.pilot.gpu_models == fit.gpu_models
+                if (each.pilot.gpu_models, each.pilot.made_for) == (fit.gpu_models, fit.made_for)
+                and self._waited_beside(each, job_class, progress)
             }
         # Pilots of the same burst may have had jobs. So only one that was created after it left counts.
         success = self.evidence.failures.last_success(OfClass(group, job_class, Fault.UNCLAIMED))
@@ -107,10 +115,32 @@ def find(now: float, scaling: ScalingSettings, evidence: Evidence) -> Pauses:
     for failure in broken:
         if failure.pilot.created > history.last_success(failure.pilot.group):
             recent[failure.pilot.group, failure.pilot.job_class].append(failure)
+    made_for = defaultdict(list)
+    for failure in history.of_fault(Fault.MADE_FOR):
+        if failure.pilot.created > history.last_success(OfMadeFor.of(failure.pilot)):
+            recent[failure.pilot.group, failure.pilot.job_class].append(failure)
+            made_for[OfMadeFor.of(failure.pilot)].append(failure)
     unclaimed = defaultdict(list)
     for failure in history.of_fault(Fault.UNCLAIMED):
         unclaimed[failure.pilot.group].append(failure)
-    return Pauses(scaling, evidence, by_scope, dict(recent), dict(unclaimed), bad_nodes)
+    own = {scope: pause for scope, some in made_for.items() if (pause := _of_made_for(scaling, scope, some))}
+    return Pauses(scaling, evidence, by_scope, dict(recent), dict(unclaimed), bad_nodes, own)
+
+
+def _end_of_pause(scaling: ScalingSettings, streak: Sequence[PilotFailure]) -> float:
+    longest = min(scaling.max_pause, max(scaling.first_pause, scaling.max_failure_pause))
+    return streak[-1].at + Backoff(scaling.first_pause, longest).pause(_probes(streak))
+
+
+def _of_made_for(scaling: ScalingSettings, scope: OfMadeFor, streak: Sequence[PilotFailure]) -> Pause | None:
+    """One stuck pilot is enough, since its backend has already tried it several times."""
+    if len(streak) < FAILURES_TO_PAUSE and not any(each.pilot.stuck or each.shows_pause for each in streak):
+        return None
+    last = streak[-1].pilot
+    has_other_cause = last.pilot_image_failed or (last.ending and last.ending.cause is Cause.NO_COLLECTOR)
+    reason = Reason.IMAGE_FAILING if last.made_for.image and not has_other_cause else Reason.PILOTS_FAILING
+    why, until = Why(reason, str(streak[-1])), _end_of_pause(scaling, streak)
+    return Pause(scope.flavor_id, why, until, "a new pilot for these jobs works", made_for=scope.made_for)
 
 
 def _of_broken(
@@ -121,14 +151,13 @@ def _of_broken(
         for scope in (failure.pilot.group, failure.pilot.group.flavor_id):
             if failure.pilot.created > evidence.failures.last_success(scope):
                 streaks[scope].append(failure)
-    longest = min(scaling.max_pause, max(scaling.first_pause, scaling.max_failure_pause))
     for scope, streak in streaks.items():
         # The failures of only one group may be due to its shape, so they do not pause the flavor.
         widespread = isinstance(scope, Group) or len({each.pilot.group for each in streak}) > 1
         # Only one stuck pilot is kept as the sign of a pause, and that may have been the flavor's.
         widespread |= any(each.shows_pause and not each.pilot.ending for each in streak)
         if widespread and (len(streak) >= FAILURES_TO_PAUSE or any(each.shows_pause for each in streak)):
-            until = streak[-1].at + Backoff(scaling.first_pause, longest).pause(_probes(streak))
+            until = _end_of_pause(scaling, streak)
             why = Why(Reason.PILOTS_FAILING, str(streak[-1]))
             ends_when = "a new pilot works, or the pilots' settings change"
             yield Pause(scope, why, until, ends_when, submitter=_submitter_to_blame(evidence, streak))

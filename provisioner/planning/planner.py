@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence, Set
 
 from provisioner.config.settings import Settings
-from provisioner.model import FlavorId, Group, Purpose, Snapshot, Verdict
+from provisioner.model import FlavorId, Group, Purpose, Snapshot, Subgroup, Verdict
 from provisioner.planning import (
     arrivals,
     drains,
@@ -83,7 +83,7 @@ def plan(snapshot: Snapshot, settings: Settings, evidence: Evidence, previous: P
         surplus,
         tuple(dict.fromkeys(each.request.pause for each in outcomes if each.request.pause)),
         situation.pauses.nodes.avoided,
-        tuple(nodes.warnings(evidence)),
+        (*nodes.warnings(evidence), *filter(None, [situation.namesakes.warning])),
         tuple(drained),
         recent,
         counted_at,
@@ -131,7 +131,7 @@ def _ask(
     before: Sequence[Demand],
     choice: int,
     full: Set[FlavorId],
-    jobs_covered: Mapping[Group, int],
+    jobs_covered: Mapping[Subgroup, int],
 ) -> tuple[list[Demand], list[Wanted]]:
     demands = list(before)
     loads: dict[Group, list[Load]] = defaultdict(list)
@@ -146,7 +146,7 @@ def _ask(
             if jobs:
                 loads[demand.group(flavor)].append(Load(position, demand, demand.fit(flavor), jobs))
     return demands, [
-        Wanted(group, requests.for_jobs(situation, group, some), jobs_covered.get(group, 0))
+        Wanted(group, requests.for_jobs(situation, group, some), jobs_covered)
         for group, some in loads.items()
     ]
 

@@ -30,7 +30,7 @@ def surplus(
         if outdated or each.pilot.name in to_withdraw:
             names.append(each.pilot.name)
         elif each.state is State.QUEUED and not each.problem:
-            alike[each.pilot.group, each.pilot.gpu_models].append(each.pilot)
+            alike[each.pilot.group, each.pilot.gpu_models, each.pilot.made_for].append(each.pilot)
     for queued in alike.values():
         needed = sum(pilot.name in used for pilot in queued)
         queued.sort(key=lambda pilot: (pilot.created, pilot.name))
@@ -71,7 +71,8 @@ def _withdrawn(situation: Situation, surplus_for: Mapping[str, int]) -> Iterator
 
 def _stuck(situation: Situation, probes: Mapping[FlavorId | Group, bool]) -> list[Pilot]:
     overdue = [e.pilot for some in situation.stuck.values() for e in some if e.overdue and _is_unstarted(e)]
-    kept = {_sign_of_pause(situation, where, overdue, probes) for where in situation.pauses.of_broken_pilots}
+    signs = [pilot for pilot in overdue if not any(pilot.made_for)]
+    kept = {_sign_of_pause(situation, where, signs, probes) for where in situation.pauses.of_broken_pilots}
     return [pilot for pilot in overdue if pilot.name not in kept]
 
 

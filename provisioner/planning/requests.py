@@ -37,7 +37,8 @@ def for_jobs(situation: Situation, group: Group, loads: Iterable[Load]) -> list[
             load, has_retry = load._replace(jobs=1), True
         purpose, pause = _purpose(situation, group, load.demand.job_class.key, load.fit)
         # Classes share only pilots of a fixed shape. Any other pilot is as large as one job.
-        key = load.fit.gpu_models if fixed_shape and purpose is Purpose.DEMAND else load.position
+        is_shared = fixed_shape and purpose is Purpose.DEMAND
+        key = (load.fit.gpu_models, load.fit.made_for, load.fit.account) if is_shared else load.position
         together.setdefault(key, (purpose, pause, {}))[2][load.position] = load
     requests: list[PilotRequest] = []
     for purpose, pause, some in together.values():

@@ -5,7 +5,17 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from provisioner.accounting import Holding
-from provisioner.model import Account, DrainReason, FlavorId, Group, JobClass, Pilot
+from provisioner.model import (
+    ANY_JOB,
+    Account,
+    DrainReason,
+    FlavorId,
+    Group,
+    JobClass,
+    MadeFor,
+    Pilot,
+    Subgroup,
+)
 from provisioner.reasons import Why
 
 
@@ -64,6 +74,7 @@ class Pause(NamedTuple):
     ends_when: str
     job_class: str = ""  # if it is for one class only
     submitter: str = ""  # if it is for one submitter only
+    made_for: MadeFor = ANY_JOB  # if it is only for the pilots of one image or user
 
 
 class KeptQuota(NamedTuple):
@@ -85,7 +96,7 @@ class Plan:
     avoided_nodes: Mapping[FlavorId, Sequence[str]] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
     drains: tuple[Drain, ...] = ()
-    arrivals: Mapping[Group, Arrivals] = field(default_factory=dict)
+    arrivals: Mapping[Subgroup, Arrivals] = field(default_factory=dict)
     counted_at: float = 0  # the last cycle that counted for `surplus`
     needed: frozenset[str] = frozenset()  # the pilots that waiting jobs or spares need
     released: Mapping[str, float] = field(default_factory=dict)  # those needed until just now, and when

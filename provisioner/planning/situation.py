@@ -8,8 +8,19 @@ from functools import cached_property
 
 from provisioner import sizes
 from provisioner.config.settings import Settings
-from provisioner.model import Flavor, FlavorId, Group, Pilot, Purpose, Resource, Snapshot, State
-from provisioner.planning import pauses, queue_shares
+from provisioner.model import (
+    Flavor,
+    FlavorId,
+    Group,
+    MadeFor,
+    Pilot,
+    Purpose,
+    Resource,
+    Snapshot,
+    State,
+    Subgroup,
+)
+from provisioner.planning import namesakes, pauses, queue_shares
 from provisioner.planning.holdings import Holdings
 from provisioner.state import Evidence
 from provisioner.state.pilots import ActivePilot, cannot_drain
@@ -45,6 +56,13 @@ class Situation:
     def pilots_of(self, group: Group) -> Sequence[ActivePilot]:
         """The oldest first."""
         return self.evidence.pilots.by_group.get(group, ())
+
+    def pilots_made_for(self, group: Group, made_for: MadeFor) -> Sequence[ActivePilot]:
+        return self.evidence.pilots.by_subgroup.get(Subgroup(group, made_for), ())
+
+    @cached_property
+    def namesakes(self) -> namesakes.Namesakes:
+        return namesakes.find(self.snapshot, self.settings)
 
     def idle_timeout(self, flavor: FlavorId) -> float:
         return self.settings.policy(flavor).idle_timeout(self.snapshot.pool.negotiation_period)

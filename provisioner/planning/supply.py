@@ -6,7 +6,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from enum import IntEnum, auto
 from typing import NamedTuple
 
-from provisioner.model import Fit, FlavorId, Group, Purpose, Shape, Slot, State, Verdict
+from provisioner.model import (
+    ANY_JOB,
+    Fit,
+    FlavorId,
+    Group,
+    MadeFor,
+    Purpose,
+    Shape,
+    Slot,
+    State,
+    Subgroup,
+    Verdict,
+)
 from provisioner.planning.demand import Demand, Jobs
 from provisioner.planning.situation import Situation
 from provisioner.reasons import Reason, Why
@@ -20,7 +32,7 @@ MAX_CLOCK_SKEW = 60  # a claim that is dated further in the future is ignored
 class Coverage(NamedTuple):
     demands: Sequence[Demand]  # in the order given, less the jobs that have a pilot
     used: frozenset[str]  # the pilots that a job or a spare needs
-    jobs: Mapping[Group, int]  # that have a pilot
+    jobs: Mapping[Subgroup, int]  # that have a pilot
     spares: Mapping[Group, int]  # that exist
 
 
@@ -40,6 +52,7 @@ class _Kind(NamedTuple):
     gpu_models: tuple[str, ...]
     reserved: bool  # the pilot takes only jobs of its own shape
     trial: bool
+    made_for: MadeFor
 
 
 class _FreeResources(NamedTuple):
@@ -47,6 +60,9 @@ class _FreeResources(NamedTuple):
     size: Shape
     # Set for a new claim, whose job still shows as idle on a schedd that was read before this time.
     job_started: float | None = None
+
+
+_OfFlavor = dict[MadeFor, dict[_Kind, deque[_FreeResources]]]
 
 
 class _Best(NamedTuple):
@@ -79,13 +95,14 @@ class _Supply:
 
     def __init__(self, situation: Situation) -> None:
         self._situation = situation
-        self._free: dict[_Stage, dict[FlavorId, dict[_Kind, deque[_FreeResources]]]] = defaultdict(dict)
+        self._free: dict[_Stage, dict[FlavorId, _OfFlavor]] = defaultdict(dict)
         self._best: dict[_Kind, _Best] = {}  # known after a search that found nothing
         self.used: set[str] = set()
         self.unsure: set[Group] = set()  # in which jobs were counted against new claims
-        self.jobs: Counter[Group] = Counter()
+        self.jobs: Counter[Subgroup] = Counter()
         for kind, free in _free_resources(situation):
-            self._free[kind.stage].setdefault(kind.group.flavor_id, {}).setdefault(kind, deque()).extend(free)
+            of_flavor = self._free[kind.stage].setdefault(kind.group.flavor_id, {})
+            of_flavor.setdefault(kind.made_for, {}).setdefault(kind, deque()).extend(free)
 
     def cover(self, batch: Sequence[Demand]) -> list[Demand]:
         not_ready = self.assign(batch, _Stage.READY)
@@ -116,7 +133,7 @@ class _Supply:
                     why = covered if fit.verdict is Verdict.YES else Why(Reason.TRIAL, fit.detail)
                     for owner, jobs in self._take(demand, flavor, demand.left, stage, own_shape=own_shape):
                         demands[index] = demand = demand.with_assigned(jobs, owner.pilot.group, why)
-                        self.jobs[owner.pilot.group] += jobs
+                        self.jobs[Subgroup(owner.pilot.group, fit.made_for)] += jobs
         return demands
 
     def _with_slow(self, unplaced: Demand, demand: Demand) -> Demand:
@@ -137,7 +154,9 @@ class _Supply:
         self, demand: Demand, flavor: FlavorId, jobs: int, stage: _Stage, *, own_shape: bool
     ) -> Iterator[tuple[ActivePilot, int]]:
         """For each kind of pilot that takes some of the jobs: the first such pilot, and how many in all."""
-        fit, kinds = demand.fit(flavor), self._free[stage][flavor]
+        fit, of_flavor = demand.fit(flavor), self._free[stage][flavor]
+        if not (kinds := of_flavor.get(fit.made_for)):
+            return
         for kind in list(kinds) if jobs else ():
             if not (_serves(kind, fit, own_shape=own_shape) and self._may_fit(kind, demand, fit)):
                 continue
@@ -149,6 +168,8 @@ class _Supply:
             if not jobs:
                 break
         if not kinds:
+            del of_flavor[fit.made_for]
+        if not of_flavor:
             del self._free[stage][flavor]
 
     def _may_fit(self, kind: _Kind, demand: Demand, fit: Fit) -> bool:
@@ -185,7 +206,7 @@ class _Supply:
         unused = {
             free.owner.pilot.name: (kind.stage, not _is_new_spare(free.owner), free.owner.pilot.created)
             for by_flavor in self._free.values()
-            for kind, resources in by_flavor.get(group.flavor_id, {}).items()
+            for kind, resources in by_flavor.get(group.flavor_id, {}).get(ANY_JOB, {}).items()
             if kind.group == group
             for free in resources
             if free.owner.state is not State.BUSY and free.owner.pilot.name not in self.used
@@ -233,8 +254,8 @@ def _free_resources(situation: Situation) -> Iterator[tuple[_Kind, list[_FreeRes
                 continue
             if free:
                 reserved = not flavor.shapes and now < situation.reserved_until(each)
-                trial = pilot.purpose is Purpose.TRIAL
-                yield _Kind(group, stage, slot.ad.id if slot else "", pilot.gpu_models, reserved, trial), free
+                trial, ad = pilot.purpose is Purpose.TRIAL, slot.ad.id if slot else ""
+                yield _Kind(group, stage, ad, pilot.gpu_models, reserved, trial, pilot.made_for), free
 
 
 def _free_in_slot(owner: ActivePilot, slot: Slot, now: float, oldest_reading: float) -> list[_FreeResources]:

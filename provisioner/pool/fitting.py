@@ -2,10 +2,22 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
-from provisioner import sizes
-from provisioner.model import Fit, Flavor, FlavorId, GpuModel, Shape, SlotAd, SlotTemplate, Verdict
+from provisioner import image_names, sizes, slot_names
+from provisioner.model import (
+    ANY_JOB,
+    Fit,
+    Flavor,
+    FlavorId,
+    GpuModel,
+    MadeFor,
+    Shape,
+    SlotAd,
+    SlotTemplate,
+    Verdict,
+)
 from provisioner.pool import gpus, hints, names, sizing
 from provisioner.pool.matching import REQUESTS, Failure, JobAd, ResizableSlot, Unsizable
 from provisioner.reasons import Reason, Why
@@ -26,18 +38,67 @@ class FlavorDescription:
     retirement: float = 86400
     ads: tuple[SlotAd, ...] = ()  # of pilots like those that would be started now, the latest first
     outdated_ads: tuple[SlotAd, ...] = ()  # of other live pilots, which say nothing about new ones
+    job_images: tuple[str, ...] = ()  # patterns
+    in_job_image: SlotTemplate | None = None  # the slot of a pilot inside one of those images
+    as_user: bool = False
 
 
 def fit_all(
     jobs: Sequence[tuple[str, Sequence[FlavorId]]], flavors: Sequence[FlavorDescription]
 ) -> Iterator[dict[FlavorId, Fit]]:
     """For each job ad in turn, its fits on the flavors listed with it."""
-    fitters = {each.flavor.id: _Fitter(each) for each in flavors}
+    fitters = {each.flavor.id: _FlavorFitter(each) for each in flavors}
 
     def fits(job: JobAd, wanted: Sequence[FlavorId]) -> dict[FlavorId, Fit]:
         return {flavor: fitters[flavor].fit(job) for flavor in wanted}
 
     return (fits(JobAd(text), wanted) for text, wanted in jobs)
+
+
+class _FlavorFitter:
+    """Chooses between a pilot inside the job's image and an ordinary one."""
+
+    def __init__(self, description: FlavorDescription) -> None:
+        self._description = description
+        self._ordinary = _Fitter(_with_ads(description, in_job_image=False))
+
+    @cached_property
+    def _in_job_image(self) -> "_Fitter":
+        template = self._description.in_job_image
+        assert template
+        return _Fitter(replace(_with_ads(self._description, in_job_image=True), template=template))
+
+    def fit(self, job: JobAd) -> Fit:
+        patterns, user = self._description.job_images, job.string("User") if self._description.as_user else ""
+        if self._description.as_user and not user:
+            return Fit(Verdict.NO, Reason.USER_NOT_ALLOWED, "its schedd does not tell the job's User")
+        if not (patterns and (text := job.image())):
+            return self._ordinary.fit(job, MadeFor(user=user))
+        name = image_names.parse(text)
+        own = None
+        if name and name.is_allowed(patterns):
+            own = self._in_job_image.fit(job, MadeFor(str(name), user))
+            if own.verdict is not Verdict.NO:
+                return own
+        ordinary = self._ordinary.fit(job, MadeFor(user=user))  # with Apptainer
+        if own:
+            return own if ordinary.verdict is Verdict.NO else ordinary
+        if ordinary.reason == Reason.NO_MATCH and not ordinary.learned and self._ordinary.has_no_runtime(job):
+            detail = (
+                f"{name} is not in `job_images`" if name else f"{text[:300]!a} is not the name of an image"
+            )
+            return replace(ordinary, reason=Reason.IMAGE_NOT_ALLOWED, detail=detail)
+        return ordinary
+
+
+def _with_ads(description: FlavorDescription, *, in_job_image: bool) -> FlavorDescription:
+    """With the real slot ads of only one of the two kinds of pilot."""
+
+    def of_kind(ads: Sequence[SlotAd]) -> tuple[SlotAd, ...]:
+        name = slot_names.JOB_IMAGES
+        return tuple(ad for ad in ads if (name in ad.attributes.get("start", "")) == in_job_image)
+
+    return replace(description, ads=of_kind(description.ads), outdated_ads=of_kind(description.outdated_ads))
 
 
 class _Attempt(NamedTuple):
@@ -87,7 +148,11 @@ class _Fitter:
         known = self._certain | ad.asked | set(ad.attributes) | {f"gpus_{n}" for n in gpus.asked_of(ad)}
         return self._slot({**unasked, **ad.attributes, **declared_names}, gpus.shown(ad, self._models), known)
 
-    def fit(self, job: JobAd) -> Fit:
+    def has_no_runtime(self, job: JobAd) -> bool:
+        """Whether the settings rule out a container for the job inside these pilots."""
+        return self._template.get("hascontainer") == "false" or job.source("WantDocker") == "true"
+
+    def fit(self, job: JobAd, made_for: MadeFor) -> Fit:
         if clause := job.passes(self._description.job_filter):
             return Fit(Verdict.NO, Reason.FILTERED, f"the job filter {clause} is not true")
         if job.source("JobUniverse") == _PARALLEL_UNIVERSE and "dedicatedscheduler" not in self._template:
@@ -96,6 +161,8 @@ class _Fitter:
                 Reason.NO_MATCH,
                 "a parallel-universe job needs a dedicated slot, and there is none",
             )
+        for each in (*self._predicted, *self._real.values()) if made_for != ANY_JOB else ():
+            each.make_for(made_for)
         real = {key: self._attempt(job, slot) for key, slot in self._real.items()}
         attempts = [
             _combined(self._attempt(job, slot), [real[key] for key in keys])
@@ -114,6 +181,7 @@ class _Fitter:
             refused_by=frozenset(key for key, each in real.items() if each.fit.verdict is Verdict.NO),
             avoids=slot.sized(shape).avoided(job) if shape else frozenset(),
             exact=shape is not None and not slot.sized(self._flavor.max).matches(job),
+            made_for=made_for,
         )
 
     def _attempt(self, job: JobAd, slot: ResizableSlot) -> _Attempt:

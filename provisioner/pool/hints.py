@@ -16,14 +16,21 @@ def explained(failure: Failure, job: JobAd, slot: ResizableSlot, template: Mappi
 
 
 def _hint(failure: Failure, job: JobAd, slot: ResizableSlot, template: Mapping[str, str]) -> str | None:
+    if slot_names.AS_USER.lower() in failure.reads:
+        return "the pilot image is too old to run as a user; build it again"
+    if slot_names.JOB_IMAGES in template.get("start", ""):
+        if failure.of_pilot and "containertargetdir" in failure.clause.lower():
+            return "a pilot inside the job's image cannot move its directory; remove container_target_dir"
+        if failure.reads & _CONTAINERS:
+            return "a pilot inside the job's image has no Apptainer; drop this clause"
     off = all(template.get(name) == "false" for name in _CONTAINERS)
     lacking = [name for name in failure.reads & _CONTAINERS if slot.source(name) != "true"]
     if lacking and off:
-        return f"container jobs need {_SETTING}"
+        return f"container jobs need {_SETTING}, or `job_images`"
     if any(template.get(name) != "false" for name in lacking):
         return "Apptainer does not work on these nodes; the pilot's log says why"
     if "hasdocker" in failure.reads and slot.source("HasDocker") != "true":
-        return "pilots have no Docker; use the container universe" + f", which needs {_SETTING}" * off
+        return "pilots have no Docker; such jobs need the setting `job_images`"
     about_files = "filesystemdomain" in failure.reads or (
         failure.of_pilot and "shouldtransferfiles" in failure.clause.lower()
     )

@@ -10,11 +10,11 @@ from typing import Any
 
 import classad2
 
-from provisioner import slot_names
-from provisioner.expressions import clauses
-from provisioner.model import Shape
+from provisioner import image_names, slot_names
+from provisioner.expressions import clauses, list_literal, literal
+from provisioner.model import MadeFor, Shape
 from provisioner.pool import ads, names
-from provisioner.pool.slots import SIZE_AND_CLOCK
+from provisioner.pool.slots import SET_BY_MATCHER
 
 REQUESTS = ("RequestCpus", "RequestMemory", "RequestDisk", "RequestGPUs")
 _RESOURCES = ("Cpus", "Memory", "Disk", "GPUs")
@@ -93,6 +93,20 @@ class JobAd:
     def source(self, name: str) -> str | None:
         return ads.source(self.ad, name) if name in self else None
 
+    def string(self, name: str) -> str:
+        """An attribute's value, or nothing if that is not a string."""
+        value = _value(name, self.ad, _NO_SLOT) if name in self else None
+        return value if isinstance(value, str) else ""
+
+    def image(self) -> str:
+        """The registry image that it asks for, as it is written. Empty for none, or for a file."""
+        if self.passes("WantDocker =?= true || WantContainer =?= true"):
+            return ""
+        if "ContainerImage" not in self:
+            return self.string("DockerImage")
+        name = self.string("ContainerImage")
+        return name if name.startswith(image_names.PREFIX) else ""
+
     def slot_references(self, text: str) -> dict[str, str]:
         return {k: v for k, v in ads.reach([text], self.source)[1].items() if not _SET_LATER.fullmatch(k)}
 
@@ -134,8 +148,8 @@ class ResizableSlot:
         declared: frozenset[str],
     ) -> None:
         """`known` attributes need no trial pilot. `declared` ones are the same on every pilot."""
-        self._attributes = {name: text for name, text in attributes.items() if name not in SIZE_AND_CLOCK}
-        self._known = known | SIZE_AND_CLOCK
+        self._attributes = {name: text for name, text in attributes.items() if name not in SET_BY_MATCHER}
+        self._known = known | SET_BY_MATCHER
         self._unique = names.ATTRIBUTES.intersection(attributes) - declared
         self._reads_names = any(map(names.are_read_by, self._attributes.values()))
         self._gpu = ads.ad_text(gpu)
@@ -148,6 +162,11 @@ class ResizableSlot:
 
     def set_clock(self) -> None:
         self.ad[slot_names.RETIRES], self.ad[slot_names.DIES] = (int(time.time() + t) + 1 for t in self._life)
+
+    def make_for(self, made_for: MadeFor) -> None:
+        name = image_names.parse(made_for.image)
+        self.ad[slot_names.JOB_IMAGES] = _parse(list_literal(name.spellings()) if name else "undefined")
+        self.ad[slot_names.USER] = _parse(literal(made_for.user) if made_for.user else "undefined")
 
     def sized(self, shape: Shape) -> "ResizableSlot":
         if shape != self._shape:

@@ -158,7 +158,10 @@ class PoolReader:
             boot = time.time() - time.monotonic()
             failed = {name: boot + at for name, at in self._failed_at.items()}
             steady = min(max(each.started, failed.get(each.collector, 0)) for each in listings)
-            self._slots = PoolView(found, True, steady, self._accounting.period, self._accounting.latest())
+            domains = dict.fromkeys(self.excluded, "")
+            domains |= {name: self._readers[name].policy.latest.config.domains[0] for name in self.schedds}
+            accounting = self._accounting
+            self._slots = PoolView(found, True, steady, accounting.period, accounting.latest(), domains)
             return self._slots
         return replace(self._slots, ok=False)
 

@@ -15,10 +15,11 @@ _NAME = f'string({slot_names.NAME} ?: {slot_names.LEGACY_NAME} ?: "")'
 _LONGEST_NAME = 253
 _RESOURCES = ("cpus", "memory", "disk", "gpus")
 
-# The matcher sets these itself, which lets pilots of every size and age share one ad.
-SIZE_AND_CLOCK = frozenset(
+# The matcher sets these itself, which lets pilots of every size, age, image and user share one ad.
+SET_BY_MATCHER = frozenset(
     {prefix + name for name in _RESOURCES for prefix in ("", "total", "totalslot")}
     | {name.lower() for name in (slot_names.RETIRES, slot_names.DIES, slot_names.RESERVED)}
+    | {slot_names.JOB_IMAGES.lower(), slot_names.USER.lower()}
     | {"availablegpus", "mycurrenttime"}
 )
 _NAMES = (slot_names.NAME, slot_names.LEGACY_NAME)
@@ -52,7 +53,7 @@ class Request:
 
     @property
     def wanted(self) -> frozenset[str]:
-        asked = self.asked - SIZE_AND_CLOCK
+        asked = self.asked - SET_BY_MATCHER
         return asked | {f"gpus_{name}" for name in (*asked, "devicename", "capability", "globalmemorymb")}
 
     @property
@@ -84,7 +85,7 @@ def read(
     if not due:
         return Changes(heard)
     since = min(due)
-    reader, slots = _AdReader(request.asked - SIZE_AND_CLOCK, request.wanted), {}
+    reader, slots = _AdReader(request.asked - SET_BY_MATCHER, request.wanted), {}
     for page in _pages([name for name, at in heard.items() if at >= since]):
         constraint = f"{request.constraint} && {_HEARD} >= {since} && {page}"
         for lines in map(ads.lines, query(request.projection, constraint)):
@@ -117,7 +118,7 @@ class _AdReader:
         layout = (lines.get("start"), lines.get("requirements"), *lines)
         if (read := self._read.get(layout)) is None:
             roots = ["Requirements", "START", *(name for name in self._wanted if name in lines)]
-            own, _ = ads.reach(roots, lambda name: None if name in SIZE_AND_CLOCK else lines.get(name))
+            own, _ = ads.reach(roots, lambda name: None if name in SET_BY_MATCHER else lines.get(name))
             read = self._read[layout] = (sorted(own - names.ATTRIBUTES), sorted(own & names.ATTRIBUTES))
         common, unique = read
         content = (*unique, *common, *[lines[name] for name in common])

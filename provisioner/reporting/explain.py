@@ -178,6 +178,8 @@ def _fit_row(flavor: FlavorId, fit: Fit) -> FitRow:
         detail=fit.detail or None,
         shape=Size.of(fit.shape) if fit.shape else None,
         gpu_models=fit.gpu_models,
+        job_image=fit.made_for.image or None,
+        user=fit.made_for.user or None,
     )
 
 

@@ -17,6 +17,8 @@ class FitRow(OnFlavor):
     detail: str | None
     shape: Size | None
     gpu_models: tuple[str, ...]
+    job_image: str | None = None
+    user: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

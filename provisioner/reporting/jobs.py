@@ -90,7 +90,7 @@ def unserved_rows(waiting: Iterable[Waiting]) -> tuple[UnservedRow, ...]:
 
 def pause_rows(plan: Plan) -> tuple[PauseRow, ...]:
     """Those that apply to all jobs come first."""
-    pauses = sorted(plan.pauses, key=lambda pause: bool(pause.job_class))[:MOST_PAUSES]
+    pauses = sorted(plan.pauses, key=lambda pause: bool(pause.job_class) or any(pause.made_for))[:MOST_PAUSES]
     classes = {pause.job_class for pause in pauses if pause.job_class}
     examples = {each.job_class.key: _example(each) for each in plan.waiting if each.job_class.key in classes}
     return tuple(
@@ -105,6 +105,8 @@ def pause_rows(plan: Plan) -> tuple[PauseRow, ...]:
             until=pause.until,
             ends_when=pause.ends_when,
             submitter=pause.submitter or None,
+            job_image=pause.made_for.image or None,
+            user=pause.made_for.user or None,
         )
         for pause in pauses
     )

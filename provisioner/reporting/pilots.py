@@ -34,6 +34,8 @@ def pilot_row(kind: type[Row], pilot: Pilot, **changes: Any) -> Row:
         "held_seconds": _held_seconds(pilot),
         "image": pilot.image or None,
         "drain_reason": pilot.drain or None,
+        "job_image": pilot.made_for.image or None,
+        "user": pilot.made_for.user or None,
     }
     return kind.of_group(pilot.group, **fields | changes)
 

@@ -67,6 +67,8 @@ class PilotRow(PilotType):
     held_seconds: int | None = None  # from getting a node to its end
     image: str | None = None
     drain_reason: str | None = None  # of the request that its backend keeps
+    job_image: str | None = None  # if it runs inside its jobs' image
+    user: str | None = None  # if it runs as its jobs' user
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -166,6 +168,8 @@ class PauseRow(OnFlavor):
     until: float
     ends_when: str
     submitter: str | None = None  # None: every submitter
+    job_image: str | None = None  # if it is only for the pilots inside this image
+    user: str | None = None  # if it is only for this user's pilots
 
 
 @dataclass(frozen=True, kw_only=True)

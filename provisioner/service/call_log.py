@@ -5,7 +5,7 @@ import threading
 
 from provisioner.backend import NoCapacity, Refusal
 from provisioner.errors import error_text
-from provisioner.model import Group, LaunchResult
+from provisioner.model import LaunchResult, Pilot
 from provisioner.reasons import Reason, Why
 
 log = logging.getLogger(__name__)
@@ -35,18 +35,18 @@ class CallLog:
         with self._lock:
             self._errors.pop(kind, None)
 
-    def launch_accepted(self, group: Group, now: float) -> None:
+    def launch_accepted(self, pilot: Pilot, now: float) -> None:
         with self._lock:
             self.launches += 1
-            self._results.append(LaunchResult(group, now))
+            self._results.append(LaunchResult(pilot.group, now, made_for=pilot.made_for))
             self.clear("launch")
 
-    def launch_failed(self, group: Group, now: float, error: Exception) -> LaunchResult:
+    def launch_failed(self, pilot: Pilot, now: float, error: Exception) -> LaunchResult:
         if isinstance(error, Refusal):
-            retry_after = error.retry_after or 0
-            result = LaunchResult(group, now, Why(error.reason, str(error)), retry_after, bool(retry_after))
+            why, retry_after = Why(error.reason, str(error)), error.retry_after or 0
+            result = LaunchResult(pilot.group, now, why, retry_after, bool(retry_after), pilot.made_for)
         else:
-            result = LaunchResult(group, now, Why(Reason.LAUNCH_FAILED, error_text(error)), 0, True)
+            result = LaunchResult(pilot.group, now, Why(Reason.LAUNCH_FAILED, error_text(error)), 0, True)
         with self._lock:
             self._results.append(result)
             if not isinstance(error, NoCapacity):  # a full backend is a reason to wait, not an error

@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from provisioner import sources
+from provisioner import name_service, sources
 from provisioner.backend import DEFAULT_FLAVOR, Finding, make_backend
 from provisioner.config.settings import Settings
 from provisioner.engine import Cycle
-from provisioner.errors import error_text
+from provisioner.errors import CallError, error_text
 from provisioner.model import FlavorId
 from provisioner.pool import collector
 from provisioner.pool.access import UNREACHABLE, PoolError, read_tokens, tokens_in
@@ -34,6 +34,12 @@ _NEW_PILOT_TOKEN = (
 def check_offline(settings: Settings) -> Iterator[Finding]:
     yield Finding("settings")
     yield from _user_modes(settings)
+    if settings.users and settings.users.passwd_file:
+        try:
+            known = name_service.read_files(settings.users.passwd_file, settings.users.group_file)
+            yield Finding(f"[users] passwd_file: {len(known)} accounts")
+        except CallError as error:
+            yield Finding("[users] passwd_file", str(error))
     if settings.pool.token_file:
         try:
             read_tokens(settings.pool.token_file)
@@ -46,11 +52,18 @@ def _user_modes(settings: Settings) -> Iterator[Finding]:
     """Says whether the jobs of each flavor share an account. Neither mode is a fault."""
     for name, backend in settings.backends.items():
         for flavor in (FlavorId(name, each) for each in backend.flavors or [DEFAULT_FLAVOR]):
-            if settings.policy(flavor).pilot.separate_users:
+            policy = settings.policy(flavor)
+            if policy.flavor.as_user:
+                can = "cannot" if policy.pilot.separate_users else "can"
+                mode = f"jobs run as their user, who {can} get the pool token"
+                mode += f" (separate_users = {str(policy.pilot.separate_users).lower()})"
+            elif policy.pilot.separate_users:
                 mode = "each job has its own account, and cannot get the pool token (separate_users = true)"
             else:
                 mode = "jobs share one account, and can get the pool token (separate_users = false)"
             yield Finding(f"flavor {flavor}: {mode}")
+            if policy.pilot.job_images:
+                yield Finding(f"flavor {flavor}: the authors of all `job_images` can get the pool token")
 
 
 def _old_images(cycle: Cycle) -> Iterator[Finding]:
@@ -114,7 +127,9 @@ def _pool(cycle: Cycle) -> Iterator[Finding]:
         if source.kind == "backend":
             continue
         error = source.error or ""
-        if error.startswith((UNREACHABLE, "no answer")):
+        if source.kind == "accounts":
+            remedy = "repair the files that [users] names, or the name service of this host"
+        elif error.startswith((UNREACHABLE, "no answer")):
             remedy = "check the address, that the daemon runs, and that no firewall is in the way"
         elif source.kind == "collector":
             remedy = f"set [pool] token_file to a token of this pool: {_NEW_READ_TOKEN}"

@@ -106,7 +106,7 @@ class Launcher:
             elif error:
                 self._report_failure(thread.launch, error)
             else:
-                self._calls.launch_accepted(thread.launch.pilot.group, self._runtime.now())
+                self._calls.launch_accepted(thread.launch.pilot, self._runtime.now())
             if only_this or not (launch := self._take()):
                 return
             thread.began, thread.launch = self._runtime.monotonic(), launch
@@ -126,7 +126,7 @@ class Launcher:
         return None
 
     def _report_failure(self, launch: Launch, error: Exception) -> None:
-        result = self._calls.launch_failed(launch.pilot.group, self._runtime.now(), error)
+        result = self._calls.launch_failed(launch.pilot, self._runtime.now(), error)
         self.drop_unsent(lambda pilot: result.whole_backend or pilot.group == result.group)
 
     async def finish(self) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from provisioner import pilot as pilots
 from provisioner import sizes
 from provisioner.config.settings import Settings
-from provisioner.model import Flavor, Group, Launch, Pilot, Shape
+from provisioner.model import Account, Flavor, Group, Launch, MadeFor, Pilot, Shape
 from provisioner.planning.results import Grant
 from provisioner.runtime import Runtime
 
@@ -58,7 +58,7 @@ def make_launch(
     )
 
 
-def example_launch(flavor: Flavor, settings: Settings, need: Shape | None = None) -> Launch:
+def example_launch(flavor: Flavor, settings: Settings, need: Shape | None = None, image: str = "") -> Launch:
     """The launch for a job of some size. Raises ValueError if the flavor has no shape that holds it."""
     need = need or Shape()
     need = need._replace(gpus=need.gpus or min(1, flavor.max.gpus))
@@ -68,6 +68,12 @@ def example_launch(flavor: Flavor, settings: Settings, need: Shape | None = None
     if not shapes:
         raise ValueError(f"{flavor.id} has no shape that large; its largest is {flavor.max}")
     shape = min(shapes) if flavor.shapes else sizes.round_up(need, flavor.max)
-    pilot = Pilot("", Group(*flavor.id, shape), revision=settings.policy(flavor.id).revision)
+    policy, account, user = settings.policy(flavor.id), None, ""
+    if policy.flavor.as_user and settings.users:
+        uid = settings.users.min_uid
+        account, user = Account("user", uid, uid, home="/home/user"), f"user@{settings.users.domain}"
+    pilot = Pilot("", Group(*flavor.id, shape), revision=policy.revision, made_for=MadeFor(image, user))
     name = new_name(settings.service.name, Runtime())
-    return make_launch(Grant(pilot, reserve=not flavor.shapes), name, flavor, settings, None, 0)
+    return make_launch(
+        Grant(pilot, reserve=not flavor.shapes, account=account), name, flavor, settings, None, 0
+    )

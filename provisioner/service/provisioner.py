@@ -13,7 +13,8 @@ from provisioner.pool.reader import PoolReader
 from provisioner.runtime import Runtime, Term
 from provisioner.service.backends import BackendSet
 from provisioner.service.tokens import latest_expiry
-from provisioner.sources import cancel
+from provisioner.service.users import Users
+from provisioner.sources import SourceState, cancel
 
 
 class HTCondorPool(PoolReader):
@@ -22,17 +23,23 @@ class HTCondorPool(PoolReader):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings.pool, settings.service.name)
         self._match_cache = MatchCache(self.workers)
+        self.users = Users(settings.users)
 
     async def fit(
         self, queues: Sequence[Queue], flavors: Sequence[FlavorDescription], wait_timeout: float | None
     ) -> tuple[Queue, ...]:
-        return await self._match_cache.attach(queues, flavors, wait_timeout)
+        fitted = await self._match_cache.attach(queues, flavors, wait_timeout)
+        return await self.users.attach(fitted, wait_timeout)
+
+    def states(self) -> list[SourceState]:
+        return super().states() + self.users.states()
 
     def token_expiry(self) -> float | None:
         return latest_expiry(self.workers.tokens)
 
     async def close(self) -> None:
         await cancel([self._match_cache.task])
+        await self.users.close()
         await super().close()
 
 
@@ -64,6 +71,9 @@ class Provisioner:
         if settings.pool != self.settings.pool:
             await self.pool.close()
             self.pool = HTCondorPool(settings)
+        elif settings.users != self.settings.users:
+            await self.pool.users.close()
+            self.pool.users = Users(settings.users)
         self.engine.reconfigure(settings, self.pool)
 
     async def close(self) -> None:

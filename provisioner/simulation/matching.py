@@ -55,7 +55,8 @@ class SimulatedMatching:
             self._made_for, self._known = version, {}
         if new := [ad for ad in dict.fromkeys(map(_job_ad, kinds)) if ad not in self._known]:
             plain = [
-                replace(each, template=_TEMPLATE, job_filter="true", outdated_ads=()) for each in flavors
+                replace(each, template=_TEMPLATE, job_filter="true", outdated_ads=(), as_user=False)
+                for each in flavors
             ]
             ids = [each.flavor.id for each in flavors]
             self._known.update(zip(new, fit_all([(ad, ids) for ad in new], plain), strict=True))

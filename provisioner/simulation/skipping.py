@@ -6,7 +6,7 @@ A cycle always runs after a job or a pilot has changed. This is about what time 
 from collections.abc import Iterator
 
 from provisioner.engine import Cycle
-from provisioner.model import State
+from provisioner.model import State, Subgroup
 from provisioner.planning import Plan, arrivals
 from provisioner.planning.situation import Situation
 from provisioner.planning.supply import CLAIM_TO_START
@@ -72,7 +72,8 @@ def _idle_until(situation: Situation, each: ActivePilot, plan: Plan) -> float:
     group, now = each.pilot.group, situation.now
     if not situation.idle_pilots_leave(group.flavor_id):
         return now if plan.waiting else now + LONGEST_SKIP
-    if each.claimed or each.pilot.name not in plan.needed or arrivals.likely(plan.arrivals[group]):
+    is_expected = arrivals.likely(plan.arrivals[Subgroup(group, each.pilot.made_for)])
+    if each.claimed or each.pilot.name not in plan.needed or is_expected:
         return now
     # So it stays for a waiting job.
     return min(situation.reserved_until(each), (each.pilot.started or 0) + STABLE_AFTER)

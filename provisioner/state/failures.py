@@ -10,7 +10,7 @@ from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from provisioner.config.settings import ScalingSettings
-from provisioner.model import FlavorId, Group, Pilot, Purpose, Snapshot
+from provisioner.model import FlavorId, Group, MadeFor, Pilot, Purpose, Snapshot
 from provisioner.state import faults
 from provisioner.state.faults import NORMAL_ENDS, Fault, PilotFailure
 from provisioner.state.pilots import MAX_AGE, PilotInventory
@@ -40,7 +40,18 @@ class OfClass(NamedTuple):
         return self.group.flavor_id
 
 
-Scope = FlavorId | Group | OnNode | OfClass
+class OfMadeFor(NamedTuple):
+    """The pilots of a flavor that are made for one image, one user, or both."""
+
+    flavor_id: FlavorId
+    made_for: MadeFor
+
+    @classmethod
+    def of(cls, pilot: Pilot) -> "OfMadeFor":
+        return cls(pilot.group.flavor_id, pilot.made_for)
+
+
+Scope = FlavorId | Group | OnNode | OfClass | OfMadeFor
 _on_node = lru_cache(maxsize=4096)(OnNode)  # faster than making it again in each cycle
 
 
@@ -127,6 +138,9 @@ def _successes(
     yield group, newest.created
     for node, created in {pilot.node: pilot.created for pilot, _ in good}.items():
         yield _on_node(flavor, node), created
+    for made_for, created in {pilot.made_for: pilot.created for pilot, _ in good}.items():
+        if any(made_for):
+            yield OfMadeFor(flavor, made_for), created
     claimed = [pilot for pilot, had_a_job in good if had_a_job]
     # A job of another class may have taken the pilot. That is no success for the pilot's own class.
     classes = {

@@ -15,6 +15,7 @@ EARLY_DEATH = 1800  # a pilot that fails after it has run jobs for longer than t
 
 class Fault(StrEnum):
     BROKEN = auto()  # it failed, was stuck or never registered
+    MADE_FOR = auto()  # the same, and the cause may be the image or the user that it is made for
     UNCLAIMED = auto()  # it left without a job, while the jobs that it was started for waited
     JOB = auto()  # its job ended it
 
@@ -45,7 +46,7 @@ def find(
                 shows_pause = pilot.name in pilots.just_found and (
                     each.overdue or pilot.purpose is Purpose.PROBE
                 )
-                yield PilotFailure(pilot, Fault.BROKEN, each.problem_since, each.problem, shows_pause)
+                yield PilotFailure(pilot, _if_broken(pilot), each.problem_since, each.problem, shows_pause)
     for pilot in filter(pilots.is_current, pilots.just_ended):
         assert pilot.ending
         waiting = progress.get(pilot.job_class)
@@ -79,7 +80,11 @@ def _if_failed(
     if had_a_job:
         return None
     shows_pause = pilot.name in pilots.just_found and pilot.purpose is Purpose.PROBE
-    return PilotFailure(pilot, Fault.BROKEN, ending.at, detail, shows_pause)
+    return PilotFailure(pilot, _if_broken(pilot), ending.at, detail, shows_pause)
+
+
+def _if_broken(pilot: Pilot) -> Fault:
+    return Fault.MADE_FOR if any(pilot.made_for) else Fault.BROKEN
 
 
 def _if_unclaimed(

@@ -22,12 +22,14 @@ from provisioner.model import (
     Slot,
     Snapshot,
     State,
+    Subgroup,
 )
 
 MAX_AGE = 86400  # older evidence is forgotten
 CLOCK_TOLERANCE = 5  # backends round a pilot's creation time
 MIN_RUN_TIME = 10  # a job that has run for so long did not fail at once
 REGISTRATION_GRACE = 60  # beyond the pilot's own `connect_timeout`
+STUCK_TIMEOUT = 30  # for a pilot that is made for some jobs. It must not keep the quota from others
 EXIT_RECORD_DELAY = 30  # from leaving the pool to being listed as ended
 
 
@@ -82,7 +84,7 @@ class PilotInventory:
     # The flavors whose revision is as in the last cycle. Evidence about the others is dropped, so that a
     # repaired image is tried at once, and a changed one has to prove itself.
     unchanged: frozenset[FlavorId] = frozenset()
-    jobs_just_started: Mapping[Group, int] = field(default_factory=dict)
+    jobs_just_started: Mapping[Subgroup, int] = field(default_factory=dict)
 
     def is_current(self, pilot: Pilot) -> bool:
         """Whether a pilot is like those that its flavor would start now."""
@@ -112,6 +114,17 @@ class PilotInventory:
         for each in sorted(self.active.values(), key=attrgetter("pilot.created")):
             groups[each.pilot.group].append(each)
         return dict(groups)
+
+    @cached_property
+    def by_subgroup(self) -> Mapping[Subgroup, Sequence[ActivePilot]]:
+        """The same, by the image and the user that they are made for too."""
+        found = {}
+        for group, members in self.by_group.items():
+            alike = defaultdict(list)
+            for each in members:
+                alike[each.pilot.made_for].append(each)
+            found.update({Subgroup(group, made_for): some for made_for, some in alike.items()})
+        return found
 
     @cached_property
     def current(self) -> Mapping[Group, Sequence[ActivePilot]]:
@@ -173,11 +186,12 @@ class PilotInventory:
         )
 
 
-def _jobs_started(changed: Iterable[tuple[ActivePilot | None, ActivePilot]]) -> Counter[Group]:
-    started: Counter[Group] = Counter()
+def _jobs_started(changed: Iterable[tuple[ActivePilot | None, ActivePilot]]) -> Counter[Subgroup]:
+    started: Counter[Subgroup] = Counter()
     for last, each in changed:
         if each.slot and last and each.slot is not last.slot:
-            started[each.pilot.group] += each.slot.jobs_started - (last.slot.jobs_started if last.slot else 0)
+            before = last.slot.jobs_started if last.slot else 0
+            started[Subgroup(each.pilot.group, each.pilot.made_for)] += each.slot.jobs_started - before
     return started
 
 
@@ -248,7 +262,10 @@ def _unregistered(pilot: Pilot, now: float, settings: Settings, collector_truste
         since = pilot.started + policy.pilot.connect_timeout + REGISTRATION_GRACE
     if not (problem and (pilot.stuck or now > since)):
         return ActivePilot(pilot, pilot.state)
-    overdue = pilot.started is None and now > placed + policy.backend.start_timeout
+    timeout = policy.backend.start_timeout
+    if pilot.stuck and any(pilot.made_for):
+        timeout = min(timeout, STUCK_TIMEOUT)
+    overdue = pilot.started is None and now > placed + timeout
     return ActivePilot(pilot, pilot.state, problem=problem, problem_since=since, overdue=overdue)
 
 

@@ -8,6 +8,8 @@ NAMES = (
     "unread_backend",
     "unread_collector",
     "launch_errors",
+    "users",
+    "made_for",
     "probes",
     "idle_pilots",
     "trials",

@@ -28,6 +28,6 @@ def _did_not_start(situation: Situation, load: Load, each: ActivePilot, time: fl
     if not (slot and progress and fit.verdict is Verdict.YES) or load.demand.early:
         return False
     accepts = slot.ad.id not in fit.refused_by and fit.avoids.isdisjoint(slot.names)
-    if not accepts or slot.dies - situation.now < fit.duration:
+    if not accepts or each.pilot.made_for != fit.made_for or slot.dies - situation.now < fit.duration:
         return False
     return read_at - max(each.idle_since, progress.moved, progress.opened) > time

@@ -3,30 +3,37 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from provisioner.model import MadeFor
 from provisioner.planning.limits import Limit, Scope, Wanted
 from provisioner.planning.results import Pause
 from provisioner.planning.situation import Situation
 from provisioner.reasons import Reason
+from provisioner.state.failures import OfMadeFor
 
 
 def limits(situation: Situation, wanted: Wanted) -> Iterator[Limit]:
-    paused: dict[tuple[Pause, tuple[str, ...]], set[int]] = defaultdict(set)
+    paused: dict[tuple[Pause, tuple[str, ...], MadeFor], set[int]] = defaultdict(set)
     for request in wanted.requests:
-        if request.pause:
-            paused[request.pause, request.gpu_models].add(request.number)
-    for (pause, models), numbers in paused.items():
+        if request.pause and not any(request.pause.made_for):  # the rule `made_for` has those
+            paused[request.pause, request.gpu_models, request.made_for].add(request.number)
+    for (pause, models, made_for), numbers in paused.items():
         # One probe tests all the classes of a group whose pilots left unclaimed.
         own_probe = bool(pause.job_class) and pause.why.reason != Reason.PILOTS_UNCLAIMED
         probes = situation.probes.get(pause.where, ())
+        name: object = pause.job_class if own_probe else pause.why.reason
         if own_probe:  # the job is under suspicion, so its probe is a test until the job has ended
             probes = [each for each in probes if each.pilot.job_class == pause.job_class]
+        elif pause.job_class:
+            probes = [each for each in probes if not each.claimed and each.pilot.made_for == made_for]
+            name = name, made_for
         else:
-            probes = [each for each in probes if not each.claimed]
+            own = situation.pauses.of_made_for
+            probes = [each for each in probes if not (each.claimed or OfMadeFor.of(each.pilot) in own)]
         # A probe that finds no room must not keep other shapes, or other GPU models, from their turn.
         is_probed = any(
             (each.pilot.group, each.pilot.gpu_models) == (wanted.group, models)
             or not situation.is_long_queued(each)
             for each in probes
         )
-        scope = Scope.of(pause.where, pause.job_class if own_probe else pause.why.reason)
+        scope = Scope.of(pause.where, name)
         yield Limit(scope, int(situation.now >= pause.until and not is_probed), pause.why, numbers)

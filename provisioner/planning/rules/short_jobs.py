@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from provisioner.model import Group, Purpose, State
+from provisioner.model import Group, Purpose, State, Subgroup
 from provisioner.planning.limits import Limit, Load, PilotRequest, Scope, Wanted
 from provisioner.planning.situation import Situation
 from provisioner.reasons import Reason, Why
@@ -11,15 +11,23 @@ from provisioner.state.run_times import MIN_JOBS
 
 
 def limits(situation: Situation, wanted: Wanted) -> Iterator[Limit]:
-    group, scaling = wanted.group, situation.settings.scaling
-    limited = frozenset(request.number for request in wanted.requests if _is_limited(situation, request))
+    for made_for, requests in wanted.by_made_for().items():
+        covered = wanted.jobs_covered.get(Subgroup(wanted.group, made_for), 0)
+        yield from _limits(situation, wanted.group, requests, covered)
+
+
+def _limits(
+    situation: Situation, group: Group, alike: Sequence[PilotRequest], covered: int
+) -> Iterator[Limit]:
+    scaling = situation.settings.scaling
+    limited = frozenset(request.number for request in alike if _is_limited(situation, request))
     if not limited:
         return
-    requests = [request for request in wanted.requests if request.purpose is not Purpose.PROBE]
+    requests = [request for request in alike if request.purpose is not Purpose.PROBE]
     loads = [load for request in requests for load in request.loads]
     jobs = sum(request.pilots * load.jobs for request in requests for load in request.loads)
     later = sum({load.position: load.demand.later for load in loads}.values())
-    under_way = wanted.jobs_covered + _running(situation, group, loads)
+    under_way = covered + _running(situation, group, loads)
 
     work = situation.evidence.run_times.of(group)
     worthwhile = scaling.work_per_pilot * (work.start_up + situation.idle_timeout(group.flavor_id))
@@ -51,5 +59,6 @@ def _running(situation: Situation, group: Group, loads: Sequence[Load]) -> int:
     """The jobs that run on pilots which can take the waiting jobs next."""
     refused = frozenset().union(*(load.fit.refused_by for load in loads))
     needed_until = situation.now + max(load.fit.duration for load in loads)
-    slots = (each.slot for each in situation.pilots_of(group) if each.state is State.BUSY and each.slot)
+    pilots = situation.pilots_made_for(group, loads[0].fit.made_for)
+    slots = (each.slot for each in pilots if each.state is State.BUSY and each.slot)
     return sum(slot.running for slot in slots if slot.ad.id not in refused and slot.dies > needed_until)

@@ -154,12 +154,14 @@ function showSubmitters({ submitters }) {
   if (submitters.length > MOST_SUBMITTERS) $("submitters").append(el("p", "muted", `and ${submitters.length - MOST_SUBMITTERS} smaller rows`));
 }
 
+const whose = (pause) => `of ${pause.user ?? pause.submitter ?? "all"}${pause.job_image ? ` in ${pause.job_image}` : ""}`;
+
 function showPauses({ pauses, time }) {
   $("pauses-section").hidden = !pauses.length;
   table("pauses", pauses, "None.", [
     ["Flavor", "short", flavor],
     ["Shape", "", (p) => (p.shape ? shape(p.shape) : "all")],
-    ["Jobs", "", (p) => (p.job_class ? ["like ", p.example ? explainLink("job", p.example) : p.job_class] : `of ${p.submitter ?? "all"}`)],
+    ["Jobs", "", (p) => (p.job_class ? ["like ", p.example ? explainLink("job", p.example) : p.job_class] : whose(p))],
     ["Reason", "", (p) => [tag("fault", p.reason), el("p", "muted", p.detail)]],
     ["Next probe", "short", (p) => (p.until > time ? `in ${duration(p.until - time)}` : "due")],
     ["Ends when", "", (p) => p.ends_when],
