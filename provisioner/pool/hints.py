@@ -30,7 +30,8 @@ def _hint(failure: Failure, job: JobAd, slot: ResizableSlot, template: Mapping[s
     if any(template.get(name) != "false" for name in lacking):
         return "Apptainer does not work on these nodes; the pilot's log says why"
     if "hasdocker" in failure.reads and slot.source("HasDocker") != "true":
-        return "pilots have no Docker; such jobs need the setting `job_images`"
+        other = "use the container universe" + f", which needs {_SETTING}" * off
+        return f"pilots have no Docker; {other}; or the operator allows the image in `job_images`"
     about_files = "filesystemdomain" in failure.reads or (
         failure.of_pilot and "shouldtransferfiles" in failure.clause.lower()
     )

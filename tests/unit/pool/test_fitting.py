@@ -516,7 +516,7 @@ def test_a_job_filter_leaves_out_jobs_that_may_expect_shared_files():
         ("TARGET.HasSandboxImage", "off", [], 'container jobs need the setting containers = "auto"'),
         ("TARGET.HasContainer", "auto", [real_ad(hascontainer="false")], "Apptainer does not work on these"),
         ("TARGET.HasSingularity =!= true", "required", [], None),
-        ("TARGET.HasDocker", "required", [], "pilots have no Docker; use the container universe)"),
+        ("TARGET.HasDocker", "required", [], "pilots have no Docker; use the container universe; or"),
         ("TARGET.HasDocker", "off", [], "pilots have no Docker; use the container universe, which needs"),
         ('TARGET.FileSystemDomain == "example.org"', "off", [], None),
     ],
