@@ -29,14 +29,13 @@ def debian(root: Path) -> list[str]:
 def musl(root: Path) -> list[str]:
     """Debian has no program that is linked to musl's shared library, so one is compiled."""
     settings, tree, machine = busybox(root), recipe.REGISTRY.path(), platform.machine()
-    libraries, loader = tree / f"usr/lib/{machine}-linux-musl", f"lib/ld-musl-{machine}.so.1"
+    library, loader = tree / f"usr/lib/{machine}-linux-musl/libc.so", f"lib/ld-musl-{machine}.so.1"
     (root / "lib").mkdir()
-    shutil.copy(libraries / "libc.so", root / loader)
-    run(
-        *("env", f"LD_SO=/{loader}", *programs.in_tree(tree, "tcc"), "-nostdlib", "-o", root / "bin/hello"),
-        *("-", libraries / "crt1.o", libraries / "libc.so"),
-        input='int puts(const char *); int main(void) { return puts("hello from musl") < 0; }',
-    )
+    shutil.copy(library, root / loader)
+    # It has no `main`, which would need the package musl-dev, and so gcc.
+    source = r'void _start(void) { write(1, "hello from musl\n", 16L); _exit(0); }'
+    compiler = ["env", f"LD_SO=/{loader}", *programs.in_tree(tree, "tcc")]
+    run(*compiler, "-nostdlib", "-o", root / "bin/hello", "-", library, input=source)
     return settings
 
 

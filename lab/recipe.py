@@ -125,7 +125,7 @@ GUEST = Debian(
         "update-initramfs -u",
     ),
 )
-REGISTRY = Unpacked("registry", ("docker-registry,musl-dev,tcc",))
+REGISTRY = Unpacked("registry", ("docker-registry,musl,tcc",))
 OLDER_DEBIAN = Unpacked("older", ("base-files,bash,coreutils,dash,grep,hostname,sed",), suite=OLDER_SUITE)
 KUBERNETES = Conda("kubernetes", tuple(f"kubernetes-{p} 1.34.3.*" for p in ("server", "node", "client")))
 BUILDAH = Conda("buildah", ("buildah", "netavark"))

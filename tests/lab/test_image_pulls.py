@@ -1,0 +1,96 @@
+"""Jobs whose images come from a real registry: by the kubelet, by Apptainer in a pilot, and on Slurm."""
+
+import pytest
+from queues import backend, pilots, stored, wait_for_history
+
+from lab import images, registry
+from lab.host import wait_for
+from lab.slurm import Slurm
+
+
+def submit(pool, image, script="true", key="container_image"):
+    """The script has no quotes."""
+    lines = [f"{key} = docker://{image}", "executable = /bin/sh", "transfer_executable = false"]
+    sizes = [
+        "request_memory = 128M",
+        "request_disk = 64M",
+        "output = $(Cluster).out",
+        "error = $(Cluster).err",
+    ]
+    return pool.submit("\n".join([*lines, f"arguments = \"-c '{script}'\"", *sizes, "queue"]))
+
+
+def output(pool, cluster):
+    return (pool.schedd.home() / f"{cluster}.out").read_text()
+
+
+def wait_for_reason(service, cluster, reason, *words):
+    def explained():
+        [row] = service.get(f"/explain?job={cluster}.0").json().get("waiting") or [{}]
+        assert row.get("reason") == reason and all(word in row["detail"] for word in words), row
+        return True
+
+    wait_for(explained, f"job {cluster} to wait for {reason}")
+
+
+def test_a_failed_pull_pauses_only_the_jobs_that_name_the_image(pool, namespace, service):
+    # The node asks the registry for `latest` each time, so an earlier pull cannot hide a refusal.
+    private = registry.image("entrypoint", private=True, tag="latest")
+    refused, missing = registry.image("busybox", private=True, tag="latest"), registry.image("musl", tag="2")
+    secrets = ["not-made", registry.add_pull_secret(namespace, "entrypoint")]
+    service.configure(backend(**registry.trust(namespace), image_pull_secrets=secrets))
+    service.configure({"pilot": {"job_images": [registry.PATTERN]}, "scaling": {"first_pause": "1h"}}).start()
+    waiting = [submit(pool, image) for image in (missing, refused, f"{registry.PUBLIC}0/busybox")]
+    wait_for_reason(service, waiting[0], "image_failing", missing, "not found")
+    wait_for_reason(service, waiting[1], "image_failing", refused, "no basic auth credentials")
+    wait_for_reason(service, waiting[2], "image_not_allowed")
+    assert "not found" in service.command("explain", f"{waiting[0]}.0").stdout
+
+    # Only the registry can say that this image has an entry point.
+    good = submit(pool, private, "greet you; env; cat /proc/mounts", key="docker_image")
+    pool.submit("executable = /bin/true\nqueue")
+    wait_for_history(pool, 2)
+    assert output(pool, good).startswith("hello you (entered)\n")
+    assert "registries" not in output(pool, good)
+    assert sorted(job["ClusterId"] for job in pool.jobs("JobStatus == 1")) == waiting
+    [pod] = [pod for pod in pilots(namespace) if pod["spec"]["containers"][0]["image"] == private]
+    assert stored(pod, "job-image") == private
+
+
+def test_an_image_that_is_not_listed_runs_in_apptainer(pool, namespace, service):
+    namespace.enforce("privileged")
+    pilot = {"containers": "required", "job_images": [r"registry\.example\.org/.*"]}
+    service.configure({"pilot": pilot} | backend(**registry.trust(namespace), quota={"pilots": 1})).start()
+    cluster = submit(pool, registry.image("musl"), "hello; echo $PWD $APPTAINER_NAME")
+    wait_for_history(pool, 1)
+    assert output(pool, cluster) == "hello from musl\n/srv musl:1\n"
+    assert [pod["spec"]["containers"][0]["image"] for pod in pilots(namespace)] == [images.PILOT.load()]
+
+
+@pytest.fixture
+def slurm(sandbox):
+    return Slurm(sandbox.folder / "slurm").start()
+
+
+def test_slurm_runs_pilots_in_a_base_image_and_in_jobs_images(pool, service, slurm):
+    private, missing = registry.image("entrypoint", private=True), registry.image("musl", tag="2")
+    login = slurm.home / ".apptainer/docker-config.json"
+    slurm.run("mkdir", str(login.parent))
+    login.write_text(registry.login())
+    base_image, pilot_image = registry.image("musl"), str(images.PILOT.rootfs())
+    table = slurm.backend_settings(pool.pilot_token_file) | {
+        "pilot": {"image": pilot_image, "base_image": base_image, "job_images": [registry.PATTERN]},
+        "apptainer_options": [f"--bind={registry.TRUSTED_AT}"],
+        "setup": f"export HOME={slurm.home}",
+    }
+    service.configure({"backends": {"lab": None, "hpc": table}, "scaling": {"first_pause": "1h"}}).start()
+    paused = submit(pool, missing)
+    in_own = submit(pool, private, "greet you; env; cat /proc/mounts")
+    in_base = pool.submit(
+        "executable = /bin/hello\ntransfer_executable = false\noutput = $(Cluster).out\nqueue"
+    )
+    wait_for_history(pool, 2)
+    assert output(pool, in_base) == "hello from musl\n"
+    assert output(pool, in_own).startswith("hello you (entered)\n")
+    assert "registries" not in output(pool, in_own)
+    wait_for_reason(service, paused, "image_failing", "MANIFEST_UNKNOWN")
