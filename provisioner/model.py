@@ -186,6 +186,7 @@ class DrainReason(StrEnum):
     FAIR_SHARE = "fair_share"  # its quota is needed for a submitter who has less than their share
     CORDONED = "cordoned"
     UNNEEDED = "unneeded"  # it is idle, and no job is likely to need it
+    SPARE = "spare"  # it is a spare, and a pilot for one image or user needs its place
     UNTRUSTED_SCHEDD = "untrusted_schedd"  # it runs as a user, and that schedd's users have the same names
 
 
@@ -375,6 +376,7 @@ class JobClass:
     running_limits: tuple[str, ...] = ()  # those of its queue that it counts against
     places: tuple[Place, Place] | None = None  # of its first and last job, if its queue has a match limit
     concurrency_limits: tuple[tuple[str, float], ...] = ()  # each with what one job takes of it
+    interactive: bool = False  # a person waits for each of its jobs
 
 
 class RunningLimit(NamedTuple):

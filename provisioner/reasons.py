@@ -329,6 +329,7 @@ DRAIN_REASONS = {
     "fair_share": "a submitter who has less than their share needs its quota",
     "cordoned": "its node is cordoned",
     "unneeded": "it is idle, and no job is likely to need it",
+    "spare": "it is a spare, and a pilot for one image or user needs its place",
     "untrusted_schedd": "it runs as a user, and a schedd that is not trusted has the same UID_DOMAIN",
 }
 

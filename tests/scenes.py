@@ -129,7 +129,7 @@ class Scene:
             job_class = self.classes.get(pilot.job_class)
             fit = job_class.fits[pilot.group.flavor_id] if job_class else Fit(Verdict.YES)
             assert (pilot.gpu_models, reserve) == (fit.gpu_models, fit.reserve)
-            assert pilot.made_for == fit.made_for
+            assert pilot.made_for == fit.made_for or not job_class
             assert pilot.first_job == (job_class.first_job if job_class else pilot.job_class)
         granted = Counter(grant.pilot.group for grant in self.plan.grants)
         assert granted.keys() <= self.plan.groups.keys()

@@ -93,6 +93,8 @@ class Spares(Table):
     """How many idle pilots to keep."""
     shape: ShapeSettings | None = None
     """Default: the flavor's first fixed shape, or else the smallest shape."""
+    image: Text | None = None
+    """One of `job_images`, which these pilots run inside."""
     days: list[Annotated[Day, AnyCase]] = list(DAYS)
     start: Annotated[time, BeforeValidator(_clock)] = time(0)
     end: Annotated[time, BeforeValidator(_clock)] = time(0)
@@ -153,8 +155,6 @@ class FlavorSettings(Policy):
             raise ValueError(
                 "`per_user` limits only pilots that run as one user; add as_user = true, or remove it"
             )
-        if self.as_user and self.spares:
-            raise ValueError("a spare belongs to no user; remove `spares`, or put them in another flavor")
         if len({gpu.resource for gpu in self.gpu}) > 1:
             raise ValueError("the GPU models of a flavor must share one `resource`; make a flavor for each")
         if len(self.gpu) > 1 and len({gpu.name for gpu in self.gpu} - {None}) < len(self.gpu):

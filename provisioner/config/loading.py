@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import tomli
 from pydantic import BaseModel, ValidationError
 
-from provisioner import files
+from provisioner import files, image_names
 from provisioner.backend import Backend, backend_class, backend_types
 from provisioner.config.backends import DEFAULT_FLAVOR, BackendSettings, Policy
 from provisioner.config.pilot import PilotSettings
@@ -141,6 +141,10 @@ def _impossible_pilots(settings: Settings, flavor: FlavorId) -> Iterator[str]:
         if getattr(policy.pilot, key) and not policy.backend.can_use_other_images:
             where = f"[backends.{flavor.backend}] {key}"
             yield f"{where}: this backend cannot run a pilot in other images; {empty}"
+    for image in filter(None, (spares.image for spares in policy.flavor.spares)):
+        if not ((name := image_names.parse(image)) and name.is_allowed(policy.pilot.job_images)):
+            where = f"[backends.{flavor.backend}.flavors.{flavor.flavor}] spares"
+            yield f"{where}: no job may use the image {image!r}; correct it, or add it to `job_images`"
     if policy.flavor.as_user:
         where = f"[backends.{flavor.backend}.flavors.{flavor.flavor}] as_user"
         if not policy.backend.can_run_as_user:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 
-from provisioner.model import DrainReason, FlavorId, Group, Pilot, State, Subgroup
+from provisioner.model import DrainReason, FlavorId, Group, State, Subgroup
 from provisioner.planning import arrivals
 from provisioner.planning.results import Arrivals, Drain, Plan
 from provisioner.planning.situation import Situation
@@ -20,7 +20,7 @@ def find(
     used: Set[str],
     recent: Mapping[Subgroup, Arrivals],
     over_quota: Set[Group],
-    for_others: Iterable[Pilot],
+    for_others: Iterable[Drain],
 ) -> list[Drain]:
     """`used` has the pilots that waiting jobs or spares need. Those `for_others` give up their quota."""
     snapshot, chosen = situation.snapshot, dict[str, Drain]()
@@ -28,7 +28,7 @@ def find(
     if snapshot.is_pool_read:
         found += _unneeded(situation, used, recent)
         found += _outdated(situation, over_quota)
-        found += (Drain(pilot, DrainReason.FAIR_SHARE) for pilot in for_others)
+        found += for_others
     for drain in found:
         chosen.setdefault(drain.pilot.name, drain)
     return [each for each in chosen.values() if each.pilot.group.backend not in snapshot.unread]

@@ -28,6 +28,8 @@ class PilotRequest(NamedTuple):
     pause: Pause | None  # set for a probe
     loads: Sequence[Load] = ()  # empty for a spare. Only a fixed shape has more than one
     wait: float = 0  # for a spare, or a deferred job: how long a pilot waits for its first job
+    made_for: MadeFor = ANY_JOB
+    interactive: bool = False
 
     @property
     def job_class(self) -> str:
@@ -40,10 +42,6 @@ class PilotRequest(NamedTuple):
     @property
     def gpu_models(self) -> tuple[str, ...]:
         return self.loads[0].fit.gpu_models if self.loads else ()
-
-    @property
-    def made_for(self) -> MadeFor:
-        return self.loads[0].fit.made_for if self.loads else ANY_JOB
 
 
 class Wanted(NamedTuple):
@@ -60,10 +58,10 @@ class Wanted(NamedTuple):
         return dict(found)
 
     def by_gpu_models(self) -> dict[tuple[str, ...], list[PilotRequest]]:
-        """The requests for demand and for trials, by the GPU models that their jobs accept."""
+        """The requests for batch jobs and their trials, by the GPU models that their jobs accept."""
         found = defaultdict(list)
         for request in self.requests:
-            if request.purpose in (Purpose.DEMAND, Purpose.TRIAL):
+            if request.purpose in (Purpose.DEMAND, Purpose.TRIAL) and not request.interactive:
                 found[request.gpu_models].append(request)
         return dict(found)
 

@@ -10,7 +10,7 @@ from functools import cached_property
 
 from provisioner.backoff import Backoff
 from provisioner.config.settings import ScalingSettings
-from provisioner.model import Cause, Fit, FlavorId, Group, Purpose, State, Verdict
+from provisioner.model import ANY_JOB, Cause, Fit, FlavorId, Group, MadeFor, Purpose, State, Verdict
 from provisioner.planning import nodes
 from provisioner.planning.results import Pause
 from provisioner.reasons import Reason, Why
@@ -46,13 +46,10 @@ class Pauses:
                 found[group, failure.pilot.job_class].append(failure)
         return dict(found)
 
-    def on(self, group: Group, job_class: str, fit: Fit | None) -> Pause | None:
+    def on(self, group: Group, job_class: str, fit: Fit | None, spare: MadeFor = ANY_JOB) -> Pause | None:
         """The pause on a new pilot's image or user, or else the widest. A spare has no class and no fit."""
-        if (
-            fit
-            and self.of_made_for
-            and (own := self.of_made_for.get(OfMadeFor(group.flavor_id, fit.made_for)))
-        ):
+        made_for = fit.made_for if fit else spare
+        if self.of_made_for and (own := self.of_made_for.get(OfMadeFor(group.flavor_id, made_for))):
             return own
         for where in (group.flavor_id, group) if self.by_scope else ():
             pause = self.by_scope.get((where, ""))

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence, Set
 
 from provisioner.config.settings import Settings
-from provisioner.model import FlavorId, Group, Purpose, Snapshot, Subgroup, Verdict
+from provisioner.model import DrainReason, FlavorId, Group, Purpose, Snapshot, Subgroup, Verdict
 from provisioner.planning import (
     arrivals,
     drains,
@@ -22,9 +22,10 @@ from provisioner.planning import (
 )
 from provisioner.planning.allocator import Allocator, Outcome
 from provisioner.planning.demand import Demand, of_queues
+from provisioner.planning.giving_way import GivingWay
 from provisioner.planning.limits import Load, Wanted
 from provisioner.planning.outcomes import by_group, grants, probes_wanted, stopped_by_quota
-from provisioner.planning.results import Plan
+from provisioner.planning.results import Drain, Plan
 from provisioner.planning.rules import RULES
 from provisioner.planning.situation import Situation
 from provisioner.reasons import Reason, Why
@@ -46,22 +47,23 @@ def plan(snapshot: Snapshot, settings: Settings, evidence: Evidence, previous: P
     # The jobs of an unread schedd get no new pilots, but they keep queued ones from being withdrawn.
     batches = [read[index] for index in line], unread
     coverage = supply.subtract(
-        situation, batches, {group: each.pilots for group, each in spares_wanted.items()}
+        situation, batches, {alike: each.pilots for alike, each in spares_wanted.items()}
     )
     demands, unread = coverage.demands[: len(line)], list(coverage.demands[len(line) :])
 
     allocator, allocations = Allocator(situation, RULES, previous), []
+    making_way = GivingWay(situation, coverage.spares)
     # In each round, every class asks its next flavor for the jobs that are left.
     for choice in range(max((len(each.flavors) for each in demands), default=0)):
         demands, wanted = _ask(situation, demands, choice, allocator.full_flavors(), coverage.jobs)
         allocations.append(allocator.allocate(wanted))
-        demands = _after(demands, allocations[-1].outcomes)
-    missing = (
-        Wanted(group, [requests.for_spares(situation, group, pilots - coverage.spares[group], wait)])
-        for group, (pilots, wait) in spares_wanted.items()
-        if pilots > coverage.spares[group]
-    )
-    allocations.append(allocator.allocate(list(missing)))
+        demands = _after(demands, allocations[-1].outcomes, making_way)
+    missing = {
+        alike: (pilots - len(coverage.spares[alike]), wait)
+        for alike, (pilots, wait) in spares_wanted.items()
+        if pilots > len(coverage.spares[alike]) and alike.group.flavor_id not in making_way.flavors
+    }
+    allocations.append(allocator.allocate(requests.for_spares(situation, missing)))
 
     granted = grants(situation, allocations)
     rebalanced = rebalancing.find(situation, allocator.shortages, allocator.kept, demands, granted)
@@ -74,12 +76,13 @@ def plan(snapshot: Snapshot, settings: Settings, evidence: Evidence, previous: P
     recent = arrivals.update(situation, (*read, *unread), previous.arrivals)
     released = drains.released(situation, coverage.used, previous)
     needed = coverage.used | released.keys()
-    drained = drains.find(situation, needed, recent, stopped_by_quota(outcomes), rebalanced.to_drain)
+    for_room = [*making_way.to_drain, *(Drain(each, DrainReason.FAIR_SHARE) for each in rebalanced.to_drain)]
+    drained = drains.find(situation, needed, recent, stopped_by_quota(outcomes), for_room)
     return Plan(
         by_group(outcomes, demands),
         tuple(each for demand in (*read, *unread) for each in waiting.of_demand(situation, demand)),
         tuple(granted),
-        tuple(removal.removals(situation, surplus, probes_wanted(outcomes))),
+        tuple(removal.removals(situation, surplus, probes_wanted(outcomes), making_way.to_withdraw)),
         surplus,
         tuple(dict.fromkeys(each.request.pause for each in outcomes if each.request.pause)),
         situation.pauses.nodes.avoided,
@@ -121,7 +124,8 @@ def _place(situation: Situation, demand: Demand, jobs_of: Mapping[str, int]) -> 
     doubtful = fit.verdict is not Verdict.YES or bool(situation.pauses.on(demand.group(flavor), key, fit))
     models = len(fit.gpu_models or situation.flavors[flavor].gpus)
     # A deferred job can count on few pilots, so other jobs must not be given those that wait for it.
-    urgency = doubtful, not demand.early, len(demand.flavors), models, [-size for size in fit.need or ()]
+    is_batch, size = not situation.is_interactive(demand.job_class), [-each for each in fit.need or ()]
+    urgency = doubtful, not demand.early, is_batch, len(demand.flavors), models, size
     # Of equal jobs, those of a small submitter come first. The negotiator will also serve them early.
     return *urgency, jobs_of[demand.job_class.submitter], key
 
@@ -151,16 +155,21 @@ def _ask(
     ]
 
 
-def _after(before: Sequence[Demand], outcomes: Sequence[Outcome]) -> list[Demand]:
+def _after(before: Sequence[Demand], outcomes: Sequence[Outcome], spares: GivingWay) -> list[Demand]:
     """Without the jobs that got a pilot, and those that wait where they are."""
     demands = list(before)
-    for group, request, granted, limit in outcomes:
+    for outcome in outcomes:
+        group, request, granted, limit = outcome
+        after_spares = spares.make_room(outcome)
         for position, _, fit, jobs in request.loads:
             demand = demands[position]
             if granted:
                 trial = request.purpose is Purpose.TRIAL
                 why = Why(Reason.TRIAL, fit.detail) if trial else Why(Reason.PILOT_ON_ITS_WAY)
                 demand = demand.with_assigned(granted * jobs, group, why)
+            if after_spares and limit:
+                why = Why(limit.why.reason, "a spare is leaving to make room")
+                demand = demand.with_assigned(after_spares * jobs, group, why)
             # Without a retry, a learned `no` is explained by the verdicts of all flavors.
             if limit and limit.why.reason != Reason.NO_MATCH:
                 why = Why(Reason.TRIAL, fit.detail) if limit.why.reason == Reason.TRIAL else limit.why

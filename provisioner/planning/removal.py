@@ -46,10 +46,15 @@ def _is_unstarted(each: ActivePilot) -> bool:
 
 
 def removals(
-    situation: Situation, surplus_for: Mapping[str, int], probes: Mapping[FlavorId | Group, bool]
+    situation: Situation,
+    surplus_for: Mapping[str, int],
+    probes: Mapping[FlavorId | Group, bool],
+    at_once: Sequence[Pilot],
 ) -> Iterator[Removal]:
     """`probes` says where a probe is wanted, and whether a quota stops it there."""
-    found = {pilot.name: Removal(pilot, "surplus") for pilot in _withdrawn(situation, surplus_for)}
+    found = {
+        pilot.name: Removal(pilot, "surplus") for pilot in (*at_once, *_withdrawn(situation, surplus_for))
+    }
     for pilot in _stuck(situation, probes):
         found.setdefault(pilot.name, Removal(pilot, "stuck"))
     by_backend = defaultdict(list)

@@ -1,10 +1,11 @@
 """Turns the jobs that have no pilot into requests for pilots."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
-from provisioner.model import Fit, FlavorId, Group, Purpose, Shape, Verdict
+from provisioner.model import Fit, FlavorId, Group, Purpose, Shape, Subgroup, Verdict
 from provisioner.planning.demand import Demand
-from provisioner.planning.limits import Load, PilotRequest
+from provisioner.planning.limits import Load, PilotRequest, Wanted
 from provisioner.planning.packing import pack
 from provisioner.planning.results import Pause
 from provisioner.planning.situation import Situation
@@ -16,7 +17,8 @@ def eligible(situation: Situation, demand: Demand, flavor: FlavorId) -> tuple[in
     if demand.fit(flavor).learned and not situation.may_retry_match(flavor):
         return 0, None
     jobs, why = demand.left, None
-    if wait := situation.settings.policy(flavor).min_job_wait:
+    wait = situation.settings.policy(flavor).min_job_wait
+    if wait and not situation.is_interactive(demand.job_class):
         # The jobs that have a pilot are taken to be the oldest.
         old_enough = demand.job_class.waited.get(wait, 0) - sum(each.number for each in demand.assigned)
         if old_enough < jobs:
@@ -38,19 +40,26 @@ def for_jobs(situation: Situation, group: Group, loads: Iterable[Load]) -> list[
         purpose, pause = _purpose(situation, group, load.demand.job_class.key, load.fit)
         # Classes share only pilots of a fixed shape. Any other pilot is as large as one job.
         is_shared = fixed_shape and purpose is Purpose.DEMAND
-        key = (load.fit.gpu_models, load.fit.made_for, load.fit.account) if is_shared else load.position
+        fit, interactive = load.fit, situation.is_interactive(load.demand.job_class)
+        key = (fit.gpu_models, fit.made_for, fit.account, interactive) if is_shared else load.position
         together.setdefault(key, (purpose, pause, {}))[2][load.position] = load
     requests: list[PilotRequest] = []
     for purpose, pause, some in together.values():
         for pilots, packed in _packed(group.shape, some):
             wait = max(_wait_for_deferred(situation, load.demand, group) for load in packed)
-            requests.append(PilotRequest(len(requests), pilots, purpose, pause, packed, wait))
+            kind = packed[0].fit.made_for, situation.is_interactive(packed[0].demand.job_class)
+            requests.append(PilotRequest(len(requests), pilots, purpose, pause, packed, wait, *kind))
     return requests
 
 
-def for_spares(situation: Situation, group: Group, pilots: int, wait: float) -> PilotRequest:
-    pause = situation.pauses.on(group, "", None)
-    return PilotRequest(0, pilots, Purpose.PROBE if pause else Purpose.SPARE, pause, wait=wait)
+def for_spares(situation: Situation, missing: Mapping[Subgroup, tuple[int, float]]) -> list[Wanted]:
+    """`missing` has the number of pilots, and how long they are to wait."""
+    requests: dict[Group, list[PilotRequest]] = defaultdict(list)
+    for (group, made_for), (pilots, wait) in missing.items():
+        pause = situation.pauses.on(group, "", None, made_for)
+        purpose, number = Purpose.PROBE if pause else Purpose.SPARE, len(requests[group])
+        requests[group].append(PilotRequest(number, pilots, purpose, pause, wait=wait, made_for=made_for))
+    return [Wanted(group, some) for group, some in requests.items()]
 
 
 def _purpose(situation: Situation, group: Group, job_class: str, fit: Fit) -> tuple[Purpose, Pause | None]:

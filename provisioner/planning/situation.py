@@ -12,6 +12,7 @@ from provisioner.model import (
     Flavor,
     FlavorId,
     Group,
+    JobClass,
     MadeFor,
     Pilot,
     Purpose,
@@ -29,6 +30,7 @@ from provisioner.state.run_times import MIN_JOBS
 # `first_burst = "auto"`, where a pilot too many costs little because it is asked to leave.
 LARGE_BURST_PILOTS, LARGE_BURST_CPUS = 350, 1000
 SHORT_RUN_TIME = 30  # a group whose jobs are shorter has no large burst
+MOST_INTERACTIVE = 50  # idle jobs of one submitter. Anyone can mark a large batch as interactive
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,17 @@ class Situation:
     @cached_property
     def namesakes(self) -> namesakes.Namesakes:
         return namesakes.find(self.snapshot, self.settings)
+
+    def is_interactive(self, job_class: JobClass) -> bool:
+        """Whether its jobs skip the rules that make jobs wait in order to waste less."""
+        return job_class.interactive and self._interactive_jobs[job_class.submitter] <= MOST_INTERACTIVE
+
+    @cached_property
+    def _interactive_jobs(self) -> Counter[str]:
+        jobs: Counter[str] = Counter()
+        for each in (each for queue in self.snapshot.queues for each in queue.classes if each.interactive):
+            jobs[each.submitter] += each.count + each.unmaterialized
+        return jobs
 
     def idle_timeout(self, flavor: FlavorId) -> float:
         return self.settings.policy(flavor).idle_timeout(self.snapshot.pool.negotiation_period)

@@ -5,9 +5,9 @@ from datetime import datetime, timedelta
 from typing import NamedTuple
 from zoneinfo import ZoneInfo
 
-from provisioner import sizes
+from provisioner import image_names, sizes
 from provisioner.config.backends import DAYS, Spares
-from provisioner.model import Flavor, Group, Shape
+from provisioner.model import Flavor, Group, MadeFor, Shape, Subgroup
 from provisioner.planning.situation import Situation
 
 
@@ -16,15 +16,16 @@ class SparesWanted(NamedTuple):
     wait: float  # for how many more seconds
 
 
-def wanted(situation: Situation) -> dict[Group, SparesWanted]:
+def wanted(situation: Situation) -> dict[Subgroup, SparesWanted]:
     """Of entries that overlap, the largest applies."""
-    found: dict[Group, SparesWanted] = {}
+    found: dict[Subgroup, SparesWanted] = {}
     for flavor in situation.flavors.values():
         for spares in situation.settings.policy(flavor.id).flavor.spares:
             for end in _ends(situation.now, spares):
-                group = Group(*flavor.id, _shape(flavor, spares))
+                made_for = MadeFor(str(image_names.parse(spares.image)) if spares.image else "")
+                alike = Subgroup(Group(*flavor.id, _shape(flavor, spares)), made_for)
                 entry = SparesWanted(spares.count, end - situation.now)
-                found[group] = max(found.get(group, entry), entry)
+                found[alike] = max(found.get(alike, entry), entry)
     return found
 
 

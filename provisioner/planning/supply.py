@@ -7,7 +7,6 @@ from enum import IntEnum, auto
 from typing import NamedTuple
 
 from provisioner.model import (
-    ANY_JOB,
     Fit,
     FlavorId,
     Group,
@@ -33,7 +32,7 @@ class Coverage(NamedTuple):
     demands: Sequence[Demand]  # in the order given, less the jobs that have a pilot
     used: frozenset[str]  # the pilots that a job or a spare needs
     jobs: Mapping[Subgroup, int]  # that have a pilot
-    spares: Mapping[Group, int]  # that exist
+    spares: Mapping[Subgroup, Sequence[str]]  # those that exist, by name
 
 
 class _Stage(IntEnum):
@@ -74,14 +73,14 @@ class _Best(NamedTuple):
 
 
 def subtract(
-    situation: Situation, batches: Sequence[Sequence[Demand]], spares: Mapping[Group, int]
+    situation: Situation, batches: Sequence[Sequence[Demand]], spares: Mapping[Subgroup, int]
 ) -> Coverage:
     """Earlier batches choose first, and so do the earlier demands of a batch. Spares choose last."""
     if not (any(batches) or spares):
         return Coverage([], frozenset(), {}, {})
     supply = _Supply(situation)
     demands = [demand for batch in batches for demand in supply.cover(batch)]
-    kept = {group: supply.keep_spares(group, count) for group, count in spares.items()}
+    kept = {alike: supply.keep_spares(*alike, count) for alike, count in spares.items()}
     jobs = dict(supply.jobs)
     # Jobs that their schedd will start later get no new pilot, but an idle one stays for them.
     supply.assign([each._replace(left=each.later) for each in demands if each.later], _Stage.READY)
@@ -201,19 +200,19 @@ class _Supply:
             self._best[kind] = _best_of(kept)
         return (first, jobs - left) if first else None
 
-    def keep_spares(self, group: Group, count: int) -> int:
-        """Sets unused pilots aside as spares, the idle ones first. Returns how many there are."""
+    def keep_spares(self, group: Group, made_for: MadeFor, count: int) -> list[str]:
+        """Sets unused pilots aside as spares, the idle ones first."""
         unused = {
             free.owner.pilot.name: (kind.stage, not _is_new_spare(free.owner), free.owner.pilot.created)
             for by_flavor in self._free.values()
-            for kind, resources in by_flavor.get(group.flavor_id, {}).get(ANY_JOB, {}).items()
+            for kind, resources in by_flavor.get(group.flavor_id, {}).get(made_for, {}).items()
             if kind.group == group
             for free in resources
             if free.owner.state is not State.BUSY and free.owner.pilot.name not in self.used
         }
         spares = sorted(unused, key=unused.__getitem__)[:count]
         self.used.update(spares)
-        return len(spares)
+        return spares
 
 
 def _is_new_spare(each: ActivePilot) -> bool:

@@ -161,7 +161,10 @@ def _job_class(ad: ads.ClassAd, attributes: dict[str, str], required: str) -> tu
     asked = frozenset(name for name in other.keys() - _USAGE if name.isidentifier() and name.isascii())
     reads = {name.lower() for value in attributes.values() for _, name in ads.references(value)}
     limits = claims.concurrency_limits(ad)
-    job_class = JobClass(key, 0, ad=text, slot_attributes=_shared(asked), concurrency_limits=limits)
+    interactive = attributes.get("interactivejob") == "true" or attributes.get("pilotsession", "")[:1] == '"'
+    job_class = JobClass(
+        key, 0, ad=text, slot_attributes=_shared(asked), concurrency_limits=limits, interactive=interactive
+    )
     return job_class, _shared(frozenset(reads - attributes.keys()))
 
 

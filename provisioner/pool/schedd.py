@@ -21,6 +21,7 @@ IDLE = "JobStatus == 1 && " + " && ".join(f"JobUniverse =!= {number}" for number
 _MATCHING = (
     *("JobStatus", "JobUniverse", "Requirements", "RequestCpus", "RequestMemory", "RequestDisk"),
     *("RequestGPUs", "RequireGPUs", "ConcurrencyLimits", "ConcurrencyLimitsExpr", "Owner", "AccountingGroup"),
+    *("InteractiveJob", "PilotSession"),
 )
 _COUNTS = ["JobsSubmitted", "TotalHeldJobs"]
 NAMES_OVERWRITTEN = re.compile(rf"\b({'|'.join(OVERWRITTEN)})\b", re.IGNORECASE)

@@ -53,5 +53,5 @@ def learn(snapshot: Snapshot, settings: Settings, before: Evidence) -> Evidence:
         before.launch_errors.update(snapshot, settings),
         black_holes,
         before.run_times.update(now, before.pilots, pilots, flavors.last_created, black_holes.found),
-        before.slot_ads.update(now, pilots),
+        before.slot_ads.update(now, pilots, settings),
     )

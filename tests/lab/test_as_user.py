@@ -65,14 +65,18 @@ def test_each_job_has_its_owners_ids_and_home(homes, pool, namespace, service, s
     assert {row["user"] for row in service.status()["live"]} == {"alice@lab", "bob@lab"}
 
 
-def test_a_users_pilot_runs_in_the_jobs_image(homes, pool, namespace, service):
+def test_a_spare_gives_way_to_a_users_session_in_its_image(homes, pool, namespace, service):
     service.configure({"pilot": {"job_images": [registry.PATTERN]}, **backend(**registry.trust(namespace))})
-    service.start()
     image, home = registry.image("root"), homes / "alice"
+    flavor = {"spares": {"count": 1, "image": image}, "quota": {"pilots": 1}, "min_job_wait": "1h"}
+    service.configure(backend(flavors={"home": flavor})).start()
+    wait_for(lambda: service.status()["pilots"]["idle"], "the spare")
+    session = 'output = out\n+PilotSession = "shell"'
     script = f"""arguments = "-c 'id -u; cat {home}/mine; test ! -e /usr/bin/python3'" """
-    pool.submit(f"container_image = docker://{image}\nexecutable = /bin/sh\n{script}\noutput = out\nqueue")
+    pool.submit(f"container_image = docker://{image}\nexecutable = /bin/sh\n{script}\n{session}\nqueue")
     wait_for_history(pool, 1)
     assert (pool.schedd.home() / "out").read_text() == "2001\nalice's\n"
+    assert "cause=drained" in service.log() and "drain_reason=spare" in service.log()
 
 
 def test_other_schedds_get_no_users_pilot(homes, pool, namespace, service):

@@ -28,7 +28,7 @@ def limits(situation: Situation, wanted: Wanted) -> Iterator[Limit]:
         elif made_for not in registered and situation.evidence.failures.last_success(scope) < 0:
             amount = situation.settings.scaling.careful_burst - unregistered[made_for]
             why = Why(Reason.FIRST_BURST, f"no pilot for {made_for} has joined the pool yet")
-            numbers = {request.number for request in requests}
+            numbers = {request.number for request in requests if not request.interactive}
             yield Limit(Scope.of(flavor, made_for), amount, why, numbers, wanted.group in situation.slow)
     yield from _probes(situation, flavor, paused)
 

@@ -49,7 +49,7 @@ def _limits(
 def _is_limited(situation: Situation, request: PilotRequest) -> bool:
     # The group's run times say nothing about a class until some of its jobs have left the queue.
     progress = situation.evidence.progress.get(request.job_class)
-    if not (request.purpose is Purpose.DEMAND and progress and progress.has_moved):
+    if not (request.purpose is Purpose.DEMAND and progress and progress.has_moved) or request.interactive:
         return False
     # Deferred jobs must start at their time, so they cannot take turns on a few pilots.
     return not any(load.demand.is_deferred for load in request.loads)
