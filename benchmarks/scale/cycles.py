@@ -15,6 +15,8 @@ BASELINE_RUNS = 3
 DISTINCT_BOUND = {"wall": 10, "memory": 600}  # seconds and MiB, when all jobs differ
 # HTCondor's own intervals in place of the lab's short ones; the made-up slots are never advertised again.
 HTCONDOR = {"SCHEDD_INTERVAL": 300, "SCHEDD_MIN_INTERVAL": 5, "CLASSAD_LIFETIME": 86400}
+# After a large submission, a schedd says that it is too busy to start jobs. Then none would be planned for.
+HTCONDOR |= {"CURB_MATCHMAKING": False}
 
 
 class Cycles:
@@ -47,7 +49,9 @@ class Cycles:
     def _ours(self, title: str, schedd: Schedd, jobs: int, what: str = "steady") -> Figures:
         self.service.configure({"pool": {"schedds": schedd.name}})
         figures = measure("ours", what, self.service.settings_file, schedd.folder, *self.advertise)
-        return self._checked(title, figures, jobs)
+        if not self._checked(title, figures, jobs)["submitters"]:
+            raise LabError("it should have planned for these jobs")
+        return figures
 
     def _against_baseline(self) -> Figures:
         self.tokens.mkdir()

@@ -94,6 +94,7 @@ async def compared(daemon: Daemon) -> Figures:
 async def _share(daemon: Daemon) -> float:
     """Our share of the schedd's time from one whole reading to the next, with a very short poll interval."""
     pool = daemon.provisioner.pool
+    await _timed(daemon, read_schedule.SCHEDD_SHARE)  # a reading sets the time of the next
     [first] = readings = list(pool.queues())
     while (last := pool.queues()[0]).read_at == first.read_at:
         if last is not readings[-1]:
