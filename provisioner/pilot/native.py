@@ -2,7 +2,7 @@
 
 import math
 
-from provisioner import slot_names
+from provisioner import image_names, slot_names
 from provisioner.config.settings import Settings
 from provisioner.model import Account, Flavor, OtherImage, Program
 from provisioner.pilot import condor_config, made_for
@@ -10,6 +10,8 @@ from provisioner.pilot.slot import PilotSpec, SlotAttributes, slot_attributes
 
 _PROGRAMS = "/usr/local/lib/pilot"
 _TREE = "/.pilot"  # the programs of the tree find their libraries only here
+# These give a job's uid a name, with any C library. HTCondor's curl_plugin crashes without /etc/services.
+_FILES_OF_TREE = ("etc/passwd", "etc/group", "etc/services")
 _ASSUMED = {"CondorVersion": '"$CondorVersion: 23.9.6 2024-08-08 $"'}
 _METHODS = "box,https,gdrive,dav,davs,http,onedrive,data,ftp,file,s3,gs"
 _METHODS_OF_TREE = "https,dav,davs,http,data,ftp,file,s3,gs"
@@ -50,7 +52,7 @@ def program(slot: SlotAttributes, spec: PilotSpec) -> Program:
         env |= {"PILOT_JOB_IMAGE": job_image, "PILOT_CONTAINERS": "off"}
     if spec.account:
         env |= _of_account(spec.account)
-    inside = _other_image(job_image or settings.base_image, is_of_job=bool(job_image))
+    inside = _other_image(job_image or settings.base_image, spec.account, is_of_job=bool(job_image))
     return Program(
         image=settings.image or "",
         env=env,
@@ -69,13 +71,18 @@ def program(slot: SlotAttributes, spec: PilotSpec) -> Program:
     )
 
 
-def _other_image(image: str | None, *, is_of_job: bool) -> OtherImage | None:
+def _other_image(image: str | None, account: Account | None, *, is_of_job: bool) -> OtherImage | None:
     if not image:
         return None
-    install = (f"{_PROGRAMS}/install-tree", *([image] if is_of_job else []))
+    install = [f"{_PROGRAMS}/install-tree"]
+    if account:
+        install += (f"{name}={value}" for name, value in _of_account(account).items())
+    if is_of_job and (name := image_names.parse(image)):
+        install.append(name.pulled)
     credentials = "PILOT_REGISTRY_CREDENTIALS" if is_of_job else ""
-    # HTCondor's curl_plugin crashes in an image that has no /etc/services.
-    return OtherImage(image, _TREE, install, credentials, {"/etc/services": "etc/services"})
+    return OtherImage(
+        image, _TREE, tuple(install), credentials, {f"/{file}": file for file in _FILES_OF_TREE}
+    )
 
 
 def _of_account(account: Account) -> dict[str, str]:

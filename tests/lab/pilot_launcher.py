@@ -8,11 +8,12 @@ from pathlib import Path
 import classad2
 
 from lab import images
+from lab.daemons import DOMAIN
 from lab.host import wait_for
 from lab.service import backend_settings, merge
 from provisioner.backend import Launch, backend_class, read_exit_record
 from provisioner.config.loading import validate
-from provisioner.model import Group, Pilot, Shape
+from provisioner.model import Group, MadeFor, Pilot, Shape
 from provisioner.pilot import program, slot_template
 
 SMALL = Shape(1, 512, 256)
@@ -48,20 +49,30 @@ class Launcher:
         finally:
             cluster.close()
 
-    def prepare(self, name, shape=SMALL, *, pilot=None, backend=None, idle=600, above=None, wait=0):
+    def prepare(
+        self, name, shape=SMALL, *, pilot=None, backend=None, idle=600, above=None, wait=0, **made_for
+    ):
+        """`made_for` may have the jobs' `image`, and the `account` of their owner."""
+        image, account = made_for.get("image", ""), made_for.get("account")
         base = {
             "pool": {"collectors": [self.pool.address]},
             "pilot": {"image": images.PILOT.load()},
             "backends": {"lab": backend_settings(self.namespace)},
         }
+        if account:
+            base["users"] = {"schedds": ".*", "domain": DOMAIN}
+            base["backends"]["lab"]["flavors"] = {"own": {"as_user": True}}
         settings = validate(
             merge(base, {"pilot": pilot or {}, "backends": {"lab": backend or {}}}), Path("x")
         )
         cluster = backend_class("kubernetes")("lab", settings.backends["lab"], settings.service.name)
         [flavor] = cluster.flavors()
-        one = Pilot(name, Group("lab", flavor.name, shape))
-        told = program(settings, flavor, one, idle_timeout=idle, reserve_above=above, wait=wait)
-        self.templates[name] = slot_template(settings, flavor)
+        user = f"{account.name}@{DOMAIN}" if account else ""
+        one = Pilot(name, Group("lab", flavor.name, shape), made_for=MadeFor(image, user))
+        told = program(
+            settings, flavor, one, idle_timeout=idle, reserve_above=above, wait=wait, account=account
+        )
+        self.templates[name] = slot_template(settings, flavor, in_job_image=bool(image))
         return cluster, Launch(one, told)
 
     def drain(self, name, reason="operator"):
@@ -104,6 +115,11 @@ class Launcher:
         ad = wait_for(lambda: self.pool.history(f"ClusterId == {cluster}"), f"job {cluster} to end")[0]
         assert (ad["JobStatus"], ad.get("ExitCode")) == (4, 0), ad
         return ad
+
+    def held(self, cluster):
+        """The reason."""
+        query = f"ClusterId == {cluster} && JobStatus == 5"
+        return wait_for(lambda: self.pool.jobs(query), f"job {cluster} to be held")[0]["HoldReason"]
 
     def refused(self, cluster):
         """Wait until the negotiator has found no slot for a job."""

@@ -15,6 +15,7 @@ from lab.host import CHECKOUT, LabError, wait_for
 CORPUS = CHECKOUT / "tests" / "corpus"
 GIVE_UP_SECONDS = 600
 IDLE, RUNNING, COMPLETED, HELD = 1, 2, 4, 5
+VARIABLES = {"LANG": "en_US.UTF-8", "IMAGE": "registry.example.org/analysis:1"}
 V100 = {"name": "Tesla V100-PCIE-16GB", "capability": 7.0, "memory": "24220Mi", "runtime": 11.2}
 FLAVORS = {
     "cpu": {},
@@ -35,7 +36,7 @@ def test_corpus(pool, namespace, service, subtests):
 
     with serving(pool.schedd.home(USER)) as url:
         clusters = {
-            case: case.submit(pool.schedd, {"LANG": "en_US.UTF-8", "DATA_SERVER": f"{url}/{case.name}"})
+            case: case.submit(pool.schedd, {**VARIABLES, "DATA_SERVER": f"{url}/{case.name}"})
             for case in cases
         }
         with suppress(LabError):  # the cases that are late fail by name below

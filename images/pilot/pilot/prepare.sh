@@ -14,14 +14,6 @@ make_scratch() {
     export HOME=$dir TMPDIR=$dir/tmp CONDOR_CONFIG=$dir/config
 }
 
-# HTCondor needs its uid to have a name, and a cluster may pick any uid.
-name_user() {
-    id -un >/dev/null 2>&1 && return
-    echo "pilot:x:$EUID:$(id -g)::/var/tmp:/bin/bash" >"$dir/passwd"
-    echo "pilot:x:$(id -g):" >"$dir/group"
-    export LD_PRELOAD=libnss_wrapper.so NSS_WRAPPER_PASSWD=$dir/passwd NSS_WRAPPER_GROUP=$dir/group
-}
-
 # HTCondor needs a private file, with no byte order mark, carriage return or space.
 copy_token() {
     if (umask 077 && LC_ALL=C tr -cd '\n!-~' <"$token" >"$dir/token" && echo >>"$dir/token") 2>/dev/null &&
@@ -47,6 +39,7 @@ include : $here/condor_config
 include : $dir/found
 ${PILOT_CONFIG:-}
 STARTD_CRON_JOBLIST = \$(STARTD_CRON_JOBLIST) GUARD
+${PILOT_JOB_IMAGE:+include : $here/job_image_config}
 END
     advertise GLIDEIN_ToRetire "$retires"
     advertise GLIDEIN_ToDie "$dies"
@@ -115,7 +108,7 @@ test_containers() {
     within 120 condor_starter -classad >"$logs/ContainerLog" 2>&1
     if [[ $(grep -cE '^Has(SIF|SandboxImage) = True' "$logs/ContainerLog") != 2 ]]; then
         works=false
-        ((EUID)) || not_root=(setpriv --reuid=10000 --regid=10000 --clear-groups)
+        ((EUID)) || not_root=(setpriv --reuid="$daemon_uid" --regid="$daemon_uid" --clear-groups)
         reason=$(timeout 20 "${not_root[@]}" "$here/apptainer" -s exec --contain \
             "$(condor_config_val LIBEXEC)/exit_37.sif" /exit_37 2>&1 | sed 's/\x1b\[[0-9;]*m//g')
         reason="Apptainer does not work here; it needs user namespaces, and no seccomp or AppArmor profile: $reason"

@@ -9,7 +9,7 @@ import sys
 import time
 from pathlib import Path
 
-from guard import hooks
+from guard import hooks, processes
 from guard.jobs import MEMORY, Job, Jobs
 from guard.resources import MIB, Disk, Memory
 from guard.schedule import LONGEST_SLEEP, Schedule
@@ -123,13 +123,17 @@ class Guard:
         gone = self._jobs.take_gone()
         if not (gone or starting):
             return
-        for job in gone:
-            if job.uid != os.getuid():  # the next job of this slot has the same account
-                subprocess.run(["ipcrm", "--all"], user=job.uid, stderr=subprocess.DEVNULL, check=False)
         # Jobs of one account may use each other's files, so those stay until the last of them has ended.
         # Files of root belong to no job.
         others = [job for job in self._jobs.running if job is not starting]
         in_use = {job.uid for job in others} | {0}
+        for job in gone:
+            if job.uid == os.getuid():
+                continue
+            if processes.OWNER_UID:  # HTCondor loses a detached process, unless its job has its own account
+                self._jobs.send(job, signal.SIGKILL)
+            if job.uid not in in_use:  # the next job of this slot has the same account
+                subprocess.run(["ipcrm", "--all"], user=job.uid, stderr=subprocess.DEVNULL, check=False)
         held = [job for job in gone if job.over_since]
         for schedule in self._schedules:
             schedule.measure(others, quick=True)

@@ -72,7 +72,8 @@ class Jobs:
         if "-slot-name" not in arguments:
             return None
         slot = arguments[arguments.index("-slot-name") + 1]
-        return Job(pid, slot, self._execute / f"dir_{pid}", os.getuid() or pwd.getpwnam(slot).pw_uid)
+        uid = os.getuid() or processes.OWNER_UID or pwd.getpwnam(slot).pw_uid
+        return Job(pid, slot, self._execute / f"dir_{pid}", uid)
 
     def send(self, job: Job, number: signal.Signals) -> None:
         """Signals every process of a job. They are stopped first, so that none can fork in between."""
@@ -103,7 +104,9 @@ def _starter_of(process: Process, table: dict[int, Process], jobs: dict[int, Job
             break
         ancestor = table[ancestor.parent]
     # A process that outlives its parent still has the job's account, or the starter's variable.
-    if os.getuid() == 0:
-        return next((pid for pid, job in jobs.items() if job.uid == process.uid), None)
-    environment = processes.read(f"/proc/{process.pid}/environ") if jobs else ""
-    return next((pid for pid in jobs if f"_CONDOR_ANCESTOR_{pid}=" in environment), None)
+    candidates = [pid for pid, job in jobs.items() if job.uid == process.uid]
+    if not candidates or not (os.getuid() or processes.OWNER_UID):
+        return next(iter(candidates), None)
+    with processes.acting_as(process.uid):
+        environment = processes.read(f"/proc/{process.pid}/environ")
+    return next((pid for pid in candidates if f"_CONDOR_ANCESTOR_{pid}=" in environment), None)

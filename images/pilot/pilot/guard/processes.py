@@ -10,6 +10,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+# The ids of all jobs, in a pilot that is made for one user. Otherwise 0.
+OWNER_UID, OWNER_GID = (int(os.environ.get(name) or 0) for name in ("PILOT_UID", "PILOT_GID"))
+
 
 class Process(NamedTuple):
     pid: int
@@ -95,7 +98,7 @@ def acting_as(uid: int) -> Iterator[None]:
     if os.geteuid() != 0:
         yield
         return
-    os.setegid(uid)  # each account has a group with its own number
+    os.setegid(OWNER_GID if uid == OWNER_UID else uid)  # a slot's account has a group with its own number
     os.seteuid(uid)
     try:
         yield
