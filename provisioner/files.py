@@ -19,7 +19,9 @@ def decode(data: bytes, errors: Literal["strict", "replace"] = "strict") -> str:
     return re.sub(r"\r+\n|\r", "\n", text)
 
 
-def read_text(path: Path, largest: int = LARGEST_FILE) -> str:
+def read_text(
+    path: Path, largest: int = LARGEST_FILE, errors: Literal["strict", "replace"] = "strict"
+) -> str:
     try:
         with path.open("rb") as file:
             data = file.read(largest + 1)
@@ -28,7 +30,7 @@ def read_text(path: Path, largest: int = LARGEST_FILE) -> str:
     if len(data) > largest:
         raise Unreadable(f"is larger than the limit of {largest // 2**20} MiB; is it the right file?")
     try:
-        return decode(data)
+        return decode(data, errors)
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise Unreadable(f"is not UTF-8 on line {line}; save it as UTF-8") from None

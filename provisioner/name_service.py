@@ -4,10 +4,11 @@ import asyncio
 import re
 import subprocess
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 from provisioner import files
 from provisioner.errors import CallError
@@ -23,6 +24,11 @@ _PASSWD = re.compile(rf"([^:]+):[^:]*:{_ID}:{_ID}:[^:]*:([^:]*):[^:]*"), "name:x
 _GROUP = re.compile(rf"[^:]+:[^:]*:{_ID}:([^:]*)"), "name:x:gid:member,member"
 _HOME = re.compile(r"(?:/[A-Za-z0-9_][A-Za-z0-9_.@+-]*){1,20}")
 _NOT_FOUND = 2  # getent's exit code
+
+
+class Accounts(NamedTuple):
+    by_name: Mapping[str, Account]
+    problem: str = ""  # that has cost some of them
 
 
 async def look_up(name: str) -> Account | None:
@@ -47,36 +53,46 @@ async def _run(*command: str) -> str:
     return done.stdout
 
 
-def read_files(passwd_file: Path, group_file: Path | None) -> Mapping[str, Account]:
-    """By name. Raises CallError."""
+def read_files(passwd_file: Path, group_file: Path | None) -> Accounts:
+    """Raises CallError."""
     return _parse(*((path, _read(path)) for path in (passwd_file, group_file) if path))
 
 
 def _read(path: Path) -> str:
     try:
-        return files.read_text(path, LARGEST_FILE)
+        return files.read_text(path, LARGEST_FILE, "replace")  # comments are in any encoding
     except files.Unreadable as error:
         raise CallError(f"{path} {error}") from None
 
 
 @lru_cache(maxsize=1)
-def _parse(passwd: tuple[Path, str], group: tuple[Path, str] = (Path(), "")) -> dict[str, Account]:
-    groups = defaultdict(set)
-    for gid, members in _records(*group, *_GROUP):
+def _parse(passwd: tuple[Path, str], group: tuple[Path, str] | None = None) -> Accounts:
+    (users, problem), groups = _records(*passwd, *_PASSWD), defaultdict(set)
+    records, of_groups = _records(*group, *_GROUP) if group else ([], "")
+    for gid, members in records:
         for member in members.split(","):
             groups[member.strip()].add(int(gid))
     accounts: dict[str, Account] = {}
-    for name, *fields in _records(*passwd, *_PASSWD):  # as in /etc/passwd, the first of a name counts
+    for name, *fields in users:  # as in /etc/passwd, the first of a name counts
         accounts.setdefault(name, _with_groups(_account(name, *fields), groups[name]))
-    return accounts
+    return Accounts(accounts, problem or of_groups)
 
 
-def _records(path: Path, text: str, pattern: re.Pattern[str], form: str) -> Iterator[tuple[str, ...]]:
+def _records(path: Path, text: str, pattern: re.Pattern[str], form: str) -> tuple[list[tuple[str, ...]], str]:
+    """And what is wrong with the other lines. One person's wrong line must not stop everyone."""
+    records, wrong = [], []
     for number, line in enumerate(map(str.strip, text.split("\n")), 1):
         if line and line[0] not in "#+-":  # + and - refer to NIS
-            if not (found := pattern.fullmatch(line)):
-                raise CallError(f"{path} has a wrong line {number}; write each as {form}")
-            yield found.groups()
+            if found := pattern.fullmatch(line):
+                records.append(found.groups())
+            else:
+                wrong.append(number)
+    if not records:  # as while it is being written
+        raise CallError(f"{path} has no line of the form {form}; write it again")
+    problem = (
+        f"{path}: line {wrong[0]} is ignored, of {len(wrong)} in all; write each as {form}" if wrong else ""
+    )
+    return records, problem
 
 
 def _account(name: str, uid: str, gid: str, home: str) -> Account:

@@ -39,7 +39,11 @@ AD = SlotAd("ad", {}, frozenset())
 def _configure(text):
     scaling, tables = json.loads(text)
     backends = {name: {"type": "kubernetes", **table} for name, table in tables.items()}
-    document = {"pool": {"collectors": ["cm"]}, "pilot": {"image": "x"}, "scaling": scaling}
+    document = {
+        "pool": {"collectors": ["cm"]},
+        "pilot": {"image": "x", "job_images": [r"docker\.io/.*"]},
+        "scaling": scaling,
+    }
     document["users"] = {"schedds": "ap", "domain": "lab"}
     settings = validate(document | {"backends": backends}, Path("x"))
     return settings, [flavor for name in backends for flavor in make_backend(settings, name).flavors()]

@@ -18,7 +18,12 @@ def revision(pilot: PilotSettings, job_filter: str, backend: Policy, flavor: Pol
         table.model_dump(exclude_defaults=True, exclude={"pilot", *table.planning_keys}, context=LOCAL_PATH)
         for table in (backend, flavor)
     ]
-    content = [pilot.model_dump(exclude_defaults=True), job_filter, *map(_without_paths, tables)]
+    # The list of job images decides which pilots are started, and changes none of them.
+    content = [
+        pilot.model_dump(exclude_defaults=True, exclude={"job_images"}),
+        job_filter,
+        *map(_without_paths, tables),
+    ]
     return hashlib.sha256(json.dumps(content, sort_keys=True, default=str).encode()).hexdigest()[:8]
 
 

@@ -55,10 +55,11 @@ class Allocator:
         self._after: dict[_Count, set[str]] = defaultdict(set)
         self._lacking: dict[_Count, int] = {}  # for the first pilot of a group
         self._used_up: set[_Count] = set()  # limits that will stop every further request in their scope
+        self._latest: Mapping[Group, _Limits] = {}  # of this round
         self.shortages: list[Shortage] = []  # in fair order
 
     def allocate(self, wanted: Sequence[Wanted]) -> Allocation:
-        limits = {each.group: self._limits(each) for each in wanted}
+        limits = self._latest = {each.group: self._limits(each) for each in wanted}
         quotas = {group: [quota for _, quota in each.quotas] for group, each in limits.items()}
         order: list[tuple[Group, PilotRequest]] = []
         granted: Counter[tuple[Group, int]] = Counter()
@@ -161,6 +162,17 @@ class Allocator:
             max(each.allows_first, (each.amount - self._used[c]) // cost[each.resource]) for c, each in rules
         )
         return min([request.pilots - granted, *room])
+
+    def only_lacks_quota(self, outcome: Outcome) -> int:
+        """The pilots of a request of this round that only a quota stops."""
+        group, request, granted, limit = outcome
+        is_short = limit and limit.quota is not None and group.shape.cost[limit.resource] <= limit.quota
+        return self._allowed(group, request, granted, self._latest[group]) if is_short else 0
+
+    def promise(self, outcome: Outcome, pilots: int) -> None:
+        """Counts so many of those against the other limits, as they will soon have their quota."""
+        for count, limit in self._latest[outcome.group].of_request[outcome.request.number]:
+            self._used[count] += pilots * outcome.group.shape.cost[limit.resource]
 
     def _lacks(self, count: _Count, limit: Limit, cost: Sequence[int]) -> int:
         """By how much one more pilot would exceed the limit."""

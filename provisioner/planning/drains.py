@@ -3,7 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 
-from provisioner.model import DrainReason, FlavorId, Group, State, Subgroup
+from provisioner import image_names
+from provisioner.model import DrainReason, FlavorId, Group, Pilot, State, Subgroup
 from provisioner.planning import arrivals
 from provisioner.planning.results import Arrivals, Drain, Plan
 from provisioner.planning.situation import Situation
@@ -20,15 +21,17 @@ def find(
     used: Set[str],
     recent: Mapping[Subgroup, Arrivals],
     over_quota: Set[Group],
-    for_others: Iterable[Drain],
+    spares: Iterable[Pilot],
+    for_others: Iterable[Pilot],
 ) -> list[Drain]:
-    """`used` has the pilots that waiting jobs or spares need. Those `for_others` give up their quota."""
+    """`used` has the pilots that waiting jobs or spares need. `spares` and `for_others` make room."""
     snapshot, chosen = situation.snapshot, dict[str, Drain]()
-    found = [*_told_to(situation), *_open_to_namesakes(situation)]
+    found = [*_told_to(situation), *_no_longer_allowed(situation)]
+    found += (Drain(pilot, DrainReason.SPARE) for pilot in spares)
     if snapshot.is_pool_read:
         found += _unneeded(situation, used, recent)
         found += _outdated(situation, over_quota)
-        found += for_others
+        found += (Drain(pilot, DrainReason.FAIR_SHARE) for pilot in for_others)
     for drain in found:
         chosen.setdefault(drain.pilot.name, drain)
     return [each for each in chosen.values() if each.pilot.group.backend not in snapshot.unread]
@@ -49,10 +52,16 @@ def _told_to(situation: Situation) -> Iterator[Drain]:
                 yield Drain(each.pilot, DrainReason.SETTING if by_setting else DrainReason.CORDONED)
 
 
-def _open_to_namesakes(situation: Situation) -> Iterator[Drain]:
-    for each in situation.evidence.pilots.active.values() if situation.namesakes.are_certain else ():
-        if each.pilot.made_for.user and situation.can_be_drained(each):
-            yield Drain(each.pilot, DrainReason.UNTRUSTED_SCHEDD)
+def _no_longer_allowed(situation: Situation) -> Iterator[Drain]:
+    for (group, (image, user)), members in situation.evidence.pilots.by_subgroup.items():
+        name = image_names.parse(image) if image and group.flavor_id in situation.flavors else None
+        if user and situation.namesakes.are_certain:
+            reason = DrainReason.UNTRUSTED_SCHEDD
+        elif name and not name.is_allowed(situation.settings.policy(group.flavor_id).pilot.job_images):
+            reason = DrainReason.OUTDATED
+        else:
+            continue
+        yield from (Drain(each.pilot, reason) for each in members if situation.can_be_drained(each))
 
 
 def _unneeded(situation: Situation, used: Set[str], recent: Mapping[Subgroup, Arrivals]) -> Iterator[Drain]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from provisioner.model import FlavorId, Pilot
 from provisioner.state import Evidence
 from provisioner.state.black_holes import BlackHole
-from provisioner.state.failures import FAILURES_TO_PAUSE, FailureHistory, OfMadeFor, OnNode
+from provisioner.state.failures import FAILURES_TO_PAUSE, OfMadeFor, OnNode
 from provisioner.state.faults import Fault, PilotFailure
 
 
@@ -20,7 +20,7 @@ class BadNodes(NamedTuple):
 def find(now: float, avoid_for: float, evidence: Evidence) -> BadNodes:
     found = list(_with_black_holes(evidence))
     to_blame_for: set[str] = set()
-    for failures, is_bad in _with_failures(evidence.failures):
+    for failures, is_bad in _with_failures(evidence):
         if is_bad:
             to_blame_for.update(each.pilot.name for each in failures)
         if now - failures[-1].at < avoid_for:
@@ -33,20 +33,36 @@ def find(now: float, avoid_for: float, evidence: Evidence) -> BadNodes:
     return BadNodes(avoided, suspect, frozenset(to_blame_for))
 
 
-def _with_failures(history: FailureHistory) -> Iterator[tuple[Sequence[PilotFailure], bool]]:
+def _with_failures(evidence: Evidence) -> Iterator[tuple[Sequence[PilotFailure], bool]]:
     """The failures on each such node, and whether the node is known to be bad."""
-    streaks = defaultdict(list)
-    # If a pilot for the same image or user has worked since, that is not the cause.
-    made_for = history.of_fault(Fault.MADE_FOR)
-    others = (f for f in made_for if history.last_success(OfMadeFor.of(f.pilot)) >= f.pilot.created)
-    for failure in sorted((*history.of_fault(Fault.BROKEN), *others), key=lambda failure: failure.at):
+    history, streaks = evidence.failures, defaultdict(list)
+    for failure in sorted((*history.of_fault(Fault.BROKEN), *_of_made_for(evidence)), key=lambda f: f.at):
         scope = OnNode(failure.pilot.group.flavor_id, failure.pilot.node)
         if scope.node and failure.pilot.created > history.last_success(scope):
             streaks[scope].append(failure)
-    for (flavor, _), streak in streaks.items():
+    for streak in streaks.values():
         if len(streak) >= FAILURES_TO_PAUSE:
-            # This node has had no success since the first failure, so the flavor's was on another node.
-            yield streak, history.last_success(flavor) >= min(each.pilot.created for each in streak)
+            # This node has had no success since the first failure, so such a pilot worked on another node.
+            yield (
+                streak,
+                any(history.last_success(_alike(each.pilot)) >= each.pilot.created for each in streak),
+            )
+
+
+def _alike(pilot: Pilot) -> FlavorId | OfMadeFor:
+    return OfMadeFor.of(pilot).all_alike if any(pilot.made_for) else pilot.group.flavor_id
+
+
+def _of_made_for(evidence: Evidence) -> Iterator[PilotFailure]:
+    """Unless the same image or user has worked since, it may be the cause. Then one failure counts."""
+    latest = {}
+    for failure in evidence.failures.of_fault(Fault.MADE_FOR):
+        pilot = failure.pilot
+        if evidence.failures.last_success(OfMadeFor.of(pilot)) >= pilot.created:
+            yield failure
+        elif not failure.blames_job_image:
+            latest[pilot.group.flavor_id, pilot.node, evidence.owner_of(pilot)] = failure
+    yield from latest.values()
 
 
 def _with_black_holes(evidence: Evidence) -> Iterator[tuple[Pilot, bool]]:

@@ -49,15 +49,20 @@ class Pauses:
     def on(self, group: Group, job_class: str, fit: Fit | None, spare: MadeFor = ANY_JOB) -> Pause | None:
         """The pause on a new pilot's image or user, or else the widest. A spare has no class and no fit."""
         made_for = fit.made_for if fit else spare
-        if self.of_made_for and (own := self.of_made_for.get(OfMadeFor(group.flavor_id, made_for))):
+        if own := self.on_made_for(OfMadeFor(group.flavor_id, made_for)):
             return own
-        for where in (group.flavor_id, group) if self.by_scope else ():
+        for where in (group.flavor_id, group) if self.by_scope and not made_for.image else ():
             pause = self.by_scope.get((where, ""))
             if pause and pause.submitter in ("", self.evidence.submitter_of(job_class)):
                 return pause
         of_jobs = self.by_scope.get((group, job_class)) if fit else None
         unclaimed = self._if_unclaimed(group, job_class, fit) if fit and group in self.unclaimed else None
         return max(filter(None, (of_jobs, unclaimed)), key=lambda pause: pause.until, default=None)
+
+    def on_made_for(self, scope: OfMadeFor) -> Pause | None:
+        """That on all images or users, or else that on this one."""
+        pauses = self.of_made_for
+        return pauses.get(scope.all_alike) or pauses.get(scope) if pauses else None
 
     def _waited_beside(self, failure: PilotFailure, job_class: str, progress: QueueProgress) -> bool:
         """Whether no job of the class started while this pilot was idle."""
@@ -120,7 +125,9 @@ def find(now: float, scaling: ScalingSettings, evidence: Evidence) -> Pauses:
     unclaimed = defaultdict(list)
     for failure in history.of_fault(Fault.UNCLAIMED):
         unclaimed[failure.pilot.group].append(failure)
-    own = {scope: pause for scope, some in made_for.items() if (pause := _of_made_for(scaling, scope, some))}
+    own = {
+        OfMadeFor(FlavorId(*p.where[:2]), p.made_for): p for p in _of_made_for(scaling, evidence, made_for)
+    }
     return Pauses(scaling, evidence, by_scope, dict(recent), dict(unclaimed), bad_nodes, own)
 
 
@@ -129,15 +136,31 @@ def _end_of_pause(scaling: ScalingSettings, streak: Sequence[PilotFailure]) -> f
     return streak[-1].at + Backoff(scaling.first_pause, longest).pause(_probes(streak))
 
 
-def _of_made_for(scaling: ScalingSettings, scope: OfMadeFor, streak: Sequence[PilotFailure]) -> Pause | None:
-    """One stuck pilot is enough, since its backend has already tried it several times."""
-    if len(streak) < FAILURES_TO_PAUSE and not any(each.pilot.stuck or each.shows_pause for each in streak):
-        return None
-    last = streak[-1].pilot
-    has_other_cause = last.pilot_image_failed or (last.ending and last.ending.cause is Cause.NO_COLLECTOR)
-    reason = Reason.IMAGE_FAILING if last.made_for.image and not has_other_cause else Reason.PILOTS_FAILING
-    why, until = Why(reason, str(streak[-1])), _end_of_pause(scaling, streak)
-    return Pause(scope.flavor_id, why, until, "a new pilot for these jobs works", made_for=scope.made_for)
+def _of_made_for(
+    scaling: ScalingSettings, evidence: Evidence, streaks: Mapping[OfMadeFor, Sequence[PilotFailure]]
+) -> Iterator[Pause]:
+    common = defaultdict(list)
+    for (flavor, made_for), streak in streaks.items():
+        # One stuck pilot is enough, since its backend has already tried it several times.
+        if len(streak) >= FAILURES_TO_PAUSE or any(each.pilot.stuck or each.shows_pause for each in streak):
+            why = Why(
+                Reason.IMAGE_FAILING if streak[-1].blames_job_image else Reason.PILOTS_FAILING,
+                str(streak[-1]),
+            )
+            until = _end_of_pause(scaling, streak)
+            yield Pause(flavor, why, until, "a new pilot for these jobs works", made_for=made_for)
+        alike = OfMadeFor(flavor, made_for).all_alike
+        success = evidence.failures.last_success(alike)
+        common[alike] += (
+            each for each in streak if each.pilot.created > success and not each.blames_job_image
+        )
+    for (flavor, made_for), some in common.items():
+        if len({evidence.owner_of(each.pilot) for each in some}) >= FAILURES_TO_PAUSE:
+            some.sort(key=lambda each: each.at)
+            why, until = Why(Reason.PILOTS_FAILING, str(some[-1])), _end_of_pause(scaling, some)
+            yield Pause(
+                flavor, why, until, "a new pilot works, or the pilots' settings change", made_for=made_for
+            )
 
 
 def _of_broken(

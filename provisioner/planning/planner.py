@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence, Set
 
 from provisioner.config.settings import Settings
-from provisioner.model import DrainReason, FlavorId, Group, Purpose, Snapshot, Subgroup, Verdict
+from provisioner.model import FlavorId, Group, Purpose, Snapshot, Subgroup, Verdict
 from provisioner.planning import (
     arrivals,
     drains,
@@ -25,7 +25,7 @@ from provisioner.planning.demand import Demand, of_queues
 from provisioner.planning.giving_way import GivingWay
 from provisioner.planning.limits import Load, Wanted
 from provisioner.planning.outcomes import by_group, grants, probes_wanted, stopped_by_quota
-from provisioner.planning.results import Drain, Plan
+from provisioner.planning.results import Plan
 from provisioner.planning.rules import RULES
 from provisioner.planning.situation import Situation
 from provisioner.reasons import Reason, Why
@@ -52,7 +52,7 @@ def plan(snapshot: Snapshot, settings: Settings, evidence: Evidence, previous: P
     demands, unread = coverage.demands[: len(line)], list(coverage.demands[len(line) :])
 
     allocator, allocations = Allocator(situation, RULES, previous), []
-    making_way = GivingWay(situation, coverage.spares)
+    making_way = GivingWay(situation, coverage.spares, allocator, previous.gave_way)
     # In each round, every class asks its next flavor for the jobs that are left.
     for choice in range(max((len(each.flavors) for each in demands), default=0)):
         demands, wanted = _ask(situation, demands, choice, allocator.full_flavors(), coverage.jobs)
@@ -76,8 +76,9 @@ def plan(snapshot: Snapshot, settings: Settings, evidence: Evidence, previous: P
     recent = arrivals.update(situation, (*read, *unread), previous.arrivals)
     released = drains.released(situation, coverage.used, previous)
     needed = coverage.used | released.keys()
-    for_room = [*making_way.to_drain, *(Drain(each, DrainReason.FAIR_SHARE) for each in rebalanced.to_drain)]
-    drained = drains.find(situation, needed, recent, stopped_by_quota(outcomes), for_room)
+    drained = drains.find(
+        situation, needed, recent, stopped_by_quota(outcomes), making_way.to_drain, rebalanced.to_drain
+    )
     return Plan(
         by_group(outcomes, demands),
         tuple(each for demand in (*read, *unread) for each in waiting.of_demand(situation, demand)),
@@ -101,6 +102,7 @@ def plan(snapshot: Snapshot, settings: Settings, evidence: Evidence, previous: P
         rebalanced.beyond_share,
         demand_of,
         rebalanced.is_contested,
+        tuple(making_way.gave_way),
     )
 
 

@@ -111,7 +111,9 @@ def _ended(situation: Situation) -> Iterator[Pilot]:
         if pilot.inherited or pilot.terminating:
             continue
         if ending.cause in FAILURES or pilot.name in evidence.failures.by_pilot:
-            kind, most = "failure", situation.settings.scaling.keep_failures
+            # Failures of a job's image must not push out those that show the flavor's own pause.
+            kind = "job image" if pilot.made_for.image else "failure"
+            most = situation.settings.scaling.keep_failures
         else:
             kind, most = "worked" if ending.jobs_run else "idle", int(ending.cause in NORMAL_ENDS)
         if kept[pilot.group, kind] < most and situation.now - ending.at < MAX_AGE:

@@ -85,6 +85,14 @@ class KeptQuota(NamedTuple):
     others: frozenset[str]  # the submitters whose turn came later. They wait until it has started
 
 
+class GaveWay(NamedTuple):
+    """A spare that was asked to leave its place to a pilot which is still on its way."""
+
+    spare: str
+    to: Subgroup
+    at: float
+
+
 @dataclass(frozen=True)
 class Plan:
     groups: Mapping[Group, GroupPlan] = field(default_factory=dict)
@@ -106,3 +114,4 @@ class Plan:
     beyond_share: frozenset[tuple[Group, str]] = frozenset()  # no quota is kept for these submitters' pilots
     demand: Mapping[str, Holding] = field(default_factory=dict)  # by submitter: the jobs that could start now
     is_contested: bool = False  # a submitter who waits for a quota has less than their share
+    gave_way: tuple[GaveWay, ...] = ()

@@ -37,7 +37,7 @@ def check_offline(settings: Settings) -> Iterator[Finding]:
     if settings.users and settings.users.passwd_file:
         try:
             known = name_service.read_files(settings.users.passwd_file, settings.users.group_file)
-            yield Finding(f"[users] passwd_file: {len(known)} accounts")
+            yield Finding(f"[users] passwd_file: {len(known.by_name)} accounts", known.problem, warning=True)
         except CallError as error:
             yield Finding("[users] passwd_file", str(error))
     if settings.pool.token_file:

@@ -4,22 +4,24 @@ Only the `User` that a trusted schedd wrote is used. Each name is looked up on i
 """
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
 from provisioner import name_service
 from provisioner.config.settings import UserSettings
+from provisioner.errors import CallError
 from provisioner.model import Account, Fit, JobClass, Queue, Verdict
 from provisioner.reasons import Reason
 from provisioner.sources import QUICK_READING, Source, SourceState, cancel, start_thread, wait_for
 
 LOOK_UP_AGAIN = 60  # seconds
+KEEP_UNKNOWN = 600  # a name service that is down also says that it knows no such user
 MOST_LOOKUPS = 32  # at once
 NOBODY = 65534
 LARGEST_ID = 2**31 - 1  # that Kubernetes accepts
 
-_Accounts = Source[Mapping[str, Account]]
+_Accounts = Source[name_service.Accounts]
 
 
 class Users:
@@ -60,18 +62,20 @@ class Users:
         }
         for name in names:
             if not (source := self._sources[name]).ok or source.age > LOOK_UP_AGAIN:
-                source.refresh(partial(self._look_up, name))
+                source.refresh(partial(self._look_up, name, source))
 
-    async def _look_up(self, name: str) -> Mapping[str, Account]:
+    async def _look_up(self, name: str, source: _Accounts) -> name_service.Accounts:
         async with self._lookups:
             account = await name_service.look_up(name)
-        return {name: account} if account else {}
+        if not account and source.value and source.value.by_name and source.age < KEEP_UNKNOWN:
+            raise CallError(f"the name service no longer knows {name}")
+        return name_service.Accounts({name: account} if account else {})
 
     def _account(self, settings: UserSettings, name: str) -> Account | str | None:
         """Or why it is refused; or None while that is not known. After an error, the last answer holds."""
         if (accounts := self._sources[name].value) is None:
             return None
-        if not (account := accounts.get(name)):
+        if not (account := accounts.by_name.get(name)):
             return f"{'passwd_file' if settings.passwd_file else 'the name service'} has no user {name}"
         if account.uid < settings.min_uid:
             return f"{name} has the uid {account.uid}, and min_uid is {settings.min_uid}"
@@ -81,8 +85,10 @@ class Users:
 
     def states(self) -> list[SourceState]:
         """One for all lookups: that of a failed one, if there is any."""
-        failed = (replace(each.state(), name="users") for each in self._sources.values() if each.error)
-        return [next(failed, SourceState("accounts", "users", True, None, 0, True))] if self._settings else []
+        for each in self._sources.values():
+            if error := each.error or (each.value and each.value.problem):
+                return [replace(each.state(), name="users", ok=False, error=error)]
+        return [SourceState("accounts", "users", True, None, 0, True)] if self._settings else []
 
     async def close(self) -> None:
         await cancel(source.task for source in (self._of_file, *self._sources.values()))

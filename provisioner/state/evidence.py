@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from provisioner.config.settings import Settings
-from provisioner.model import Snapshot
+from provisioner.model import Pilot, Snapshot
 from provisioner.state import progress, submitters
 from provisioner.state.black_holes import BlackHoles
 from provisioner.state.failures import FailureHistory
@@ -34,6 +34,10 @@ class Evidence:
     def submitter_of(self, job_class: str) -> str:
         """Empty if it is not known."""
         return self.submitters.get(job_class, "")
+
+    def owner_of(self, pilot: Pilot) -> str:
+        """Whom a pilot for one image or user was started for, as far as is known."""
+        return pilot.made_for.user or self.submitter_of(pilot.job_class) or pilot.made_for.image
 
 
 def learn(snapshot: Snapshot, settings: Settings, before: Evidence) -> Evidence:

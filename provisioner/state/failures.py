@@ -50,6 +50,11 @@ class OfMadeFor(NamedTuple):
     def of(cls, pilot: Pilot) -> "OfMadeFor":
         return cls(pilot.group.flavor_id, pilot.made_for)
 
+    @property
+    def all_alike(self) -> "OfMadeFor":
+        """Those for any image, or any user. They have the pilot image and the settings in common."""
+        return OfMadeFor(self.flavor_id, MadeFor(*("*" if name else "" for name in self.made_for)))
+
 
 Scope = FlavorId | Group | OnNode | OfClass | OfMadeFor
 _on_node = lru_cache(maxsize=4096)(OnNode)  # faster than making it again in each cycle
@@ -134,13 +139,16 @@ def _successes(
 ) -> Iterator[tuple[Scope, float]]:
     newest, _ = good[-1]
     group, flavor = newest.group, newest.group.flavor_id
-    yield flavor, newest.created
-    yield group, newest.created
+    # A pilot inside a job's image does not show that the flavor's own image works.
+    if ordinary := next((pilot for pilot, _ in reversed(good) if not pilot.made_for.image), None):
+        yield flavor, ordinary.created
+        yield group, ordinary.created
     for node, created in {pilot.node: pilot.created for pilot, _ in good}.items():
         yield _on_node(flavor, node), created
     for made_for, created in {pilot.made_for: pilot.created for pilot, _ in good}.items():
         if any(made_for):
-            yield OfMadeFor(flavor, made_for), created
+            yield (scope := OfMadeFor(flavor, made_for)), created
+            yield scope.all_alike, created
     claimed = [pilot for pilot, had_a_job in good if had_a_job]
     # A job of another class may have taken the pilot. That is no success for the pilot's own class.
     classes = {

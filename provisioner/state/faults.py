@@ -28,6 +28,12 @@ class PilotFailure(NamedTuple):
     shows_pause: bool = False  # found after a restart, and it would not be there without an earlier pause
     rebuilt_at: float = 0  # for an unclaimed pilot that was found after a restart: when
 
+    @property
+    def blames_job_image(self) -> bool:
+        pilot = self.pilot
+        no_collector = pilot.ending and pilot.ending.cause is Cause.NO_COLLECTOR
+        return bool(pilot.made_for.image) and not (pilot.pilot_image_failed or no_collector)
+
     def __str__(self) -> str:
         return f"pilot {self.pilot.name}: {self.detail}"
 

@@ -3,7 +3,7 @@
 Anyone can name a thousand images that do not exist. So each submitter has `trial_pilots` probes at a time.
 """
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from provisioner.model import FlavorId, MadeFor
@@ -23,7 +23,7 @@ def limits(situation: Situation, wanted: Wanted) -> Iterator[Limit]:
     unregistered, registered = _pilots(situation, flavor)
     for made_for, requests in by_made_for.items():
         scope = OfMadeFor(flavor, made_for)
-        if pause := situation.pauses.of_made_for.get(scope):
+        if pause := situation.pauses.on_made_for(scope):
             paused.append((pause, requests))
         elif made_for not in registered and situation.evidence.failures.last_success(scope) < 0:
             amount = situation.settings.scaling.careful_burst - unregistered[made_for]
@@ -42,16 +42,25 @@ def _pilots(situation: Situation, flavor: FlavorId) -> tuple[Counter[MadeFor], s
 
 
 def _probes(situation: Situation, flavor: FlavorId, paused: _Paused) -> Iterator[Limit]:
-    """The pause that has been over for longest goes first."""
-    probes = [each.pilot for each in situation.probes.get(flavor, ()) if not each.claimed]
-    probes = [pilot for pilot in probes if OfMadeFor.of(pilot) in situation.pauses.of_made_for]
-    probed = {pilot.made_for for pilot in probes}
-    under_way = Counter(situation.evidence.submitter_of(pilot.job_class) for pilot in probes)
-    chosen: dict[str, int] = defaultdict(int)
-    for pause, requests in sorted(paused, key=lambda pair: pair[0].until):
+    """The image or the user that has not been tried for longest goes first."""
+    pauses = situation.pauses
+    unclaimed = (each.pilot for each in situation.probes.get(flavor, ()) if not each.claimed)
+    probes = [(pilot, pause) for pilot in unclaimed if (pause := pauses.on_made_for(OfMadeFor.of(pilot)))]
+    probed = {pause.made_for for _, pause in probes}
+    under_way = Counter(situation.evidence.submitter_of(pilot.job_class) for pilot, _ in probes)
+    chosen: Counter[str] = Counter()
+
+    def own_pause_ends(requests: Sequence[PilotRequest]) -> float:
+        own = pauses.of_made_for.get(OfMadeFor(flavor, requests[0].made_for))
+        return own.until if own else 0
+
+    for pause, requests in sorted(paused, key=lambda pair: own_pause_ends(pair[1])):
         submitter, numbers = requests[0].submitter, {request.number for request in requests}
         room = situation.settings.scaling.trial_pilots - under_way[submitter]
-        is_due = situation.now >= pause.until and pause.made_for not in probed and chosen[submitter] < room
-        chosen[submitter] += is_due
-        yield Limit(Scope.of(flavor, pause.made_for), int(is_due), pause.why, numbers)
-        yield Limit(Scope.of(flavor, submitter), room, pause.why, numbers)
+        if situation.now < pause.until or pause.made_for in probed or chosen[submitter] >= room:
+            yield Limit(Scope.of(flavor), 0, pause.why, numbers)
+        else:
+            probed.add(pause.made_for)
+            chosen[submitter] += 1
+            yield Limit(Scope.of(flavor, pause.made_for), 1, pause.why, numbers)
+            yield Limit(Scope.of(flavor, submitter), room, pause.why, numbers)

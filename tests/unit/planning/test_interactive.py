@@ -152,3 +152,41 @@ def test_a_spare_inside_an_image_starts_its_jobs_and_gives_way_to_others():
     assert ([grant.pilot.made_for for grant in scene.plan.grants], scene.plan.drains) == ([IMAGE], ())
     session(scene, key="other", made_for=MadeFor("docker.io/library/r:4"))
     assert scene.cycle().drain() == {plain: "spare"}
+
+
+def test_a_spare_gives_way_while_another_schedd_is_unread():
+    scene, _, _ = with_spares(quota={"pilots": 3})
+    session(scene, made_for=ALICE)
+    assert list(scene.cycle(has_unread_schedd=True).drain().values()) == ["spare"]
+
+
+def test_no_more_spares_leave_than_a_user_may_have_pilots():
+    scene, _, _ = with_spares(quota={"pilots": 3}, flavor={"per_user": {"pilots": 1}})
+    for key in "ab":
+        session(scene, 4, key=key, made_for=ALICE)
+    assert len(scene.cycle().drain()) == 1
+
+
+def test_a_pilot_that_stays_queued_gets_one_spare_only():
+    scene, _, _ = with_spares()
+    session(scene, made_for=ALICE)
+    [spare] = scene.cycle().drain()
+    scene.launch()
+    del scene.pilots[spare]
+    assert not any(scene.cycle(after=5).plan.drains for _ in range(20))
+
+
+def test_another_spare_is_asked_if_one_does_not_leave():
+    scene, _, _ = with_spares(quota={"pilots": 3})
+    session(scene, made_for=ALICE)
+    assert [len(scene.cycle(after=after).drain()) for after in (0, 59, 1)] == [1, 0, 1]
+
+
+def test_no_spare_leaves_for_a_quota_that_it_does_not_hold():
+    flavor = {"spares": {"count": 1, "shape": {"cpus": 8, "memory": "8Gi", "disk": "8Gi"}}}
+    scene, _, _ = with_spares(0, 0, flavor, quota={"pilots_per_group": 1})
+    scene.running(1, BIG, slot=IDLE, purpose=Purpose.SPARE, job_class="")
+    scene.running(1, made_for=ALICE)
+    session(scene, made_for=ALICE)
+    assert scene.cycle().reasons == {"quota.pilots_per_group": 1}
+    assert not scene.plan.drains

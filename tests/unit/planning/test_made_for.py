@@ -306,3 +306,71 @@ def test_a_full_quota_changes_hands_by_draining_since_no_pilot_can_be_handed_ove
     jobs(scene, 50, ALICE, submitter="alice@lab")
     jobs(scene, 50, BOB, submitter="bob@lab")
     assert list(scene.cycle().cycle(after=61).drain().values()) == ["fair_share"] * 2
+
+
+def test_a_broken_base_image_and_a_working_job_image_say_nothing_of_each_other():
+    scene = proven()
+    scene.now += 100
+    scene.stuck(3, age=20, **of(ANY_JOB))
+    scene.running(1, age=10, **of(A))
+    jobs(scene, 5, A)
+    jobs(scene, 5, ANY_JOB)
+    assert scene.cycle().reasons == {"pilots_failing": 5, "pilot_on_its_way": 5}
+    assert granted(scene) == {A: 5}
+
+
+USERS = [MadeFor(user=f"user{number}@lab") for number in range(10)]
+
+
+@pytest.mark.parametrize(("users", "avoided"), [(USERS[:3], ("n1",)), (USERS[:1] * 3, ())])
+def test_a_node_is_to_blame_for_the_failures_of_three_users(users, avoided):
+    scene = proven(**HOME)
+    for user in users:
+        scene.stuck(1, age=20, node="n1", **of(user))
+    scene.running(1, age=20, node="n2", **of(ALICE))
+    jobs(scene, 1, BOB)
+    assert [grant.avoid_nodes for grant in scene.cycle().plan.grants] == [avoided]
+
+
+def test_failures_of_three_users_pause_all_and_the_probe_is_for_one_who_has_not_failed():
+    scene = proven(**HOME)
+    for user in USERS:
+        scene.stuck(1, **of(user))
+        jobs(scene, 1, user)
+    jobs(scene, 3, BOB, submitter="z")
+    scene.cycle(after=40).remove()
+    assert scene.reasons == {"pilots_failing": 13}
+    assert [pause.made_for for pause in scene.plan.pauses] == [MadeFor(user="*")]
+    assert granted(scene.cycle(after=20)) == {BOB: 1}
+    scene.launch()
+    assert granted(scene.cycle(after=15)) == {}
+    scene.running(1, age=5, **of(BOB))
+    assert granted(scene.cycle())[BOB] == 2
+
+
+@pytest.mark.parametrize("is_ours", [False, True])
+def test_three_submitters_images_pause_all_images_only_if_the_pilot_image_failed(is_ours):
+    scene = proven()
+    for name in "xyz":
+        image = MadeFor(f"docker.io/library/{name}:1")
+        scene.stuck(1, pilot_image_failed=is_ours, **of(image))
+        jobs(scene, 1, image, submitter=name)
+    jobs(scene, 1, A)
+    jobs(scene, 1, ANY_JOB)
+    assert granted(scene.cycle()) == ({ANY_JOB: 1} if is_ours else {ANY_JOB: 1, A: 1})
+
+
+def test_failures_of_an_image_do_not_push_out_the_flavors_own():
+    scene = Scene()
+    scene.ended(3, Cause.FAILED, age=5, jobs_run=0, **of(ANY_JOB))
+    images = scene.ended(20, Cause.FAILED, jobs_run=0, **of(A))
+    assert scene.cycle().removed("ended") == set(images[5:])
+
+
+def test_only_the_pilots_of_an_image_that_is_no_longer_allowed_drain():
+    scene = proven(pilot={"job_images": [r".*/b:1"]})
+    assert scene.settings.policy(scene.flavor).revision == proven().settings.policy(scene.flavor).revision
+    scene.cannot_drain = ""
+    busy = Slot(AD, Shape(), 1, 1, can_drain=True)
+    [name], _ = scene.running(1, slot=busy, **of(A)), scene.running(1, slot=busy, **of(B))
+    assert scene.cycle().drain() == {name: "outdated"}

@@ -90,19 +90,46 @@ def test_files_from_other_editors_read_the_same(settings, encoding, newline):
     assert asyncio.run(fits(Users(settings), "alice@lab"))[0].account == ALICE
 
 
-def test_a_broken_file_is_reported_and_the_last_good_one_stays_in_use(settings):
+def test_an_empty_file_is_reported_and_the_last_good_one_stays_in_use(settings):
     async def scenario():
         users = Users(settings)
         await fits(users, "alice@lab")
         assert [state.ok for state in users.states()] == [True]
-        settings.passwd_file.write_text("alice:secret:2001\n")
-        assert (await fits(users, "alice@lab"))[0].account == ALICE
-        [state] = users.states()
-        assert "has a wrong line 1; write each as name:x:uid" in state.error
-        assert "secret" not in state.error
-        settings.passwd_file.write_text("")
-        assert (await fits(users, "alice@lab"))[0].reason == "user_not_allowed"
+        for path, text in ((settings.group_file, GROUP), (settings.passwd_file, PASSWD)):
+            path.write_text("")
+            assert (await fits(users, "alice@lab"))[0].account == ALICE
+            assert f"{path} has no line of the form name:x:" in users.states()[0].error
+            path.write_text(text)
 
+    asyncio.run(scenario())
+
+
+def test_a_wrong_line_costs_only_its_user(settings):
+    others = "bob:secret:2002\ncarol:x:2005:100:Müller:/home/carol:/bin/sh\nnobody:*:-2:-2::/:/bin/sh\n"
+    settings.passwd_file.write_bytes(others.encode("latin-1") + PASSWD.encode())
+    users = Users(settings)
+    found = asyncio.run(fits(users, "alice@lab", "bob@lab", "carol@lab"))
+    assert [fit.account and fit.account.uid for fit in found] == [2001, None, 2005]
+    [state] = users.states()
+    assert "line 1 is ignored, of 2 in all; write each as name:x:uid" in state.error
+    assert "secret" not in state.error
+
+
+def test_an_account_outlasts_a_short_outage_of_the_name_service(monkeypatch):
+    answers = [ALICE, None, None]
+
+    async def look_up(name):
+        return answers.pop(0)
+
+    async def scenario():
+        users = Users(UserSettings(schedds="ap1", domain="lab"))
+        assert [(await fits(users, "alice@lab"))[0].account for _ in range(2)] == [ALICE, ALICE]
+        assert users.states()[0].error == "the name service no longer knows alice"
+        monkeypatch.setattr("provisioner.service.users.KEEP_UNKNOWN", 0)
+        assert (await fits(users, "alice@lab"))[0].detail == "the name service has no user alice"
+
+    monkeypatch.setattr(name_service, "look_up", look_up)
+    monkeypatch.setattr("provisioner.service.users.LOOK_UP_AGAIN", -1)
     asyncio.run(scenario())
 
 
