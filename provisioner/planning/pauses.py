@@ -139,7 +139,7 @@ def _end_of_pause(scaling: ScalingSettings, streak: Sequence[PilotFailure]) -> f
 def _of_made_for(
     scaling: ScalingSettings, evidence: Evidence, streaks: Mapping[OfMadeFor, Sequence[PilotFailure]]
 ) -> Iterator[Pause]:
-    common = defaultdict(list)
+    common: dict[OfMadeFor, list[PilotFailure]] = defaultdict(list)
     for (flavor, made_for), streak in streaks.items():
         # One stuck pilot is enough, since its backend has already tried it several times.
         if len(streak) >= FAILURES_TO_PAUSE or any(each.pilot.stuck or each.shows_pause for each in streak):
