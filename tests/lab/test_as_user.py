@@ -80,7 +80,7 @@ def test_a_spare_gives_way_to_a_users_session_in_its_image(homes, pool, namespac
 
 
 def test_other_schedds_get_no_users_pilot(homes, pool, namespace, service):
-    other = pool.add_schedd("ap2", {"UID_DOMAIN": "other"})
+    other = pool.add_schedd("ap2", {"UID_DOMAIN": "other", "ALLOW_WRITE": "*@other"})
     other.submit(jobs())
     pool.submit(jobs(2, seconds=1000))
     service.start()
