@@ -1,9 +1,9 @@
 """Pilots inside an image that has no HTCondor, and pilots that have their jobs' owner's account."""
 
+import json
 from dataclasses import replace
 
 import pytest
-from data_server import serving
 from pilot_launcher import Launcher, job
 from queues import backend, pilots, wait_for_history
 
@@ -63,17 +63,22 @@ def test_the_container_jobs_of_the_corpus_run_in_any_image(pool, namespace, serv
             cases.append(Case(source, pool.schedd.home(USER) / name))
             cases[-1].submit(pool.schedd, {"IMAGE": image})
     shapes = {"default": {"shapes": [{"cpus": 4, "memory": "2Gi", "disk": "1Gi"}]}}
-    settings = backend(**registry.trust(namespace), flavors=shapes)
+    [trusted] = registry.trust(namespace)["volumes"]
+    hashed = node.run("openssl", "x509", "-hash", "-noout", "-in", registry.CERTIFICATE).strip()
+    for_curl = trusted | {"mount_path": f"/etc/ssl/certs/{hashed}.0"}
+    settings = backend(volumes=[trusted, for_curl], flavors=shapes)
     service.configure({"pilot": {"job_images": [registry.PATTERN]}, **settings}).start()
 
-    with serving(cases[0].folder) as url:
-        bare = {"docker_image": names["no-shell"], "executable": "/bin/cat", "arguments": "peaks.txt"}
-        download = submit(pool, **bare, transfer_input_files=f"{url}/peaks.txt")
-        linked = submit(pool, docker_image=names["musl"], executable="hello")
-        done = wait_for_history(pool, len(cases) + 2)
+    bare = {"docker_image": names["no-shell"]}
+    url = f"https://{registry.PUBLIC}/v2/_catalog"
+    download = submit(pool, **bare, executable="/bin/cat", arguments="_catalog", transfer_input_files=url)
+    linked = submit(pool, docker_image=names["musl"], executable="hello")
+    waits = submit(pool, **bare, executable="/.pilot/bin/sleep", arguments=1000)
+    done = wait_for_history(pool, len(cases) + 2)
 
     assert {str(case.folder): case.wrong_files() for case in cases if case.wrong_files()} == {}
-    assert output(launcher, download) == "511 keV\n1275 keV\n"
+    assert "no-shell" in json.loads(output(launcher, download))["repositories"]
+    assert log_in(pool, waits, "echo $USER") == "pilot\n"
     assert output(launcher, linked) == "hello from musl\n"
     image_of = {pod["metadata"]["name"]: pod["spec"]["containers"][0]["image"] for pod in pilots(namespace)}
     for ad in done:
@@ -83,7 +88,9 @@ def test_the_container_jobs_of_the_corpus_run_in_any_image(pool, namespace, serv
 
 def test_a_job_gets_its_images_entrypoint_and_variables(pool, namespace, launcher):
     image = registry.image("entrypoint", private=True)
-    secrets = [registry.add_pull_secret(namespace, "wrong", "wrong"), registry.add_pull_secret(namespace)]
+    other = {"type": "kubernetes.io/dockerconfigjson", "stringData": {".dockerconfigjson": '{"auths": {}}'}}
+    namespace.apply({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "other"}, **other})
+    secrets = ["other", registry.add_pull_secret(namespace)]
     settings = {**registry.trust(namespace), "image_pull_secrets": secrets}
     launcher.launch("entry", ROOMY, image=image, backend=settings)
     (pool.schedd.home() / "own.sh").write_text('#!/bin/sh\necho "own $ENTERED $1"\n')
@@ -103,7 +110,7 @@ def test_a_job_gets_its_images_entrypoint_and_variables(pool, namespace, launche
         submit(pool, job(about), **docker, want_io_proxy="true"): "/opt/tool/bin:/bin pilot pilot\n",
     }
     absent = submit(pool, **docker, executable="absent", docker_override_entrypoint="true")
-    too_large = submit(pool, job("exec tail /dev/zero"), **container)
+    too_large = submit(pool, job("fallocate -l 3G large; sleep 1000"), **container)
     others = [
         submit(pool, job("true")),
         submit(pool, job("true"), docker_image=registry.image("busybox")),
@@ -113,26 +120,37 @@ def test_a_job_gets_its_images_entrypoint_and_variables(pool, namespace, launche
     assert launcher.disagreements("entry") == {}
     assert {cluster: output(launcher, cluster) for cluster in expected} == expected
     assert "there is no program absent" in launcher.held(absent)
-    assert "raise request_memory" in launcher.held(too_large)
+    assert "raise request_disk" in launcher.held(too_large)
     for cluster in others:
         launcher.refused(cluster)
     assert [ad["NumJobStarts"] for ad in pool.jobs("JobStatus == 1")] == [0] * len(others)
 
 
-def test_a_job_that_needs_an_unknown_entrypoint_is_held(pool, launcher):
+def test_a_root_pilot_in_an_image_whose_entrypoint_is_unknown(pool, namespace, launcher):
+    namespace.enforce("baseline")
     image = node.PAUSE_IMAGE  # the node has it, but no registry does
-    launcher.launch("unknown", ROOMY, image=image)
+    launcher.launch("unknown", ROOMY, image=image, pilot={"separate_users": True})
     echo = {"executable": "/bin/echo", "arguments": "ran"}
     no_executable = submit(pool, container_image=f"docker://{image}", arguments="true")
     in_doubt = submit(pool, docker_image=image, **echo)
     overridden = submit(pool, docker_image=image, **echo, docker_override_entrypoint="true")
     as_apptainer = submit(pool, container_image=f"docker://{image}", **echo)
+    apart = submit(pool, job("whoami; ! cat /etc/pilot/token 2>&-"), container_image=f"docker://{image}")
+    evicted = submit(pool, job("touch /dev/shm/runs; exec sleep 1000"), container_image=f"docker://{image}")
 
     assert "the job has no executable, and the image's entrypoint is unknown" in launcher.held(no_executable)
     reason = launcher.held(in_doubt)
     assert "connection refused" in reason and "set docker_override_entrypoint" in reason
     assert output(launcher, overridden) == output(launcher, as_apptainer) == "ran\n"
     assert "the executable runs directly" in (pool.schedd.home() / f"{as_apptainer}.log").read_text()
+    assert output(launcher, apart).startswith("slot1_")
+
+    wait_for(lambda: namespace.kubectl("exec", "unknown", "--", "ls", "/dev/shm/runs"), "the last job")
+    namespace.patch("Pod", "unknown", {"spec": {"activeDeadlineSeconds": 1}})
+    assert launcher.ending("unknown")[0].cause is Cause.SIGTERM
+    wait_for(
+        lambda: pool.jobs(f"ClusterId == {evicted} && JobStatus == 1"), "the job to be back in the queue"
+    )
 
 
 def test_a_pilot_works_in_a_base_image(pool, namespace, launcher):
@@ -151,7 +169,7 @@ def test_a_pilot_works_in_a_base_image(pool, namespace, launcher):
     waits = submit(pool, job("until [ -e done ]; do sleep 0.2; done; hello"), request_gpus=1)
 
     found = dict(line.split("=", 1) for line in output(launcher, shows).splitlines())
-    assert {name for name in VARIABLES if found.get(name) != VARIABLES[name]} == {"_CONDOR_START"}
+    assert {name: found.get(name) for name in VARIABLES} == VARIABLES | {"_CONDOR_START": None}
     assert found["PATH"] == "/bin" and found["CUDA_VISIBLE_DEVICES"].startswith("GPU-")
     assert not [name for name in found if name.startswith(("PILOT_", "KUBERNETES_", "CONDOR_"))]
 

@@ -29,5 +29,6 @@ set_job_environment() {
         esac
     done
     text=${text//\"/\"\"}
-    configure "STARTER_JOB_ENVIRONMENT = \"${text//\$/\$(DOLLAR)}$(job_identity)\""
+    text=${text//\$/\'\$(DOLLAR)\'} # HTCondor misreads two of these macros with nothing between them
+    configure "STARTER_JOB_ENVIRONMENT = \"$text$(job_identity)\""
 }
