@@ -73,9 +73,9 @@ class Job:
     def arguments(self) -> list[str]:
         return _split(self.text("Arguments")) if self.has("Arguments") else self.text("Args").split()
 
-    def search_path(self, default: str) -> str:
+    def variables(self) -> dict[str, str]:
         entries = _split(self.text("Environment")) if self.has("Environment") else self.text("Env").split(";")
-        return next((entry[5:] for entry in reversed(entries) if entry.startswith("PATH=")), default)
+        return {name: value for name, _, value in (entry.partition("=") for entry in entries) if name}
 
 
 def changes(job: Job, image: Image, environment: Mapping[str, str]) -> dict[str, str]:
@@ -99,7 +99,7 @@ def changes(job: Job, image: Image, environment: Mapping[str, str]) -> dict[str,
             warning = f"the executable runs directly: {problem}"
         else:
             raise RefusedError(f"{problem}; {OVERRIDE}")
-    program = _find(words[0], directory, job.search_path(environment["PILOT_JOB_PATH"]))
+    program = _find(words[0], directory, job.variables().get("PATH", environment["PILOT_JOB_PATH"]))
     found = {"Cmd": _string(program), "TransferExecutable": "false", "Arguments": _string(_join(words[1:]))}
     return {**found, "HookStatusMessage": _string(warning)} if warning else found
 
@@ -131,11 +131,16 @@ def _string(text: str) -> str:
     return f'eval("\\"{body}\\"")' if "\\" in body else f'"{body}"'
 
 
+def hold(reason: str) -> str:
+    """What a hook prints to have its job held."""
+    return f"HookStatusCode = 1\nHookStatusMessage = {_string(' '.join(reason.split()))}\n"
+
+
 def answer(ad: str, image: Image, environment: Mapping[str, str]) -> str:
     try:
         attributes = changes(Job(ad), image, environment)
     except RefusedError as error:
-        attributes = {"HookStatusCode": "1", "HookStatusMessage": _string(" ".join(str(error).split()))}
+        return hold(str(error))
     return "".join(f"{name} = {value}\n" for name, value in attributes.items())
 
 

@@ -103,7 +103,7 @@ find_cvmfs() {
 test_containers() {
     local works=true name reason not_root=()
     [[ ${PILOT_CONTAINERS:-off} == off ]] && return
-    configure "SINGULARITY = $here/apptainer"
+    configure "SINGULARITY = $here/apptainer" "GUARD_HOOK_PREPARE_JOB = $here/pull_image.py"
     # The starter's own test: it runs a directory and a SIF file as it would run a job's.
     within 120 condor_starter -classad >"$logs/ContainerLog" 2>&1
     if [[ $(grep -cE '^Has(SIF|SandboxImage) = True' "$logs/ContainerLog") != 2 ]]; then
