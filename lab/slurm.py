@@ -77,6 +77,8 @@ class Slurm:
             "scratch_dir": str(self.home),
             "token_file": str(token_file),
             "apptainer": str(recipe.APPTAINER.path() / "bin/apptainer"),
+            # For mksquashfs, and for a home that ends with the sandbox.
+            "setup": f"export PATH=$PATH:{recipe.APPTAINER.path()}/bin HOME={self.home}",
         }
 
     def _configure(self) -> None:

@@ -1,16 +1,18 @@
 """Jobs whose images come from a real registry: by the kubelet, by Apptainer in a pilot, and on Slurm."""
 
 import pytest
+from pilot_launcher import Launcher
 from queues import backend, pilots, stored, wait_for_history
 
-from lab import images, registry
+from lab import images, node, registry, release
 from lab.host import wait_for
 from lab.slurm import Slurm
 
 
-def submit(pool, image, script="true", key="container_image"):
+def submit(pool, image, script="true", *more, docker=False):
     """The script has no quotes."""
-    lines = [f"{key} = docker://{image}", "executable = /bin/sh", "transfer_executable = false"]
+    named = f"docker_image = {image}" if docker else f"container_image = docker://{image}"
+    lines = [named, *more, "executable = /bin/sh", "transfer_executable = false"]
     sizes = [
         "request_memory = 128M",
         "request_disk = 64M",
@@ -47,7 +49,7 @@ def test_a_failed_pull_pauses_only_the_jobs_that_name_the_image(pool, namespace,
     assert "not found" in service.command("explain", f"{waiting[0]}.0").stdout
 
     # Only the registry can say that this image has an entry point.
-    good = submit(pool, private, "greet you; env; cat /proc/mounts", key="docker_image")
+    good = submit(pool, private, "greet you; env; cat /proc/mounts", docker=True)
     pool.submit("executable = /bin/true\nqueue")
     wait_for_history(pool, 2)
     assert output(pool, good).startswith("hello you (entered)\n")
@@ -60,10 +62,20 @@ def test_a_failed_pull_pauses_only_the_jobs_that_name_the_image(pool, namespace,
 def test_an_image_that_is_not_listed_runs_in_apptainer(pool, namespace, service):
     namespace.enforce("privileged")
     pilot = {"containers": "required", "job_images": [r"registry\.example\.org/.*"]}
-    service.configure({"pilot": pilot} | backend(**registry.trust(namespace), quota={"pilots": 1})).start()
-    cluster = submit(pool, registry.image("musl"), "hello; echo $PWD $APPTAINER_NAME")
-    wait_for_history(pool, 1)
-    assert output(pool, cluster) == "hello from musl\n/srv musl:1\n"
+    service.configure(backend(**registry.trust(namespace), flavors={"three": {"shapes": [{"cpus": 3}]}}))
+    service.configure({"pilot": pilot} | backend(quota={"pilots": 1})).start()
+    public, private = registry.image("musl"), registry.image("musl", private=True)
+    script = "hello; echo $PWD ${APPTAINER_NAME:+Apptainer}"
+    login = f"APPTAINER_DOCKER_USERNAME={registry.USER} APPTAINER_DOCKER_PASSWORD={registry.PASSWORD}"
+    submit(pool, private)
+    good = [
+        submit(pool, private, script, f'environment = "{login}"'),
+        submit(pool, public, script, docker=True),
+    ]
+    [held] = wait_for(lambda: pool.jobs("JobStatus == 5"), "the job without a password to be held", 90)
+    assert f"cannot pull docker://{private}" in held["HoldReason"] and "auth" in held["HoldReason"]
+    wait_for_history(pool, 2)
+    assert [output(pool, cluster) for cluster in good] == ["hello from musl\n/srv Apptainer\n"] * 2
     assert [pod["spec"]["containers"][0]["image"] for pod in pilots(namespace)] == [images.PILOT.load()]
 
 
@@ -80,8 +92,7 @@ def test_slurm_runs_pilots_in_a_base_image_and_in_jobs_images(pool, service, slu
     base_image, pilot_image = registry.image("musl"), str(images.PILOT.rootfs())
     table = slurm.backend_settings(pool.pilot_token_file) | {
         "pilot": {"image": pilot_image, "base_image": base_image, "job_images": [registry.PATTERN]},
-        "apptainer_options": [f"--bind={registry.TRUSTED_AT}"],
-        "setup": f"export HOME={slurm.home}",
+        "apptainer_options": [f"--bind={registry.TRUSTED_AT}", "--unsquash"],  # the node has no FUSE
     }
     service.configure({"backends": {"lab": None, "hpc": table}, "scaling": {"first_pause": "1h"}}).start()
     paused = submit(pool, missing)
@@ -93,4 +104,10 @@ def test_slurm_runs_pilots_in_a_base_image_and_in_jobs_images(pool, service, slu
     assert output(pool, in_base) == "hello from musl\n"
     assert output(pool, in_own).startswith("hello you (entered)\n")
     assert "registries" not in output(pool, in_own)
-    wait_for_reason(service, paused, "image_failing", "MANIFEST_UNKNOWN")
+    wait_for_reason(service, paused, "image_failing", "manifest unknown")
+
+
+def test_the_last_releases_image_is_named_as_too_old(pool, namespace):
+    launcher = Launcher(pool, namespace)
+    launcher.launch("old", pilot={"image": release.pilot().load(), "base_image": node.PAUSE_IMAGE})
+    assert launcher.observed_ending("old").detail.startswith("the pilot image is too old")
