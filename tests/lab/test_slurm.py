@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from lab import host, recipe
+from lab import host, recipe, registry
 from lab.slurm import Slurm
 from provisioner.backend import (
     BackendError,
@@ -15,7 +15,9 @@ from provisioner.backend import (
     Changed,
     Group,
     Launch,
+    MadeFor,
     NoCapacity,
+    OtherImage,
     Pilot,
     Program,
     Refusal,
@@ -174,6 +176,27 @@ def test_the_container_gets_its_text_token_and_gpus_and_nothing_else(site):
     assert f"{text}{TOKEN}\n2002 0,1 clean\nhidden\n" in backend.report(pilot).log
     assert not (site.folders / "p1/token").exists()
     assert not site.scratch.parent.exists()
+
+
+def test_a_pilot_in_another_image_gets_its_text_and_its_failures_have_the_right_cause(site):
+    def launch(name, image, install="echo installed >/.tree/file"):
+        inside = OtherImage(image, "/.tree", ("sh", "-c", install), files={"/etc/file": "file"})
+        made = site.launch(name, "gpu", (1, 256, 256, 1), env={"TEXT": text}, inside=inside, command=("env",))
+        backend.launch(replace(made, pilot=replace(made.pilot, made_for=MadeFor(image))))
+
+    text = "a, b=c 'd' \"e\" $(touch f) `g` \\h\n$HOME\u00e9"
+    login = f"export APPTAINER_DOCKER_USERNAME={registry.USER} APPTAINER_DOCKER_PASSWORD={registry.PASSWORD}"
+    options = {"setup": f"{site.settings()['setup']}\n{login}", "apptainer_options": ["--unsquash"]}
+    backend = site.backend(partition="batch", flavors={"gpu": {"gpu": "gpu"}}, **options)
+    launch("good", registry.image("no-shell"))
+    launch("private", registry.image("no-shell", private=True))
+    launch("broken", registry.image("no-shell"), "echo no HTCondor here; exit 1")
+    good, private, broken = (ended(backend, name) for name in ("good", "private", "broken"))
+    assert f"\nTEXT={text}\n" in backend.report(good).log
+    assert "\nCUDA_VISIBLE_DEVICES=0\n" in backend.report(good).log
+    assert "authentication required" in private.ending.detail  # that password would go to any registry
+    assert broken.ending.detail == "exit code 1: no HTCondor here"
+    assert (private.pilot_image_failed, broken.pilot_image_failed) == (False, True)
 
 
 def test_endings_outlast_slurms_memory_of_the_job(site):
