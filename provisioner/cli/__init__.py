@@ -7,7 +7,17 @@ from typing import Annotated
 
 import typer
 
-from provisioner.cli import checking, draining, explaining, importing, running, simulating, starting, status
+from provisioner.cli import (
+    checking,
+    draining,
+    explaining,
+    importing,
+    running,
+    session,
+    simulating,
+    starting,
+    status,
+)
 from provisioner.cli.common import Failure
 from provisioner.config.loading import SettingsError
 from provisioner.errors import error_text
@@ -26,6 +36,7 @@ app.command()(checking.check)
 app.command()(status.status)
 app.command()(explaining.explain)
 app.command()(draining.drain)
+app.add_typer(session.app, name="session")
 app.command()(checking.render)
 app.command()(starting.init)
 app.command()(simulating.simulate)

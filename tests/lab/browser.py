@@ -9,8 +9,11 @@ from playwright.sync_api import expect, sync_playwright
 
 
 @contextlib.contextmanager
-def chromium():
-    """Yields a page. Any script error, or request to another origin, fails the test."""
+def chromium(script_errors=False):
+    """Yields a page. Any script error, or request to another origin, fails the test.
+
+    `script_errors` allows the first, in pages that are not ours.
+    """
     program = shutil.which("chromium") or pytest.fail("install Debian's chromium package")
     expect.set_options(timeout=120_000)
     errors, origins = [], set()
@@ -27,5 +30,5 @@ def chromium():
         page.on("request", lambda request: origins.add(request.url.split("/")[2]))
         yield page
         browser.close()
-    assert errors == []
+    assert script_errors or errors == []
     assert len(origins) == 1

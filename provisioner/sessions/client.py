@@ -1,0 +1,147 @@
+"""Waiting for a session, extending it and stopping it."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from provisioner.reasons import Reason
+from provisioner.sessions import login, waiting
+from provisioner.sessions.account import Account
+from provisioner.sessions.errors import Ended, NoAnswer, SessionError
+from provisioner.sessions.request import MARGIN
+from provisioner.sessions.schedd import Schedd
+from provisioner.sessions.session import Session, duration_text
+
+PATIENCE = 60
+"""For how many seconds a schedd or a running job may give no answer."""
+
+
+class Client:
+    """For one session. `tell` gets a sentence whenever there is something new to say about a wait."""
+
+    def __init__(self, account: Account, number: int, tell: Callable[[str], None]) -> None:
+        self.account, self.schedd, self.number = account, Schedd(account), number
+        self.was_entered = False
+        self.folder = ""
+        self._tell, self._told = tell, ""
+        self._url: str | None = None
+        self._wait: waiting.Wait | None = None
+        self._next_question = self._next_renewal = 0.0
+
+    def tell(self, text: str) -> None:
+        if text != self._told:
+            self._told = text
+            self._tell(text)
+
+    async def look_up(self) -> Session:
+        """Raises `Ended` if it has, and then takes the job out of the queue."""
+        queued = await self.schedd.sessions(self.number)
+        session = queued[0] if queued else await self.schedd.past_session(self.number)
+        if not session and not self.folder:
+            raise SessionError(f"You have no session {self.number}; `provisioner session list` shows yours.")
+        self.folder = session.folder if session else self.folder
+        ending = session.ending if session else Ended(f"Session {self.number} has ended.", normally=True)
+        if ending and queued:
+            await self.discard()
+        if ending:
+            raise ending
+        assert session
+        return session
+
+    async def enter(self, start: str = "") -> tuple[Session, login.Place]:
+        """Wait until the job runs and answers. `start` is for job.sh."""
+        began = answered = time.monotonic()
+        while True:
+            try:
+                session = await self.look_up()
+                if session.state == "running":
+                    place = await login.enter(self.account, self.number, start)
+                    self.was_entered = True
+                    return session, place
+                await self._say_why(session)
+                answered = time.monotonic()
+            except NoAnswer:
+                if time.monotonic() - answered > PATIENCE:
+                    raise
+                if time.monotonic() - answered > PATIENCE / 4:
+                    self.tell("The schedd or the machine does not answer. Still trying.")
+            soon = self._wait.is_short if self._wait else True
+            await asyncio.sleep(0.5 if soon and time.monotonic() - began < 30 else 2)
+
+    async def _say_why(self, session: Session) -> None:
+        if session.state != "waiting":
+            self.tell("Copying your files.")
+            return
+        now = time.monotonic()
+        if now >= self._next_renewal:
+            await self.schedd.edit(self.number, "PilotSessionSeen", int(time.time()))
+            self._next_renewal = now + session.number("PilotSessionUnattended") / 4
+        if now >= self._next_question:
+            await self._ask_service(session)
+        self.tell(f"Waiting: {self._wait.text}" if self._wait else "Waiting for a machine.")
+
+    async def _ask_service(self, session: Session) -> None:
+        if self._url is None:
+            self._url = await self.schedd.setting(waiting.URL_SETTING)
+        wait = (
+            await asyncio.to_thread(waiting.ask, self._url, session.text("GlobalJobId"))
+            if self._url
+            else None
+        )
+        is_same = bool(wait and self._wait and wait.reason == self._wait.reason)
+        self._next_question = time.monotonic() + (5 if is_same else 2)
+        self._wait = wait or self._wait
+        if wait and wait.is_final and is_same:
+            await self.discard()
+            raise Ended(f"Session {self.number} cannot start. {wait.text}")
+        if wait and wait.reason == Reason.PILOT_READY and not is_same:
+            await self.schedd.reschedule()  # the negotiator would wait for its interval
+
+    async def extend(self, seconds: int) -> tuple[int, float]:
+        """Returns the seconds that were added, and those that are left now."""
+        session = await self.look_up()
+        if session.state != "running":
+            raise SessionError(
+                f"Session {self.number} is {session.state}. Only a running one can be extended."
+            )
+        added, left = int(min(seconds, session.most_extension)), session.time_left(time.time())
+        if not added:
+            raise SessionError(
+                f"Session {self.number} cannot be extended, since its machine ends then."
+                f" It has {duration_text(left)} left. Save your work, and start a new one."
+            )
+        # The schedd comes first, since it may refuse, and would hold a job that ran longer than it knows.
+        await self._set_limit(session.time + added)
+        try:
+            await login.call(self.account, self.number, f"limit {session.time + added}")
+        except NoAnswer:
+            await self._set_limit(session.time)
+            raise
+        return added, left + added
+
+    async def _set_limit(self, seconds: int) -> None:
+        await self.schedd.edit(self.number, "AllowedExecuteDuration", seconds + MARGIN, forward=True)
+
+    async def stop(self) -> Ended:
+        """Returns when the files are back. The job is asked to end, since a removal gives it little time."""
+        try:
+            if (await self.look_up()).state in ("waiting", "starting"):
+                await self.schedd.remove(self.number)
+            else:
+                with suppress(NoAnswer):  # the job may close the connection before it has answered
+                    await login.call(self.account, self.number, "stop")
+            since = time.monotonic()
+            while True:
+                if (await self.look_up()).state == "ending":
+                    self.tell("Copying your files.")
+                elif time.monotonic() - since > PATIENCE / 2:
+                    await self.schedd.remove(self.number)
+                await asyncio.sleep(0.5)
+        except Ended as ending:
+            return ending
+
+    async def discard(self) -> None:
+        """If the schedd does not answer, the job's own limits end it later."""
+        with suppress(NoAnswer):
+            await self.schedd.remove(self.number)
