@@ -7,10 +7,13 @@ QUICK := planning pool/test_fitting.py pilot/test_pilot_program.py docs/test_doc
 	backends/kubernetes/test_kubernetes_pods.py backends/kubernetes/test_kubernetes_reading.py
 PROGRAMS := chromium fonts-dejavu-core git systemd
 
-.PHONY: demo test quick unit lint lab-test bench bench-efficiency bench-fair-share bench-pilot-start bench-planning bench-simulator mutants chaos cgroup-v2 programs constraints
+.PHONY: demo demo-jupyter test quick unit lint lab-test bench bench-efficiency bench-fair-share bench-pilot-start bench-planning bench-simulator mutants chaos cgroup-v2 programs constraints
 
 demo: $(READY)  ## real jobs in real pilots; needs root
 	$(BIN)/python -m lab demo
+
+demo-jupyter: $(READY)  ## JupyterHub on pilots, for a browser on this machine, until Ctrl-C; needs root
+	$(BIN)/python -m lab.demo_jupyter
 
 test: lint unit lab-test  ## everything; needs root
 

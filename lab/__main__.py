@@ -9,7 +9,7 @@ import sys
 from contextlib import suppress
 from types import FrameType
 
-from lab import guest, host, images, lifecycle, node, programs, recipe, release
+from lab import access_point, guest, host, images, lifecycle, node, programs, recipe, release
 from lab.cluster import Namespace
 from lab.host import RUN, LabError
 from lab.pool import Pool
@@ -95,6 +95,7 @@ def prepare() -> int:
     release.pilot_on_own_htcondor().build()
     recipe.REGISTRY.path()
     recipe.OLDER_DEBIAN.path()
+    access_point.JUPYTER.path()
     return 0
 
 
