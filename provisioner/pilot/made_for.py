@@ -12,6 +12,7 @@ _JOBS_IMAGE = (
 START_IN_IMAGE = (
     f"identicalMember({_JOBS_IMAGE}, MY.{slot_names.JOB_IMAGES}) =?= true",
     "isUndefined(TARGET.ContainerTargetDir)",  # nothing can be mounted once the pilot runs
+    "isUndefined(TARGET.ContainerServiceNames)",  # and no port of its node leads to it
 )
 IN_IMAGE = dict.fromkeys(slot_names.CONTAINERS, "false") | dict.fromkeys(
     ("HasContainer", "HasDockerURL", "HasDocker"), "true"

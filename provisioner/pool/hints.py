@@ -21,6 +21,8 @@ def _hint(failure: Failure, job: JobAd, slot: ResizableSlot, template: Mapping[s
     if slot_names.JOB_IMAGES in template.get("start", ""):
         if failure.of_pilot and "containertargetdir" in failure.clause.lower():
             return "a pilot inside the job's image cannot move its directory; remove container_target_dir"
+        if failure.of_pilot and "containerservicenames" in failure.clause.lower():
+            return "a pilot cannot publish a job's ports; remove container_service_names"
         if failure.reads & _CONTAINERS:
             return "a pilot inside the job's image has no Apptainer; drop this clause"
     off = all(template.get(name) == "false" for name in _CONTAINERS)

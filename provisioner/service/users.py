@@ -79,7 +79,12 @@ class Users:
             return f"{'passwd_file' if settings.passwd_file else 'the name service'} has no user {name}"
         if account.uid < settings.min_uid:
             return f"{name} has the uid {account.uid}, and min_uid is {settings.min_uid}"
-        if account.uid == NOBODY or not account.gid or max(account.uid, account.gid) > LARGEST_ID:
+        if (
+            name == "root"
+            or account.uid == NOBODY
+            or not account.gid
+            or max(account.uid, account.gid) > LARGEST_ID
+        ):
             return f"{name} has the uid {account.uid} and the gid {account.gid}, which no pilot may have"
         return replace(account, groups=tuple(gid for gid in account.groups if 0 < gid <= LARGEST_ID))
 

@@ -176,6 +176,15 @@ def test_a_pilot_that_stays_queued_gets_one_spare_only():
     assert not any(scene.cycle(after=5).plan.drains for _ in range(20))
 
 
+def test_each_further_pilot_gets_one_further_spare():
+    scene, _, _ = with_spares(6, 6, quota={"pilots": 6})
+    session(scene, made_for=ALICE)
+    session(scene, key="bob", submitter="bob", made_for=MadeFor(user="bob@lab"))
+    assert len(scene.cycle().drain()) == 2
+    session(scene, 2, made_for=ALICE)
+    assert [len(scene.cycle(after=1).drain()) for _ in range(2)] == [1, 0]
+
+
 def test_another_spare_is_asked_if_one_does_not_leave():
     scene, _, _ = with_spares(quota={"pilots": 3})
     session(scene, made_for=ALICE)

@@ -142,6 +142,16 @@ def test_an_image_gets_few_pilots_until_one_has_joined_the_pool():
     assert granted(scene.cycle(after=15)) == {A: 79}
 
 
+def test_an_image_that_has_worked_before_is_not_limited_again():
+    scene = Scene()
+    scene.cannot_drain = ""
+    scene.ended(1, Cause.IDLE, jobs_run=1, busy=9000, **of(A))
+    jobs(scene, 100, A)
+    jobs(scene, 100, B)
+    jobs(scene, 100, ALICE)
+    assert granted(scene.cycle()) == {A: 100, B: 20, ALICE: 20}
+
+
 def test_an_image_that_cannot_be_pulled_pauses_only_its_jobs_until_a_probe_works():
     scene = proven()
     stuck = scene.stuck(5, age=10, **of(A))

@@ -112,6 +112,12 @@ def test_a_target_directory_needs_apptainer():
     assert (nested.verdict, nested.made_for) == ("yes", ANY_JOB)
 
 
+def test_published_ports_are_refused():
+    assert (
+        "remove container_service_names" in fit(docker("python:3") + '; ContainerServiceNames = "web"').detail
+    )
+
+
 def test_other_causes_keep_their_reason():
     assert fit(docker("python:3") + "; RequestCpus = 999").reason == "too_large"
     assert fit(docker("python:2") + "; RequestCpus = 999").reason == "too_large"

@@ -133,6 +133,11 @@ def test_an_account_outlasts_a_short_outage_of_the_name_service(monkeypatch):
     asyncio.run(scenario())
 
 
+def test_the_name_root_is_refused_with_any_uid(settings):
+    settings.passwd_file.write_text("root:x:2001:100::/root:/bin/sh\n")
+    assert asyncio.run(fits(Users(settings), "root@lab"))[0].reason == "user_not_allowed"
+
+
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(CallError, match="none cannot be read: No such file"):
         name_service.read_files(tmp_path / "none", None)
