@@ -7,7 +7,7 @@ QUICK := planning pool/test_fitting.py pilot/test_pilot_program.py docs/test_doc
 	backends/kubernetes/test_kubernetes_pods.py backends/kubernetes/test_kubernetes_reading.py
 PROGRAMS := chromium fonts-dejavu-core git systemd
 
-.PHONY: demo demo-jupyter test quick unit lint lab-test bench bench-efficiency bench-fair-share bench-pilot-start bench-planning bench-simulator mutants chaos cgroup-v2 programs constraints
+.PHONY: demo demo-jupyter test quick unit lint lab-test bench bench-efficiency bench-fair-share bench-pilot-start bench-planning bench-session-start bench-simulator mutants chaos cgroup-v2 programs constraints
 
 demo: $(READY)  ## real jobs in real pilots; needs root
 	$(BIN)/python -m lab demo
@@ -47,6 +47,9 @@ bench-pilot-start: $(READY)  ## the time to a pilot's slot, also in a job's imag
 
 bench-planning: $(READY)  ## the CPU time of a plan, beside the last release's; needs root
 	$(BIN)/python -m benchmarks.planning
+
+bench-session-start: $(READY) programs  ## from JupyterHub's Start button to a cell's result; needs root
+	$(BIN)/python -m lab run $(BIN)/python -m benchmarks.session_start $(OPTIONS)
 
 bench-simulator: $(READY)  ## the CPU time of `simulate`, beside the last release's; needs root
 	$(BIN)/python -m benchmarks.simulator

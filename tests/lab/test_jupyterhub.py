@@ -12,7 +12,7 @@ from lab.access_point import AccessPoint
 from lab.host import wait_for
 from lab.hub import Hub
 
-OTHERS = [f"student{number}" for number in range(9)]
+OTHERS = [f"student{number}" for number in range(10)]
 SMALL = {"memory": "1Gi", "disk": "1Gi", "time": "1h"}
 PROFILES = {
     "copied": SMALL,
@@ -143,6 +143,8 @@ def test_a_class_uses_the_hub(sandbox, pool, namespace, service):
     for user in waiting:
         hears(hub, user, "The quota of pilots is used up")
     assert len(pilots(namespace, "Running")) == 1
+    stop(hub, waiting.pop())
+    wait_for(lambda: len(pool.jobs("JobStatus == 1")) == len(waiting), "the cancelled start to leave no job")
     pool.condor("condor_hold", "-reason", "too warm", "-constraint", "JobStatus == 1")
     for user in waiting:
         wait_for(lambda user=user: not server(hub, user), "the start to fail")
