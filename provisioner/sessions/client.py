@@ -114,7 +114,8 @@ class Client:
         # The schedd comes first, since it may refuse, and would hold a job that ran longer than it knows.
         await self._set_limit(session.time + added)
         try:
-            await login.call(self.account, self.number, f"limit {session.time + added}")
+            if session.has_script:
+                await login.call(self.account, self.number, f"limit {session.time + added}")
         except NoAnswer:
             await self._set_limit(session.time)
             raise
@@ -126,7 +127,8 @@ class Client:
     async def stop(self) -> Ended:
         """Returns when the files are back. The job is asked to end, since a removal gives it little time."""
         try:
-            if (await self.look_up()).state in ("waiting", "starting"):
+            session = await self.look_up()
+            if session.state in ("waiting", "starting") or not session.has_script:
                 await self.schedd.remove(self.number)
             else:
                 with suppress(NoAnswer):  # the job may close the connection before it has answered

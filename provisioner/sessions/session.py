@@ -58,6 +58,11 @@ class Session:
         return self.text("PilotSession")
 
     @property
+    def has_script(self) -> bool:
+        """Whether it runs job.sh. The Open OnDemand app's job does not, so only the schedd ends it."""
+        return self.kind != "ondemand"
+
+    @property
     def folder(self) -> str:
         return self.text("PilotSessionFolder")
 
@@ -93,6 +98,8 @@ class Session:
         status, code, name = self.number("JobStatus"), self.ad.get("ExitCode"), f"Session {self.id}"
         removal = self.text("RemoveReason") if status == _REMOVED else ""
         hold = self.text("HoldReason") or self.text("LastHoldReason")
+        if status in (_COMPLETED, _REMOVED) and not self.has_script and not hold:
+            return Ended(f"{name} has ended.", normally=True)
         if status == _COMPLETED and isinstance(code, int) and code in _NORMAL_ENDS:
             return Ended(f"{name} {_NORMAL_ENDS[code]}.", normally=True)
         if status == _COMPLETED and code == _NO_JUPYTER:

@@ -120,6 +120,16 @@ def test_stop_removes_a_job_that_goes_on_unless_it_sends_files(hurry, sending, r
     assert bool(user.called("condor_rm")) == removals
 
 
+def test_a_session_of_open_ondemand_is_extended_and_stopped_through_the_schedd_alone(hurry):
+    ad = RUNNING | {"PilotSession": "ondemand"}
+    user = Scripted(condor_q=[queue(ad), queue(ad), queue(ad | {"JobStatus": 4, "ExitCode": 1})])
+    assert asyncio.run(user.client.extend(100))[0] == 100
+    assert user.called("condor_qedit") == [("-forward", "7.0", "AllowedExecuteDuration", str(700 + MARGIN))]
+    assert str(asyncio.run(user.client.stop())) == "Session 7 has ended."
+    assert user.called("condor_rm")
+    assert not user.called("condor_ssh_to_job")
+
+
 def test_a_command_that_hangs_is_ended_with_its_children(monkeypatch, tmp_path):
     monkeypatch.setattr(account, "TIMEOUT", 1)
     script = f"trap '' TERM; sleep 1000 & echo $! $TMP >{tmp_path}/left; wait"
