@@ -11,7 +11,7 @@ from provisioner.pilot.slot import PilotSpec, SlotAttributes, slot_attributes
 _PROGRAMS = "/usr/local/lib/pilot"
 _TREE = "/.pilot"  # the programs of the tree find their libraries only here
 # These give a job's uid a name, with any C library. HTCondor's curl_plugin crashes without /etc/services.
-_FILES_OF_TREE = ("etc/passwd", "etc/group", "etc/services")
+_FILES_OF_TREE = ("etc/passwd", "etc/group", "etc/services", "etc/nsswitch.conf")
 _ASSUMED = {"CondorVersion": '"$CondorVersion: 23.9.6 2024-08-08 $"'}
 _METHODS = "box,https,gdrive,dav,davs,http,onedrive,data,ftp,file,s3,gs"
 _METHODS_OF_TREE = "https,dav,davs,http,data,ftp,file,s3,gs"
@@ -78,7 +78,7 @@ def _other_image(image: str | None, account: Account | None, *, is_of_job: bool)
     if account:
         install += (f"{name}={value}" for name, value in _of_account(account).items())
     if is_of_job and (name := image_names.parse(image)):
-        install.append(name.pulled)
+        install.append(image := name.pulled)
     credentials = "PILOT_REGISTRY_CREDENTIALS" if is_of_job else ""
     return OtherImage(
         image, _TREE, tuple(install), credentials, {f"/{file}": file for file in _FILES_OF_TREE}

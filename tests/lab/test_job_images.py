@@ -129,13 +129,18 @@ def test_a_job_gets_its_images_entrypoint_and_variables(pool, namespace, launche
 def test_a_root_pilot_in_an_image_whose_entrypoint_is_unknown(pool, namespace, launcher):
     namespace.enforce("baseline")
     image = node.PAUSE_IMAGE  # the node has it, but no registry does
-    launcher.launch("unknown", ROOMY, image=image, pilot={"separate_users": True})
+    settings = {"env": {"LD_LIBRARY_PATH": "/tmp:"}}
+    launcher.launch("unknown", ROOMY, image=image, pilot={"separate_users": True}, backend=settings)
     echo = {"executable": "/bin/echo", "arguments": "ran"}
     no_executable = submit(pool, container_image=f"docker://{image}", arguments="true")
     in_doubt = submit(pool, docker_image=image, **echo)
     overridden = submit(pool, docker_image=image, **echo, docker_override_entrypoint="true")
     as_apptainer = submit(pool, container_image=f"docker://{image}", **echo)
-    apart = submit(pool, job("whoami; ! cat /etc/pilot/token 2>&-"), container_image=f"docker://{image}")
+    apart = submit(
+        pool,
+        job("echo `whoami` $LD_LIBRARY_PATH; ! cat /etc/pilot/token 2>&-"),
+        container_image=f"docker://{image}",
+    )
     evicted = submit(pool, job("touch /dev/shm/runs; exec sleep 1000"), container_image=f"docker://{image}")
 
     assert "the job has no executable, and the image's entrypoint is unknown" in launcher.held(no_executable)
@@ -143,7 +148,13 @@ def test_a_root_pilot_in_an_image_whose_entrypoint_is_unknown(pool, namespace, l
     assert "connection refused" in reason and "set docker_override_entrypoint" in reason
     assert output(launcher, overridden) == output(launcher, as_apptainer) == "ran\n"
     assert "the executable runs directly" in (pool.schedd.home() / f"{as_apptainer}.log").read_text()
-    assert output(launcher, apart).startswith("slot1_")
+    user, libraries = output(launcher, apart).split()
+    assert user.startswith("slot1_") and libraries == "/tmp:"
+    of_daemons = namespace.kubectl(
+        "exec", "unknown", "--", "sh", "-c", "cat /proc/`pidof condor_procd`/environ"
+    )
+    assert "CONDOR_CONFIG=" in of_daemons
+    assert "LD_LIBRARY_PATH" not in of_daemons
 
     wait_for(lambda: namespace.kubectl("exec", "unknown", "--", "ls", "/dev/shm/runs"), "the last job")
     namespace.patch("Pod", "unknown", {"spec": {"activeDeadlineSeconds": 1}})

@@ -37,7 +37,8 @@ class Image(NamedTuple):
             # skopeo begins every error with the same words, which blame the image's name.
             said = re.sub(r'^.* msg="(Error parsing image name \S+ )?|\\|"$', "", said)
             return cls(error=said[:400] or "no answer")
-        return cls(config.get("Entrypoint") or (), config.get("Cmd") or ())
+        entrypoint = config.get("Entrypoint") or ()
+        return cls(() if entrypoint == [""] else entrypoint, config.get("Cmd") or ())
 
     def problem(self) -> str:
         """Why a job's executable cannot be given to the entrypoint."""
@@ -46,9 +47,22 @@ class Image(NamedTuple):
                 f"the image's entrypoint is unknown, because the pilot cannot ask its registry ({self.error})"
             )
         # ENTRYPOINT without brackets makes such a command. It could succeed without running the job.
-        if list(self.entrypoint[-2:-1]) == ["-c"] and not re.search(r"\$\{?[@*0-9]", self.entrypoint[-1]):
+        if _ignores_arguments(self.entrypoint):
             return "the image's entrypoint is a shell command that ignores its arguments"
         return ""
+
+
+def _ignores_arguments(words: Sequence[str]) -> bool:
+    """The first word after a shell's script is its $0, so "$@" begins only with the second."""
+    shell = next(
+        (index for index, word in enumerate(words) if re.fullmatch(r"(.*/)?\w*sh", word)), len(words)
+    )
+    for index in range(shell + 1, len(words) - 1):
+        if re.fullmatch(r"-[a-z]*c[a-z]*", words[index]):
+            script = re.sub(r"""("(?:[^"\\]|\\.)*")|'[^']*'""", r"\1", words[index + 1])
+            has_name = len(words) > index + 2
+            return not re.search(r"\$\{?[@*1]" if has_name else r"\$\{?0", script)
+    return False
 
 
 class Job:
@@ -84,6 +98,8 @@ def changes(job: Job, image: Image, environment: Mapping[str, str]) -> dict[str,
     if not executable:
         if image.error:
             raise RefusedError(f"the job has no executable, and {image.problem()}; name an executable")
+        if arguments and image.problem():
+            raise RefusedError(f"{image.problem()}; name an executable, and {OVERRIDE}")
         if not (words := [*image.entrypoint, *(arguments or image.arguments)]):
             raise RefusedError("neither the job nor its image names a command; name an executable")
     else:
@@ -95,6 +111,8 @@ def changes(job: Job, image: Image, environment: Mapping[str, str]) -> dict[str,
             pass
         elif not (problem := image.problem()):
             words = [*image.entrypoint, *words]
+            if image.entrypoint and job.has("ContainerImage"):  # under Apptainer, it would run directly
+                warning = f"the executable is given to the image's entrypoint {words[0]}; {OVERRIDE}"
         elif job.has("ContainerImage"):  # such a job may run under Apptainer, which also skips the entrypoint
             warning = f"the executable runs directly: {problem}"
         else:

@@ -106,9 +106,39 @@ def test_any_text_in_an_entrypoint_stays_one_argument(root, text):
     )
 
 
+@pytest.mark.parametrize(
+    ("entrypoint", "ignores"),
+    [
+        (["/bin/bash", "-lc", "echo banner"], True),
+        (["conda", "run", "bash", "-o", "pipefail", "-ec", "echo banner"], True),
+        (["/bin/sh", "-c", "echo banner", "--"], True),
+        (["/bin/sh", "-c", "echo a | awk '{print $1}'", "sh"], True),
+        (["/bin/sh", "-c", "$@"], True),
+        (["/bin/sh", "-c", 'echo "it\'s me"; exec "$@" # that\'s all', "sh"], False),
+        (["/bin/sh", "-c", 'exec "$0" "$@"'], False),
+        (["/bin/bash", "-c"], False),
+        (["/enter.sh", "-c", "settings"], False),
+        (["tini", "--"], False),
+    ],
+)
+def test_a_shell_command_that_would_not_run_the_job_is_noticed(entrypoint, ignores):
+    assert bool(Image(entrypoint).problem()) == ignores
+
+
+def test_a_jobs_arguments_are_not_dropped_silently(root):
+    assert (
+        "ignores its arguments"
+        in answer(root, SHELL_FORM, {"Cmd": "", "Arguments": "x"})["HookStatusMessage"]
+    )
+    told = answer(root, ENTERS, {**OWN, "ContainerImage": "docker://x"})["HookStatusMessage"]
+    assert told.startswith("the executable is given to the image's entrypoint enter")
+
+
 def test_what_install_tree_has_written_is_read(tmp_path):
     (tmp_path / "image.json").write_text(json.dumps({"config": {"Entrypoint": None, "Cmd": ["sh"]}}))
     assert Image.read(tmp_path) == Image((), ["sh"])
+    (tmp_path / "image.json").write_text(json.dumps({"config": {"Entrypoint": [""]}}))
+    assert Image.read(tmp_path) == Image()
     (tmp_path / "image.json").write_text("")
     line = r'time="now" level=fatal msg="Error parsing image name \"docker://x\": Get \"/v2/\": denied"'
     for said, error in ((f"{line}\nsecond\n", 'Get "/v2/": denied'), ("", "no answer")):
