@@ -1,7 +1,7 @@
 """One cycle: observe, learn, fit, plan, act. The service, the commands and the simulator all run this."""
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Protocol
@@ -16,6 +16,7 @@ from provisioner.reasons import Reason, Why
 from provisioner.runtime import Runtime, Term
 from provisioner.sources import SourceState
 from provisioner.state import Evidence, learn
+from provisioner.usage import Spent
 
 log = logging.getLogger(__name__)
 
@@ -95,9 +96,16 @@ class Backends(Protocol):
 
 class Engine:
     def __init__(
-        self, settings: Settings, runtime: Runtime, pool: Pool, backends: Backends, term: Term
+        self,
+        settings: Settings,
+        runtime: Runtime,
+        pool: Pool,
+        backends: Backends,
+        term: Term,
+        spent: Callable[[], Mapping[str, Spent]] = dict,
     ) -> None:
-        self._runtime, self._backends, self._term = runtime, backends, term
+        """`spent` gives the ledger's latest totals for the backends that have a budget. It must not wait."""
+        self._runtime, self._backends, self._term, self._spent = runtime, backends, term, spent
         self._forget()
         self.reconfigure(settings, pool)
 
@@ -158,6 +166,7 @@ class Engine:
             launch_results=launch_results,
             complete=self._pool.is_complete(),
             has_unread_schedd=any(each.kind == "schedd" and not each.ok for each in self._pool.states()),
+            spent=self._spent(),
         )
         return snapshot, backends
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from provisioner.accounting import Accounting, Holding
 from provisioner.reasons import Why
+from provisioner.usage import Spent
 
 CPUS_PER_GPU = 8  # where sizes are compared
 COLLECTOR_REFILL = 300  # a restarted collector has heard from every daemon after this long
@@ -477,6 +478,7 @@ class Snapshot:
     launch_results: tuple[LaunchResult, ...] = ()  # since the last snapshot, in order
     complete: bool = True  # False while the demand of some schedd has never been seen
     has_unread_schedd: bool = False  # even one whose last demand has expired
+    spent: Mapping[str, Spent] = field(default_factory=dict)  # by backend; empty if the ledger cannot be read
 
     @property
     def is_pool_read(self) -> bool:

@@ -6,6 +6,7 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from provisioner.config.costs import Budget, Price
 from provisioner.config.pilot import PilotSettings
 from provisioner.config.values import AnyCase, Count, Duration, JobFilter, Name, Size, Table, Text
 from provisioner.model import GpuModel, Shape
@@ -112,6 +113,8 @@ class Policy(Table):
     drain: bool = False
     """Start no new pilots, and ask the running ones to take no new job."""
     quota: Quota = Quota()
+    price: Price = Price()
+    """A flavor's keys override its backend's."""
     job_filter: JobFilter | None = None
     """Serve only the jobs for which this is true."""
     min_job_wait: Duration = 0
@@ -123,7 +126,7 @@ class Policy(Table):
     # queued pilots and clears the record of failures.
     planning_keys: ClassVar[frozenset[str]] = frozenset(
         {"preference", "paused", "quota", "min_job_wait", "max", "shapes", "spares", "flavors"}
-        | {"drain", "per_user", "withdraw", "start_timeout", "timeout"}
+        | {"drain", "per_user", "withdraw", "start_timeout", "timeout", "price", "budget"}
     )
 
 
@@ -175,6 +178,7 @@ class BackendSettings(Policy, Generic[F]):
     """A pilot that got a node this long ago and has not started is removed."""
     timeout: Annotated[Duration, Field(gt=0)] = 30
     """The deadline of one call to the backend."""
+    budget: Budget | None = None
     flavors: dict[Name, F] = {}
 
     @property

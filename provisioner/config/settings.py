@@ -8,6 +8,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema, model_validator
 
 from provisioner.config.backends import BackendSettings, FlavorSettings
+from provisioner.config.costs import Price
 from provisioner.config.pilot import Address, HTCondorConfig, PilotSettings
 from provisioner.config.revision import revision
 from provisioner.config.values import (
@@ -151,6 +152,10 @@ class FlavorPolicy:
     @property
     def drain(self) -> bool:
         return self.backend.drain or self.flavor.drain
+
+    @cached_property
+    def price(self) -> Price:
+        return self.backend.price.overridden_by(self.flavor.price)
 
     @property
     def min_job_wait(self) -> float:
