@@ -1,5 +1,6 @@
 """What `explain` answers. As in report.py, field names are JSON keys, and a new field needs a default."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from provisioner.reporting.report import OnFlavor, PilotRow, PilotType, Size, SubmitterRow
@@ -54,3 +55,27 @@ class PilotExplanation(PilotRow):
     log: str
     outdated: bool = False
     cannot_drain: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobsRow:
+    """Jobs of one user on one schedd that are in the same state for the same cause."""
+
+    schedd: str
+    user: str
+    status: str
+    jobs: int
+    example: str  # the first of them, for `/explain`
+    summary: str
+    advice: str | None = None  # what the owner can do
+    reason: str | None = None  # these two are for idle jobs that the service has planned for
+    kind: str | None = None
+    detail: str | None = None  # of the reason; for held jobs, HTCondor's reason for the first
+    size: Size | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobList:
+    totals: Mapping[str, int]  # jobs by status
+    rows: tuple[JobsRow, ...]
+    notes: tuple[str, ...] = ()  # what is missing from the list, and why

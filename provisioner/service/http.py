@@ -1,18 +1,17 @@
 """The read-only HTTP routes. They have threads of their own, so they answer even if the loop stalls."""
 
 import asyncio
-import json
 import logging
 import socket
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator
 from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from importlib.resources import files
 from socketserver import TCPServer
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
 from provisioner.errors import error_text
@@ -22,19 +21,15 @@ from provisioner.reporting.history import History
 from provisioner.reporting.making import make_report
 from provisioner.reporting.metrics import CONTENT_TYPE, Metrics
 from provisioner.reporting.report import Report, ServiceState, Status, to_json
+from provisioner.reporting.viewer import OPERATOR, Viewer
 from provisioner.service.daemon import Daemon
 from provisioner.service.explaining import look_up_job, look_up_pilot
+from provisioner.service.replies import Refusal, Reply, Request, Route, json_reply
 
 log = logging.getLogger(__name__)
 
 EXPLAIN_TIMEOUT = 60
-_PAGE = {
-    "/": ("index.html", "text/html"),
-    "/page.css": ("page.css", "text/css"),
-    "/page.js": ("page.js", "text/javascript"),
-    "/chart.js": ("chart.js", "text/javascript"),
-    "/icon.svg": ("icon.svg", "image/svg+xml"),
-}
+_FILE_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 _HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-store",
@@ -44,19 +39,15 @@ _HEADERS = {
 }
 
 
-class Reply(NamedTuple):
-    status: int
-    body: bytes
-    content_type: str = "application/json"
+def _page() -> Iterator[tuple[str, Route]]:
+    for file in files("provisioner.reporting").joinpath("page").iterdir():
+        if kind := _FILE_TYPES.get(file.name.rpartition(".")[2]):
+            reply = Reply(200, file.read_bytes(), f"{kind}; charset=utf-8")
+            yield "/" + file.name.removesuffix("index.html"), partial(_fixed, reply)
 
 
-def json_reply(document: object, status: int = 200) -> Reply:
-    return Reply(status, json.dumps(document).encode() + b"\n")
-
-
-def _file(name: str, content_type: str, _: Mapping[str, str]) -> Reply:
-    body = files("provisioner.reporting").joinpath("page", name).read_bytes()
-    return Reply(200, body, f"{content_type}; charset=utf-8")
+def _fixed(reply: Reply, _: Request) -> Reply:
+    return reply
 
 
 class Routes:
@@ -67,14 +58,22 @@ class Routes:
         self._history, metrics = History(), Metrics(self._current)
         daemon.observers += [self._history, Accounts(metrics.registry)]
         self._explaining = threading.Semaphore(2)  # each costs a schedd or a backend a query
-        self.table: dict[str, Callable[[Mapping[str, str]], Reply]] = {
-            **{route: partial(_file, *file) for route, file in _PAGE.items()},
+        self._costly: set[str] = set()
+        self.table: dict[str, Route] = {
+            **dict(_page()),
+            "/viewer": lambda request: json_reply(to_json(request.viewer)),
             "/metrics": lambda _: Reply(200, metrics.text(), CONTENT_TYPE),
             "/healthz": lambda _: self._probe(daemon.is_healthy()),
             "/readyz": lambda _: self._probe(daemon.is_ready()),
             "/status": self._status,
             "/explain": self._explain,
         }
+
+    def add(self, path: str, route: Route, *, costly: bool = False) -> None:
+        """A costly route reads the ledger, a schedd or a backend."""
+        self.table[path] = route
+        if costly:
+            self._costly.add(path)
 
     def _probe(self, ok: bool) -> Reply:
         return json_reply({"ok": ok}, 200 if ok else 503)
@@ -91,7 +90,8 @@ class Routes:
         )
         return service, daemon.report
 
-    def _status(self, query: Mapping[str, str]) -> Reply:
+    def _status(self, request: Request) -> Reply:
+        query = request.query
         service, report = self._current()
         if query.get("pilots") == "all" and (cycle := self._daemon.latest):
             report = make_report(cycle, all_pilots=True)
@@ -99,7 +99,7 @@ class Routes:
             return json_reply({"error": "the first cycle has not ended yet"}, 503)
         return json_reply(to_json(Status.of(report, service, self._history.columns())))
 
-    def answer(self, target: str) -> Reply:
+    def answer(self, target: str, viewer: Viewer = OPERATOR) -> Reply:
         try:
             url = urlsplit(target)
         except ValueError:
@@ -107,12 +107,15 @@ class Routes:
         if url.path not in self.table:
             return json_reply({"error": "no such route; try /, /status or /metrics"}, 404)
         try:
-            return self.table[url.path](dict(parse_qsl(url.query)))
+            return self.table[url.path](Request(dict(parse_qsl(url.query)), viewer))
+        except Refusal as refusal:
+            return json_reply({"error": str(refusal)}, refusal.status)
         except Exception as error:
             log.error("%s failed: %s", url.path, error_text(error), exc_info=error)
             return json_reply({"error": "the service failed to answer; see its log"}, 500)
 
-    def _explain(self, query: Mapping[str, str]) -> Reply:
+    def _explain(self, request: Request) -> Reply:
+        query = request.query
         daemon, cycle = self._daemon, self._daemon.latest
         if not cycle or not self._explaining.acquire(timeout=5):
             return json_reply({"error": "the service is starting or busy; try again"}, 503)

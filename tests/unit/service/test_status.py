@@ -78,7 +78,9 @@ def test_the_json_adds_up_and_every_key_is_documented(script, server):
         return set().union(*map(keys, value)) if isinstance(value, list) else set()
 
     docs = (ROOT / "docs/monitoring.md").read_text()
-    assert (keys(document) | set(server.routes.table)) - set(re.findall(r"`([\w/.]+)", docs)) == set()
+    assert (keys(document) | {route for route in server.routes.table if "." not in route}) - set(
+        re.findall(r"`([\w/.]+)", docs)
+    ) == set()
 
 
 def test_the_commands_show_the_answers_of_the_last_release(server):

@@ -1,0 +1,33 @@
+"""What a route is given, and what it returns."""
+
+import json
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from provisioner.reporting.viewer import Viewer
+
+
+class Request(NamedTuple):
+    query: Mapping[str, str]
+    viewer: Viewer
+
+
+class Reply(NamedTuple):
+    status: int
+    body: bytes
+    content_type: str = "application/json"
+
+
+Route = Callable[[Request], Reply]  # it runs in one of the server's threads
+
+
+class Refusal(Exception):
+    """A route raises it to answer with an error."""
+
+    def __init__(self, status: int, text: str) -> None:
+        super().__init__(text)
+        self.status = status
+
+
+def json_reply(document: object, status: int = 200) -> Reply:
+    return Reply(status, json.dumps(document).encode() + b"\n")
