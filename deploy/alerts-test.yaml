@@ -157,6 +157,55 @@ tests:
         exp_samples:
           - {labels: 'ALERTS{alertname="ProvisionerPilotsQueued", alertstate="firing", severity="info", job="a", backend="k"}', value: 1}
           - {labels: 'ALERTS{alertname="ProvisionerJobsUnserved", alertstate="firing", severity="info", job="a", reason="no_match"}', value: 1}
+  - name: budgets that are spent, low or spent too fast; a limit of zero is meant
+    interval: 1m
+    input_series:
+      - {series: 'provisioner_budget_limit{job="a", backend="sound", kind="cost"}', values: 100x70}
+      - {series: 'provisioner_budget_spent{job="a", backend="sound", kind="cost"}', values: 79x70}
+      - {series: 'provisioner_budget_per_hour{job="a", backend="sound", kind="cost"}', values: 2x70}
+      - {series: 'provisioner_budget_end_timestamp_seconds{job="a", backend="sound", kind="cost"}', values: 36000x70}
+      - {series: 'provisioner_budget_limit{job="a", backend="zero", kind="cost"}', values: 0x70}
+      - {series: 'provisioner_budget_spent{job="a", backend="zero", kind="cost"}', values: 0x70}
+      - {series: 'provisioner_budget_per_hour{job="a", backend="zero", kind="cost"}', values: 0x70}
+      - {series: 'provisioner_budget_end_timestamp_seconds{job="a", backend="zero", kind="cost"}', values: 36000x70}
+      - {series: 'provisioner_budget_limit{job="a", backend="fast", kind="cost"}', values: 100x70}
+      - {series: 'provisioner_budget_spent{job="a", backend="fast", kind="cost"}', values: 10x70}
+      - {series: 'provisioner_budget_per_hour{job="a", backend="fast", kind="cost"}', values: 20x70}
+      - {series: 'provisioner_budget_end_timestamp_seconds{job="a", backend="fast", kind="cost"}', values: 36000x70}
+      - {series: 'provisioner_budget_limit{job="a", backend="low", kind="cost"}', values: 100x70}
+      - {series: 'provisioner_budget_spent{job="a", backend="low", kind="cost"}', values: 80x70}
+      - {series: 'provisioner_budget_per_hour{job="a", backend="low", kind="cost"}', values: 0x70}
+      - {series: 'provisioner_budget_end_timestamp_seconds{job="a", backend="low", kind="cost"}', values: 36000x70}
+      - {series: 'provisioner_budget_limit{job="a", backend="stopped", kind="cost"}', values: 100x70}
+      - {series: 'provisioner_budget_spent{job="a", backend="stopped", kind="cost"}', values: 95x70}
+      - {series: 'provisioner_budget_per_hour{job="a", backend="stopped", kind="cost"}', values: 0x70}
+      - {series: 'provisioner_budget_end_timestamp_seconds{job="a", backend="stopped", kind="cost"}', values: 36000x70}
+      - {series: 'provisioner_budget_limit{job="a", backend="spent", kind="cost"}', values: 100x70}
+      - {series: 'provisioner_budget_spent{job="a", backend="spent", kind="cost"}', values: 100x70}
+      - {series: 'provisioner_budget_per_hour{job="a", backend="spent", kind="cost"}', values: 1x70}
+      - {series: 'provisioner_budget_end_timestamp_seconds{job="a", backend="spent", kind="cost"}', values: 36000x70}
+      - {series: 'provisioner_idle_jobs{job="a", backend="stopped", reason="budget"}', values: 3x70}
+    promql_expr_test:
+      - eval_time: 65m
+        expr: ALERTS{alertstate="firing", job!=""}
+        exp_samples:
+          - {labels: 'ALERTS{alertname="ProvisionerBudgetRunningOut", alertstate="firing", severity="info", job="a", backend="fast", kind="cost"}', value: 1}
+          - {labels: 'ALERTS{alertname="ProvisionerBudgetLow", alertstate="firing", severity="warning", job="a", backend="low", kind="cost"}', value: 1}
+          - {labels: 'ALERTS{alertname="ProvisionerBudgetLow", alertstate="firing", severity="warning", job="a", backend="stopped", kind="cost"}', value: 1}
+          - {labels: 'ALERTS{alertname="ProvisionerBudgetSpent", alertstate="firing", severity="warning", job="a", backend="stopped", kind="cost"}', value: 1}
+          - {labels: 'ALERTS{alertname="ProvisionerBudgetSpent", alertstate="firing", severity="warning", job="a", backend="spent", kind="cost"}', value: 1}
+  - name: a ledger that fails for long
+    interval: 1m
+    input_series:
+      - {series: 'provisioner_source_up{job="a", kind="ledger", name="x"}', values: 0x5 1x5 0x15}
+    promql_expr_test:
+      - eval_time: 15m
+        expr: ALERTS{alertstate="firing", job!=""}
+        exp_samples: []
+      - eval_time: 25m
+        expr: ALERTS{alertstate="firing", job!=""}
+        exp_samples:
+          - {labels: 'ALERTS{alertname="ProvisionerLedgerFailing", alertstate="firing", severity="warning", job="a"}', value: 1}
   - name: a token of 8 days is too short only for pilots that live for 2
     interval: 1m
     input_series:

@@ -186,6 +186,7 @@ class DrainReason(StrEnum):
     OUTDATED = "outdated"
     FAIR_SHARE = "fair_share"  # its quota is needed for a submitter who has less than their share
     CORDONED = "cordoned"
+    BUDGET = "budget"
     UNNEEDED = "unneeded"  # it is idle, and no job is likely to need it
     SPARE = "spare"  # it is a spare, and a pilot for one image or user needs its place
     UNTRUSTED_SCHEDD = "untrusted_schedd"  # it runs as a user, and that schedd's users have the same names

@@ -39,6 +39,7 @@ class Reason(StrEnum):
     QUOTA_GPUS = "quota.gpus"
     QUOTA_PILOTS_PER_GROUP = "quota.pilots_per_group"
     QUOTA_PER_USER = "quota.per_user"
+    BUDGET = "budget"
     RESOURCE_QUOTA = "resource_quota"
     NO_CAPACITY = "no_capacity"
     PAUSED = "paused"
@@ -167,6 +168,12 @@ WORDING: dict[str, Wording] = {
         "The job's user has all that one user may have of the flavor.",
         owner="Wait until some of your jobs end, or request less.",
         operator="Raise the flavor's `per_user`.",
+    ),
+    Reason.BUDGET: Wording(
+        Kind.LIMITED,
+        "The backend's budget cannot pay for another pilot.",
+        owner="Wait until pilots end, or until the budget's next period. A smaller request costs less.",
+        operator="Raise `budget`. A pilot with a shorter `lifetime` or `retirement` reserves less.",
     ),
     Reason.PILOT_QUEUED: Wording(
         Kind.LIMITED,
@@ -328,6 +335,7 @@ DRAIN_REASONS = {
     "outdated": "it was made from older settings",
     "fair_share": "a submitter who has less than their share needs its quota",
     "cordoned": "its node is cordoned",
+    "budget": "its backend's budget is spent",
     "unneeded": "it is idle, and no job is likely to need it",
     "spare": "it is a spare, and a pilot for one image or user needs its place",
     "untrusted_schedd": "it runs as a user, and a schedd that is not trusted has the same UID_DOMAIN",

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 
 HOUR = 3600
 PeriodName = Literal["day", "week", "month", "year"]
+LONGEST_PERIOD = {"day": 24 * HOUR, "week": 7 * 24 * HOUR, "month": 31 * 24 * HOUR, "year": 366 * 24 * HOUR}
 
 
 class Period(NamedTuple):

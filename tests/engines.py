@@ -70,7 +70,9 @@ class Replay:
     def __init__(self, settings):
         self._pool = pool = GivenPool()
         runtime = VirtualRuntime(lambda: pool.snapshot.now)
-        self._engine = Engine(settings, runtime, pool, GivenBackends(pool), lambda: 1)
+        self._engine = Engine(
+            settings, runtime, pool, GivenBackends(pool), lambda: 1, lambda: pool.snapshot.spent
+        )
 
     def step(self, snapshot, sources=(), settings=None):
         self._pool.snapshot, self._pool.sources = snapshot, sources

@@ -116,6 +116,46 @@ groups:
         annotations:
           summary: For 6 hours there have been jobs that no pilot can help ({{ $labels.reason }}).
 
+      - alert: ProvisionerBudgetSpent
+        # The service stops starting pilots a little before the limit, and not only at it.
+        expr: |
+          max by (job, backend, kind) (provisioner_budget_spent / (provisioner_budget_limit > 0)) >= 1
+          or (
+            max by (job, backend, kind) (provisioner_budget_spent / (provisioner_budget_limit > 0)) >= 0.8
+            and on (job, backend) max by (job, backend) (provisioner_budget_per_hour) == 0
+            and on (job, backend) max by (job, backend) (provisioner_idle_jobs{reason="budget"}) > 0
+          )
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Backend {{ $labels.backend }} has spent its budget of {{ $labels.kind }}.
+
+      - alert: ProvisionerBudgetLow
+        expr: max by (job, backend, kind) (provisioner_budget_spent / provisioner_budget_limit) >= 0.8 < 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Backend {{ $labels.backend }} has spent {{ $value | humanizePercentage }} of its budget of {{ $labels.kind }}.
+
+      - alert: ProvisionerBudgetRunningOut
+        expr: |
+          max by (job, backend, kind) (
+            (provisioner_budget_spent + provisioner_budget_per_hour * (provisioner_budget_end_timestamp_seconds - time()) / 3600)
+            / provisioner_budget_limit > 1
+            and provisioner_budget_spent < provisioner_budget_limit
+          )
+        for: 1h
+        labels: {severity: info}
+        annotations:
+          summary: At the present rate, backend {{ $labels.backend }} will spend its budget of {{ $labels.kind }} early.
+
+      - alert: ProvisionerLedgerFailing
+        expr: min by (job) (provisioner_source_up{kind="ledger"}) == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The ledger cannot be used, so usage is not recorded, and backends that have a budget start nothing.
+
       - alert: ProvisionerTokenExpiring
         expr: |
           min by (job, token, backend) (provisioner_token_expiry_timestamp_seconds - provisioner_token_needed_seconds)

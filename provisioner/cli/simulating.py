@@ -168,13 +168,15 @@ def run(cases: Sequence["Case"], scenarios: dict[str, list[Scenario]], seeds: in
 
 
 def _print(results: Sequence["Row"], seeds: int) -> None:
+    has_cost = any(row["cost"] for row in results)
     print_table(
-        ("Workload", "Policy", "Idle limit, s", *_COLUMNS),
+        ("Workload", "Policy", "Idle limit, s", *_COLUMNS, *["Cost"] * has_cost),
         (
             (
                 row["workload"],
                 row["policy"] + ("" if row["policy"] == "ours" else " (model)"),
                 *(round(row[key]) for key in ("idle_timeout_s", *_COLUMNS.values())),
+                *[row["cost"]] * has_cost,
             )
             for row in results
         ),
@@ -188,4 +190,4 @@ def _print(results: Sequence["Row"], seeds: int) -> None:
             "Some unserved jobs run for longer than a pilot's lifetime and retirement; raise them in [pilot]."
         )
     if any(row["unserved_jobs"] > row["overlong_jobs"] for row in results):
-        say("Unserved jobs match no pilot, or find no flavor, quota or capacity that holds them.")
+        say("Unserved jobs match no pilot, or find no flavor, quota, budget or capacity for them.")

@@ -7,6 +7,7 @@ from datetime import datetime
 from provisioner.cli.terminal import Block, Table
 from provisioner.reasons import DRAIN_REASONS, Kind
 from provisioner.reporting.report import (
+    BudgetRow,
     GroupRow,
     ImageRow,
     LivePilotRow,
@@ -68,6 +69,10 @@ def report_blocks(report: Report) -> Iterator[Block]:
     )
     yield from _submitters(report.submitters)
     yield from _table(
+        ("Backend", "Budget", "Limit", "Spent", "Reserved", "Per hour", "Renewed in"),
+        [_budget(row, report.time) for row in report.budgets],
+    )
+    yield from _table(
         ("Paused", "Shape", "Jobs", "Reason", "Next probe", "Ends when"),
         [_pause(pause, report.time) for pause in report.pauses],
     )
@@ -99,6 +104,12 @@ def _submitters(rows: Sequence[SubmitterRow]) -> Iterator[Block]:
     )
     if len(rows) > MOST_SUBMITTERS:
         yield f"and {len(rows) - MOST_SUBMITTERS} more submitters, which --json lists"
+
+
+def _budget(row: BudgetRow, now: float) -> tuple[object, ...]:
+    amounts = (row.limit, row.spent, row.reserved, row.per_hour)
+    texts = ("not known" if amount is None else _short(round(amount, 2)) for amount in amounts)
+    return row.backend, f"{row.kind} per {row.per}", *texts, _duration(row.end - now)
 
 
 def _short(number: float) -> float:

@@ -181,6 +181,16 @@ class BackendSettings(Policy, Generic[F]):
     budget: Budget | None = None
     flavors: dict[Name, F] = {}
 
+    @model_validator(mode="after")
+    def _has_a_price(self) -> Self:
+        prices = (self.price, *(flavor.price for flavor in self.flavors.values()))
+        if self.budget and self.budget.cost is not None and not any(any(dict(p).values()) for p in prices):
+            raise ValueError(
+                "the budget limits `cost`, but the pilots have no price; add one, such as"
+                " price = { cpu_hour = 0.04 }"
+            )
+        return self
+
     @property
     def can_separate_users(self) -> bool:
         """Whether the backend starts a `Program` that has `separate_users` as root, with a private token."""

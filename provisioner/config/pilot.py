@@ -160,6 +160,11 @@ class PilotSettings(Table):
     prp_match_namespace: bool = False
     """Run only the jobs whose RequestK8SNamespace matches the backend's namespace."""
 
+    @property
+    def longest_run(self) -> float:
+        """When the backend kills a pilot. By then the pilot has had time to end and write its record."""
+        return self.lifetime + self.retirement + self.grace_period + 120
+
     def attribute(self, name: str) -> bool | int | float | str | None:
         return {key.lower(): value for key, value in self.attributes.items()}.get(name.lower())
 

@@ -80,5 +80,4 @@ def _slot_settings(slot: SlotAttributes, spec: PilotSpec) -> dict[str, str]:
 
 
 def deadline(spec: PilotSpec) -> int:
-    """When the backend kills a pilot. It is late enough for the pilot to end itself and write its record."""
-    return math.ceil(spec.settings.lifetime + spec.settings.retirement + spec.settings.grace_period) + 120
+    return math.ceil(spec.settings.longest_run)

@@ -117,7 +117,7 @@ class Allocator:
         for position, rule in enumerate(self._rules):
             for limit in rule(self._situation, wanted):
                 counted = (position, limit.scope, limit.resource), limit
-                if not costs[limit.resource]:
+                if not limit.taken(costs):
                     continue
                 if limit.quota is not None:
                     found.quotas.append(counted)
@@ -159,7 +159,7 @@ class Allocator:
         """How many more of the request's pilots the limits that are not quotas would allow."""
         cost, rules = group.shape.cost, limits.of_request[request.number]
         room = (
-            max(each.allows_first, (each.amount - self._used[c]) // cost[each.resource]) for c, each in rules
+            max(each.allows_first, (each.amount - self._used[c]) // each.taken(cost)) for c, each in rules
         )
         return min([request.pilots - granted, *room])
 
@@ -172,11 +172,11 @@ class Allocator:
     def promise(self, outcome: Outcome, pilots: int) -> None:
         """Counts so many of those against the other limits, as they will soon have their quota."""
         for count, limit in self._latest[outcome.group].of_request[outcome.request.number]:
-            self._used[count] += pilots * outcome.group.shape.cost[limit.resource]
+            self._used[count] += pilots * limit.taken(outcome.group.shape.cost)
 
     def _lacks(self, count: _Count, limit: Limit, cost: Sequence[int]) -> int:
         """By how much one more pilot would exceed the limit."""
-        return self._used[count] + cost[limit.resource] - limit.amount
+        return self._used[count] + limit.taken(cost) - limit.amount
 
     def _note_stop(self, group: Group, count: _Count, limit: Limit) -> None:
         if limit.everywhere and self._used[count] >= limit.amount:
@@ -187,7 +187,7 @@ class Allocator:
     def _charge(self, group: Group, request: PilotRequest, limits: _Limits) -> None:
         costs = group.shape.cost
         for count, limit in (*limits.of_request[request.number], *limits.quotas):
-            self._used[count] += costs[limit.resource]
+            self._used[count] += limit.taken(costs)
         self._turns.count(group, request)
 
     def full_flavors(self) -> set[FlavorId]:

@@ -26,7 +26,7 @@ def find(
 ) -> list[Drain]:
     """`used` has the pilots that waiting jobs or spares need. `spares` and `for_others` make room."""
     snapshot, chosen = situation.snapshot, dict[str, Drain]()
-    found = [*_told_to(situation), *_no_longer_allowed(situation)]
+    found = [*_told_to(situation), *_over_budget(situation), *_no_longer_allowed(situation)]
     found += (Drain(pilot, DrainReason.SPARE) for pilot in spares)
     if snapshot.is_pool_read:
         found += _unneeded(situation, used, recent)
@@ -50,6 +50,13 @@ def _told_to(situation: Situation) -> Iterator[Drain]:
         for each in members:
             if (by_setting or each.pilot.cordoned) and situation.can_be_drained(each):
                 yield Drain(each.pilot, DrainReason.SETTING if by_setting else DrainReason.CORDONED)
+
+
+def _over_budget(situation: Situation) -> Iterator[Drain]:
+    for group, members in situation.evidence.pilots.by_group.items():
+        for each in members if situation.is_over_budget(group) else ():
+            if situation.can_be_drained(each):
+                yield Drain(each.pilot, DrainReason.BUDGET)
 
 
 def _no_longer_allowed(situation: Situation) -> Iterator[Drain]:

@@ -103,3 +103,8 @@ class Limit(NamedTuple):
     everywhere: bool = False  # the rule returns it for every group in the scope. This only saves time
     allows_first: bool = False  # it does not stop the first pilot that the plan grants to the group
     withdraws: bool = False  # pilots that have long been queued make room in it for a group that has none
+    each: int | None = None  # what one of the group's pilots takes of `amount`, if that is not `resource`
+
+    def taken(self, cost: Sequence[int]) -> int:
+        """By one pilot that has this `Shape.cost`."""
+        return cost[self.resource] if self.each is None else self.each

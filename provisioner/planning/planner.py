@@ -103,6 +103,8 @@ def plan(snapshot: Snapshot, settings: Settings, evidence: Evidence, previous: P
         demand_of,
         rebalanced.is_contested,
         tuple(making_way.gave_way),
+        situation.budgets,
+        frozenset(filter(situation.is_over_budget, evidence.pilots.by_group)),
     )
 
 

@@ -76,7 +76,7 @@ def _withdrawn(situation: Situation, surplus_for: Mapping[str, int]) -> Iterator
 
 def _stuck(situation: Situation, probes: Mapping[FlavorId | Group, bool]) -> list[Pilot]:
     overdue = [e.pilot for some in situation.stuck.values() for e in some if e.overdue and _is_unstarted(e)]
-    signs = [pilot for pilot in overdue if not any(pilot.made_for)]
+    signs = [p for p in overdue if not (any(p.made_for) or situation.is_over_budget(p.group))]
     kept = {_sign_of_pause(situation, where, signs, probes) for where in situation.pauses.of_broken_pilots}
     return [pilot for pilot in overdue if pilot.name not in kept]
 

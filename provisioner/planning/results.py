@@ -16,6 +16,7 @@ from provisioner.model import (
     Pilot,
     Subgroup,
 )
+from provisioner.planning.budgets import Balance
 from provisioner.reasons import Why
 
 
@@ -115,3 +116,5 @@ class Plan:
     demand: Mapping[str, Holding] = field(default_factory=dict)  # by submitter: the jobs that could start now
     is_contested: bool = False  # a submitter who waits for a quota has less than their share
     gave_way: tuple[GaveWay, ...] = ()
+    budgets: Mapping[str, Balance] = field(default_factory=dict)  # before this plan's grants
+    over_budget: frozenset[Group] = frozenset()  # those with pilots that spend from a used-up budget

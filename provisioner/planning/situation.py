@@ -21,7 +21,7 @@ from provisioner.model import (
     State,
     Subgroup,
 )
-from provisioner.planning import namesakes, pauses, queue_shares
+from provisioner.planning import budgets, namesakes, pauses, queue_shares
 from provisioner.planning.holdings import Holdings
 from provisioner.state import Evidence
 from provisioner.state.pilots import ActivePilot, cannot_drain
@@ -54,6 +54,17 @@ class Situation:
     @cached_property
     def holdings(self) -> Holdings:
         return Holdings(self.snapshot, self.evidence)
+
+    @cached_property
+    def budgets(self) -> Mapping[str, budgets.Balance]:
+        return budgets.find(self.snapshot, self.settings, self.evidence.pilots)
+
+    def is_over_budget(self, group: Group) -> bool:
+        """Whether its pilots spend from a budget that is used up."""
+        if not (balance := self.budgets.get(group.backend)):
+            return False
+        per_hour = self.settings.policy(group.flavor_id).price.per_hour(group.shape)
+        return any(getattr(per_hour, name) for name in balance.used_up)
 
     def pilots_of(self, group: Group) -> Sequence[ActivePilot]:
         """The oldest first."""
@@ -183,12 +194,13 @@ class Situation:
         }
 
     def is_obsolete(self, each: ActivePilot) -> bool:
-        """Whether it is still queued, and is draining, paused or outdated. It will be withdrawn."""
+        """Whether it is still queued, and will be withdrawn: draining, paused, outdated or over budget."""
         if each.state is not State.QUEUED or each.pilot.inherited:
             return False
         policy = self.settings.policy(each.pilot.group.flavor_id)
         is_outdated = each.pilot.revision not in ("", policy.revision)
-        return policy.backend.withdraw and (each.is_draining or policy.paused or is_outdated)
+        is_unwanted = each.is_draining or policy.paused or self.is_over_budget(each.pilot.group)
+        return policy.backend.withdraw and (is_unwanted or is_outdated)
 
     def has_outdated_problem(self, each: ActivePilot) -> bool:
         """Whether it has a problem, and is not like the pilots that its flavor would start now."""

@@ -13,6 +13,7 @@ from provisioner.model import FAILURES, Cause, DrainReason, Purpose
 from provisioner.reporting.logs import log_event
 from provisioner.reporting.metrics import drain_label
 from provisioner.reporting.report import PilotRow, Report, to_json
+from provisioner.usage import HOUR
 
 REMEMBERED = 20_000  # ended pilots, in case a backend shows one again
 LONGEST_GAP = 600  # beyond the poll interval; what pilots did while the process was frozen is not known
@@ -31,6 +32,7 @@ class Accounts:
         self._jobs = counter("jobs_run", "Jobs run by pilots that have ended.")
         self._held = counter("held_seconds", "CPU and GPU time held by pilots that have a node.", "resource")
         self._used = counter("used_seconds", "CPU and GPU time claimed by jobs on pilots.", "resource")
+        self._cost = counter("cost", "The cost of pilots that have a node, at their prices.")
         self._first_job = Histogram(
             "provisioner_time_to_first_job_seconds",
             "From a pilot's launch to its first job.",
@@ -67,6 +69,7 @@ class Accounts:
     def _start_at_zero(self, backend: str) -> None:
         """Prometheus sees no increase in a series that appears at 1."""
         self._jobs.labels(backend)
+        self._cost.labels(backend)
         self._first_job.labels(backend)
         for cause in Cause:
             self._ended.labels(backend, cause)
@@ -91,6 +94,7 @@ class Accounts:
             return
         for backend in report.backends:
             if backend.is_read and backend.name in self._counting_since:
+                self._cost.labels(backend.name).inc(backend.cost_per_hour * seconds / HOUR)
                 for counter, amounts in ((self._held, backend.held), (self._used, backend.used)):
                     for resource, amount in amounts.items():
                         counter.labels(backend.name, resource).inc(amount * seconds)

@@ -51,8 +51,9 @@ def warnings(cycle: Cycle) -> Iterator[str]:
     staying: Counter[tuple[FlavorId, str]] = Counter()
     for group, members in cycle.evidence.pilots.by_group.items():
         by_setting = cycle.settings.policy(group.flavor_id).drain
+        by_budget = group in cycle.plan.over_budget
         for each in members:
-            is_unwanted = by_setting or each.pilot.cordoned or each.pilot.drain
+            is_unwanted = by_setting or by_budget or each.pilot.cordoned or each.pilot.drain
             if is_unwanted and not each.is_leaving and (cause := obstacle(each, cycle)):
                 staying[group.flavor_id, cause] += 1
     for (flavor, cause), count in staying.items():

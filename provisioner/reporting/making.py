@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from provisioner.engine import Cycle
 from provisioner.model import Group, State
 from provisioner.planning.results import Waiting
-from provisioner.reporting import drains, jobs
+from provisioner.reporting import budgets, drains, jobs
 from provisioner.reporting.pilots import PilotTotals, ended_rows, live_rows, pilot_row, pilot_totals
 from provisioner.reporting.report import (
     ACTIVE_STATES,
@@ -34,6 +34,8 @@ def make_report(cycle: Cycle, *, all_pilots: bool = False) -> Report:
         for group in sorted({*plan.groups, *totals.states, *filter(None, waiting)})
     )
     backends = tuple(_backend_row(name, cycle, totals) for name in snapshot.backends)
+    budget_rows = tuple(budgets.rows(cycle))
+    of_budgets = filter(None, (row.warning for row in budget_rows))
     return Report(
         service=cycle.settings.service.name,
         time=snapshot.now,
@@ -51,11 +53,12 @@ def make_report(cycle: Cycle, *, all_pilots: bool = False) -> Report:
         ended=ended_rows(cycle.evidence.pilots.ended.values()),
         poll_interval_s=cycle.settings.service.poll_interval,
         negotiation_period_s=snapshot.pool.negotiation_period,
-        warnings=(*_warnings(cycle, backends), *drains.warnings(cycle), *plan.warnings),
+        warnings=(*_warnings(cycle, backends), *drains.warnings(cycle), *of_budgets, *plan.warnings),
         pauses=jobs.pause_rows(plan),
         images=drains.image_rows(cycle),
         drains=drains.drain_rows(cycle),
         submitters=submitter_rows(cycle),
+        budgets=budget_rows,
         cycle_seconds=cycle.seconds,
         pool_token_expiry=cycle.token_expiry.get(None),
         backends=backends,
@@ -122,6 +125,7 @@ def _backend_row(name: str, cycle: Cycle, totals: PilotTotals) -> BackendRow:
         longest_pilot_life=max((pilot.lifetime + pilot.retirement for pilot in pilots), default=0),
         held=totals.held[name],
         used=totals.used[name],
+        cost_per_hour=totals.cost_per_hour[name],
     )
 
 

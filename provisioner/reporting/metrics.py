@@ -81,13 +81,15 @@ class Metrics:
             yield _one("last_cycle_timestamp_seconds", "When the last cycle planned.", report.time)
             yield _one("cycle_duration_seconds", "How long the last cycle took.", report.cycle_seconds)
             errors = sum(bool(backend.error) for backend in report.backends)
-            count = len(report.warnings) - errors + bool(service.lease_error)
+            of_budgets = sum(bool(row.warning) for row in report.budgets)
+            count = len(report.warnings) - errors - of_budgets + bool(service.lease_error)
             yield _one("warnings", "Warnings in the status that have no metric of their own.", count)
             yield from self._demand(report)
             yield from self._draining(report)
             yield from self._submitters(report)
             yield from self._sources(report, service.now)
             yield from _backends(report)
+            yield from _costs(report)
 
     def _labels(self, flavor: FlavorId) -> Labels:
         return flavor.backend, self._flavor(flavor.flavor)
@@ -166,6 +168,21 @@ class Metrics:
             ages[key] = max(ages.get(key, 0), source.age_or_wait + since)
         yield _gauge("source_up", "1 if the last reading was good.", ("kind", "name"), up)
         yield _gauge("source_age_seconds", "Since the last good reading.", ("kind", "name"), ages)
+
+
+def _costs(report: Report) -> Iterator[Metric]:
+    rates: dict[Labels, float] = {(backend.name,): backend.cost_per_hour for backend in report.backends}
+    yield _gauge("cost_per_hour", "The cost of the pilots that have a node now.", ("backend",), rates)
+    for name, field, text in (
+        ("limit", "limit", "A budget's limit for one period."),
+        ("spent", "spent", "What is spent of it in this period."),
+        ("reserved", "reserved", "The most that the existing pilots can still spend in this period."),
+        ("per_hour", "per_hour", "What the pilots that have a node spend in an hour."),
+        ("end_timestamp_seconds", "end", "When this period ends."),
+    ):
+        values = {(row.backend, row.kind): getattr(row, field) for row in report.budgets}
+        known: dict[Labels, float] = {key: value for key, value in values.items() if value is not None}
+        yield _gauge(f"budget_{name}", text, ("backend", "kind"), known)
 
 
 def _backends(report: Report) -> Iterator[Metric]:

@@ -86,6 +86,7 @@ class PilotTotals(NamedTuple):
     held: dict[str, Counter[str]]  # backend -> "cpu" or "gpu" -> how many
     used: dict[str, Counter[str]]
     claimed: dict[str, Pilot]
+    cost_per_hour: dict[str, float]
 
 
 def pilot_totals(cycle: Cycle) -> PilotTotals:
@@ -93,6 +94,7 @@ def pilot_totals(cycle: Cycle) -> PilotTotals:
     states, claimed, running_jobs = {}, {}, 0
     held: dict[str, Counter[str]] = defaultdict(Counter)
     used: dict[str, Counter[str]] = defaultdict(Counter)
+    cost: dict[str, float] = defaultdict(float)
     for group, pilots in cycle.evidence.pilots.by_group.items():
         states[group] = Counter(active.state for active in pilots)
         running_jobs += sum(active.slot.running for active in pilots if active.slot)
@@ -100,8 +102,10 @@ def pilot_totals(cycle: Cycle) -> PilotTotals:
         claimed.update({active.pilot.name: active.pilot for active in placed if active.claimed})
         cpus, gpus = group.shape.cpus, group.shape.gpus
         held[group.backend].update(cpu=cpus * len(placed), gpu=gpus * len(placed))
+        price = cycle.settings.policy(group.flavor_id).price
+        cost[group.backend] += len(placed) * price.per_hour(group.shape).cost
         busy = Counter(active.slot.free for active in placed if active.slot and active.slot.running)
         for free, count in busy.items():
             used[group.backend]["cpu"] += count * min(cpus, max(0, cpus - free.cpus))
             used[group.backend]["gpu"] += count * min(gpus, max(0, gpus - free.gpus))
-    return PilotTotals(states, running_jobs, held, used, claimed)
+    return PilotTotals(states, running_jobs, held, used, claimed, cost)

@@ -194,6 +194,23 @@ class SubmitterRow:
 
 
 @dataclass(frozen=True, kw_only=True)
+class BudgetRow:
+    """One limit of a backend's budget, in its present period."""
+
+    backend: str
+    kind: str  # "cpu_hours", "gpu_hours" or "cost"; the unit of the amounts
+    limit: float
+    per: str
+    start: float
+    end: float
+    spent: float | None
+    reserved: float  # the most that the existing pilots can still spend in this period
+    per_hour: float
+    runs_out: float | None  # at that rate, if it is before the period's end
+    warning: str | None  # as it stands among the report's warnings
+
+
+@dataclass(frozen=True, kw_only=True)
 class FlavorWait:
     """The jobs that wait on one flavor for one reason. The detail and the example are of the first."""
 
@@ -214,6 +231,7 @@ class BackendRow:
     longest_pilot_life: float
     held: Mapping[str, int]  # "cpu" or "gpu" -> how many its pilots hold on nodes now
     used: Mapping[str, int]  # the part of that which jobs have claimed
+    cost_per_hour: float = 0  # of those pilots
 
     @property
     def error_warning(self) -> str | None:
@@ -244,6 +262,7 @@ class Report:
     images: tuple[ImageRow, ...] = ()
     drains: tuple[DrainRow, ...] = ()
     submitters: tuple[SubmitterRow, ...] = ()
+    budgets: tuple[BudgetRow, ...] = ()
 
     # For the metrics and the log. Inherited pilots are not counted in these.
     cycle_seconds: NotInJson[float] = 0

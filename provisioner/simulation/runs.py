@@ -13,6 +13,7 @@ from typing import Any
 
 from provisioner.config.loading import validate
 from provisioner.config.settings import Settings
+from provisioner.simulation.costs import Costs
 from provisioner.simulation.peers import DEFAULT_IDLE_TIMEOUT, PEERS
 from provisioner.simulation.scenario import Scenario
 from provisioner.simulation.service import SimulatedService, flavors_of
@@ -43,6 +44,7 @@ def simulate(
     outcomes: list[Outcome] = []
     for seed, scenario in enumerate(scenarios, first_seed):
         world = World(scenario, flavors_of(settings), seed)
+        world.costs = Costs(settings)
         policy = peer(world) if peer else SimulatedService(world, settings)
         outcomes.append(world.run(policy, lambda part: on_progress(len(outcomes) + part)))
     return outcomes

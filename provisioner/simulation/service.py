@@ -8,12 +8,14 @@ from provisioner.config.settings import Settings
 from provisioner.engine import Cycle, Engine
 from provisioner.model import Flavor
 from provisioner.service.backends import BackendSet
+from provisioner.simulation.costs import Costs
 from provisioner.simulation.pool_reader import SimulatedPoolReader
 from provisioner.simulation.scenario import FaultKind
 from provisioner.simulation.skipping import quiet_until
 from provisioner.simulation.world import World
 from provisioner.testing import FakeBackend
 from provisioner.testing.runtime import VirtualRuntime
+from provisioner.usage import Spent
 
 _FAULTS_OF_PILOTS = {FaultKind.CRASHING_IMAGE, FaultKind.MISSING_IMAGE, FaultKind.BLACK_HOLE}
 
@@ -29,6 +31,7 @@ class SimulatedService:
         self.world, self.settings = world, settings
         self.interval = settings.service.poll_interval
         world.service = settings.service.name
+        self.costs = world.costs = world.costs or Costs(settings)
         self.term: int | None = 1
         world.timer.starts_early = True
         self._skip_quiet_cycles = skip_quiet_cycles and world.faults.keys() <= _FAULTS_OF_PILOTS
@@ -40,7 +43,12 @@ class SimulatedService:
         self.latest: Cycle | None = None
         self.pool = SimulatedPoolReader(self.world)
         self.backends = BackendSet(self.settings, self._runtime, lambda: self.term, self._fake_backend)
-        self._engine = Engine(self.settings, self._runtime, self.pool, self.backends, lambda: self.term)
+        self._engine = Engine(
+            self.settings, self._runtime, self.pool, self.backends, lambda: self.term, self._spent
+        )
+
+    def _spent(self) -> dict[str, Spent]:
+        return self.costs.spent((each.pilot for each in self.world.live.values()), self.world.clock.now)
 
     def _fake_backend(self, settings: Settings, name: str) -> Backend[Any]:
         flavors = [flavor for flavor in self.world.flavors.values() if flavor.backend == name]
@@ -55,7 +63,7 @@ class SimulatedService:
     def reload(self, settings: Settings) -> None:
         self._loop.run_until_complete(self.backends.reconfigure(settings))
         self._engine.reconfigure(settings, self.pool)
-        self.settings = settings
+        self.settings = self.costs.settings = settings
 
     def cycle(self) -> float | None:
         if self.world.has_fault(FaultKind.RESTART):

@@ -15,6 +15,7 @@ from provisioner.model import Cause, Ceiling, Ending, Flavor, Launch, Pilot, Sta
 from provisioner.reasons import Reason
 from provisioner.service.launches import DetailedLaunch
 from provisioner.simulation.clock import Clock
+from provisioner.simulation.costs import Costs
 from provisioner.simulation.cycle_timer import CycleTimer
 from provisioner.simulation.pool import PilotRules, QueuedJob, SimulatedPool, Startd, gpu_serves
 from provisioner.simulation.scenario import Fault, FaultKind, JobKind, Scenario, Site
@@ -55,6 +56,7 @@ class Outcome:
     small_submitters_p95_wait_s: float = (
         0  # of those whose jobs need less core time than the mean submitter's
     )
+    cost: float = 0  # of all pilots, at the prices in the settings
 
 
 class Cluster(FakeSite):
@@ -111,6 +113,7 @@ class World:
             f.backend: Cluster(f.backend, scenario.sites.get(f.backend, scenario.site), self) for f in flavors
         }
         self.service = ""  # the name of the service that owns the pilots
+        self.costs: Costs | None = None
         self.live: dict[str, Startd] = {}
         self.spares = 0  # live pilots that wait for a first job beyond their idle limit
         self.faults: dict[FaultKind, list[Fault]] = defaultdict(list)
@@ -253,6 +256,8 @@ class World:
         self._useless += not startd.jobs_run
         self._held_core_seconds += (now - pilot.placed) * shape.cpus
         self._held_gpu_seconds += (now - pilot.placed) * shape.gpus
+        if self.costs:
+            self.costs.add(pilot, now)
         cluster.used_cpus -= shape.cpus
         for waiting, nodes in list(cluster.queued.items()):
             if cluster.used_cpus == cluster.site.cpus:
@@ -324,6 +329,7 @@ class World:
             pool.lost_core_seconds / 3600,
             sum(not entry.completed for entry in self._overlong),
             _p95(small),
+            self.costs.total if self.costs else 0,
         )
 
 

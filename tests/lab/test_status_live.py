@@ -57,7 +57,8 @@ def test_a_working_service_from_every_side(sandbox, pool, service):
     )
     token_file = host.write_secret(sandbox.folder / "short.token", token)
     changes = {"pool": {"token_file": str(token_file)}} | LEAVING
-    service.configure(changes | {"backends": {"lab": {"quota": {"pilots": 1}}}}).start()
+    backend = {"quota": {"pilots": 1}, "price": {"cpu_hour": 1}, "budget": {"cost": 1000}}
+    service.configure(changes | {"backends": {"lab": backend}}).start()
     with prometheus(sandbox.folder, service.settings["service"]["listen"]) as query:
         assert query("provisioner_time_to_first_job_seconds_count") == [0]
         pool.submit(f"executable = /bin/true\nrequirements = TARGET.Arch == {HOSTILE}\nqueue")

@@ -6,6 +6,7 @@ from importlib import import_module
 NAMES = (
     "paused",
     "unread_backend",
+    "budget",
     "unread_collector",
     "launch_errors",
     "users",
