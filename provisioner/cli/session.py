@@ -31,6 +31,8 @@ app = typer.Typer(
     no_args_is_help=True, rich_markup_mode=None, help="Work in a shell or in Jupyter, in a job."
 )
 
+FIRST_PORT = 21_000  # above the range that docs/interactive.md gives to HTCondor
+
 IdArgument = Annotated[str, typer.Argument(metavar="ID", help="The session's number.")]
 PortOption = Annotated[int | None, typer.Option(min=1024, max=65535, help="Jupyter's port on this host.")]
 
@@ -181,7 +183,7 @@ async def _use_jupyter(client: Client, port: int | None) -> None:
 
     async with AsyncExitStack() as stack:
         # With the same port each time, an open page works again after `connect`.
-        for wanted in [port] if port else [20_000 + client.number % 10_000, 0]:
+        for wanted in [port] if port else [FIRST_PORT + client.number % 10_000, 0]:
             with suppress(OSError):
                 listening = private_port(("127.0.0.1", wanted), {client.account.uid}, server.connect)
                 chosen = await stack.enter_async_context(listening)
@@ -207,7 +209,7 @@ def _say_how_to_return(client: Client) -> None:
 
 
 def _report(client: Client, ending: Ended) -> None:
-    folder = client.account.home / client.folder
+    folder = client.account.home / (client.session.folder if client.session else "")
     text = (
         f"{ending} Its files are in {folder}." if folder.is_dir() and any(folder.iterdir()) else str(ending)
     )

@@ -76,12 +76,10 @@ class Account:
             try:
                 yield process
             finally:
-                signal_group(process, signal.SIGTERM)  # on this, ssh restores the terminal
                 try:
-                    with suppress(TimeoutError):
-                        await asyncio.wait_for(process.wait(), 2)
+                    await _end(process, signal.SIGTERM)  # on this, ssh restores the terminal
                 finally:
-                    signal_group(process, signal.SIGKILL)
+                    await _end(process, signal.SIGKILL)
 
     async def run(self, *command: str, stdin: str = "") -> tuple[int, str, str]:
         """The exit code, the output and the error output."""
@@ -95,6 +93,12 @@ class Account:
                     return await process.wait(), output, errors
             except TimeoutError:
                 raise NoAnswer(f"HTCondor did not answer in {TIMEOUT} s.") from None
+
+
+async def _end(process: Process, number: int) -> None:
+    signal_group(process, number)
+    with suppress(TimeoutError):
+        await asyncio.wait_for(process.wait(), 2)
 
 
 def signal_group(process: Process, number: int) -> None:

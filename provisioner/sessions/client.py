@@ -9,7 +9,6 @@ from provisioner.reasons import Reason
 from provisioner.sessions import login, waiting
 from provisioner.sessions.account import Account
 from provisioner.sessions.errors import Ended, NoAnswer, SessionError
-from provisioner.sessions.request import MARGIN
 from provisioner.sessions.schedd import Schedd
 from provisioner.sessions.session import Session, duration_text
 
@@ -23,7 +22,7 @@ class Client:
     def __init__(self, account: Account, number: int, tell: Callable[[str], None]) -> None:
         self.account, self.schedd, self.number = account, Schedd(account), number
         self.was_entered = False
-        self.folder = ""
+        self.session: Session | None = None  # as it was last seen
         self._tell, self._told = tell, ""
         self._url: str | None = None
         self._wait: waiting.Wait | None = None
@@ -38,9 +37,9 @@ class Client:
         """Raises `Ended` if it has, and then takes the job out of the queue."""
         queued = await self.schedd.sessions(self.number)
         session = queued[0] if queued else await self.schedd.past_session(self.number)
-        if not session and not self.folder:
+        self.session = session or self.session
+        if not self.session:
             raise SessionError(f"You have no session {self.number}; `provisioner session list` shows yours.")
-        self.folder = session.folder if session else self.folder
         ending = session.ending if session else Ended(f"Session {self.number} has ended.", normally=True)
         if ending and queued:
             await self.discard()
@@ -49,7 +48,7 @@ class Client:
         assert session
         return session
 
-    async def enter(self, start: str = "") -> tuple[Session, login.Place]:
+    async def enter(self, start: str = "", patience: float = PATIENCE) -> tuple[Session, login.Place]:
         """Wait until the job runs and answers. `start` is for job.sh."""
         began = answered = time.monotonic()
         while True:
@@ -62,7 +61,7 @@ class Client:
                 await self._say_why(session)
                 answered = time.monotonic()
             except NoAnswer:
-                if time.monotonic() - answered > PATIENCE:
+                if time.monotonic() - answered > patience:
                     raise
                 if time.monotonic() - answered > PATIENCE / 4:
                     self.tell("The schedd or the machine does not answer. Still trying.")
@@ -112,17 +111,18 @@ class Client:
                 f" It has {duration_text(left)} left. Save your work, and start a new one."
             )
         # The schedd comes first, since it may refuse, and would hold a job that ran longer than it knows.
-        await self._set_limit(session.time + added)
+        allowed = session.number("AllowedExecuteDuration")
+        await self._allow(allowed + added)
         try:
             if session.has_script:
                 await login.call(self.account, self.number, f"limit {session.time + added}")
         except NoAnswer:
-            await self._set_limit(session.time)
+            await self._allow(allowed)
             raise
         return added, left + added
 
-    async def _set_limit(self, seconds: int) -> None:
-        await self.schedd.edit(self.number, "AllowedExecuteDuration", seconds + MARGIN, forward=True)
+    async def _allow(self, seconds: int) -> None:
+        await self.schedd.edit(self.number, "AllowedExecuteDuration", seconds, forward=True)
 
     async def stop(self) -> Ended:
         """Returns when the files are back. The job is asked to end, since a removal gives it little time."""
@@ -144,6 +144,7 @@ class Client:
             return ending
 
     async def discard(self) -> None:
-        """If the schedd does not answer, the job's own limits end it later."""
-        with suppress(NoAnswer):
+        try:
             await self.schedd.remove(self.number)
+        except NoAnswer:
+            self.tell(f"Session {self.number} cannot be removed now. It will end by itself.")

@@ -7,14 +7,16 @@ scratch=$_CONDOR_SCRATCH_DIR
 state=$scratch/.session
 
 run() {
-    kind=$1 folder=$2 idle_timeout=$4 patience=$5
+    kind=$1 folder=$2 idle_timeout=$4 patience=$5 only_private=$6
     started=$(date +%s)
     seen=$started
     mkdir "$scratch/out"
+    find_starter
+    find_account
+    [ "$private" -ge "$only_private" ] || exit 13
     # The path of a socket must be short.
     sockets=$(mktemp -d /tmp/session.XXXXXX) || exit 1
     cp "$0" "$sockets/job.sh"
-    find_starter
     choose_directory
     echo $$ >"$sockets/pid"
     echo $((started + $3)) >"$sockets/end"
@@ -56,13 +58,26 @@ logins() {
     done
 }
 
+# A starter that is not root runs all jobs under its own account.
+find_account() {
+    for_one_user=0
+    ! grep -q '^PilotUser = ' "$scratch/.machine.ad" || for_one_user=1
+    private=$for_one_user
+    [ "$(real_uid "$starter")" = "$(real_uid $$)" ] || private=1
+}
+
+# A starter that is root sometimes takes the job's uid as its effective one.
+real_uid() {
+    while read -r name uid _; do [ "$name" != Uid: ] || echo "$uid"; done <"/proc/$1/status"
+}
+
 # HTCondor sends back what is in out/.
 choose_directory() {
-    for_one_user=0 in_home=0
-    ! grep -q '^PilotUser = ' "$scratch/.machine.ad" || for_one_user=1
+    in_home=0
     case $HOME in "$scratch"*) ;; *) [ $for_one_user = 0 ] || [ ! -w "$HOME" ] || in_home=1 ;; esac
     if [ $in_home = 1 ]; then
         rm -rf "${scratch:?}/$folder"
+        [ "$kind" != hub ] || rmdir "$HOME/$folder" 2>/dev/null # made in case the machine had no home
     else
         export HOME="$scratch/out/$folder" XDG_CACHE_HOME="$scratch/cache"
         mv "$scratch/$folder" "$HOME" 2>/dev/null || mkdir "$HOME"
@@ -71,8 +86,7 @@ choose_directory() {
 }
 
 describe() {
-    private=$for_one_user has_tmux=0
-    [ -O "/proc/$starter" ] || private=1
+    has_tmux=0
     ! command -v tmux >/dev/null || has_tmux=1
     echo "PLACE $sockets $in_home $private $has_tmux $(cat "$sockets/token")"
 }
@@ -154,8 +168,19 @@ finish() {
 # One socket, unreadable file or link to a directory would make the whole transfer fail.
 make_transferable() {
     chmod -R u+rX "$HOME"
-    lost=$(find "$HOME" ! -type f ! -type d ! -exec test -f {} \; -exec ls -ld {} \; -exec rm -f {} \;)
+    lost=$(remove_untransferable "$HOME")
     [ -z "$lost" ] || printf '%s\n' "$lost" >"$HOME/session-not-copied.txt"
+}
+
+# Many images have no `find`.
+remove_untransferable() {
+    for file in "$1"/* "$1"/.[!.]* "$1"/..?*; do
+        if [ -d "$file" ] && [ ! -L "$file" ]; then
+            remove_untransferable "$file"
+        elif [ ! -f "$file" ] || [ ! -r "$file" ]; then
+            { [ -e "$file" ] || [ -L "$file" ]; } && ls -ld "$file" && rm -f "$file"
+        fi
+    done
 }
 
 enter() {

@@ -48,10 +48,18 @@ class Request(Table):
             )
             raise SessionError("; ".join(problems)) from None
 
-    def submit_file(self, kind: Kind, kept_folder: str = "", extra: Mapping[str, str] | None = None) -> str:
+    def submit_file(
+        self,
+        kind: Kind,
+        kept_folder: str = "",
+        extra: Mapping[str, str] | None = None,
+        *,
+        only_private: bool = False,
+    ) -> str:
         """`kept_folder`, in the home, goes to the job and back. Without it, files come back to a new folder.
 
         `extra` has submit commands from the operator, never from a user.
+        With `only_private`, the job ends at once if other users' jobs could run under its account.
         """
         if not re.fullmatch(r"([a-z][a-z0-9-]*)?", kept_folder):
             raise ValueError(f"{kept_folder!r} cannot be a session's folder")
@@ -62,11 +70,12 @@ class Request(Table):
         )
         unattended = min(idle, UNATTENDED)
         script = f"/bin/sh $_CONDOR_SCRATCH_DIR/{SCRIPT.name}"  # an image's entrypoint may change directory
+        arguments = f"{kind} {folder} {seconds} {idle} {unattended} {only_private:d}"
         commands = {name.lower(): value for name, value in (extra or {}).items()}
         commands |= {
             "executable": "/bin/sh",
             "transfer_executable": "false",
-            "arguments": f"\"-c 'exec {script} run {kind} {folder} {seconds} {idle} {unattended}'\"",
+            "arguments": f"\"-c 'exec {script} run {arguments}'\"",
             "transfer_input_files": f"{SCRIPT}, {kept_folder}" if kept_folder else str(SCRIPT),
             "batch_name": f"session ({kind})",
             "request_cpus": str(self.cpus),

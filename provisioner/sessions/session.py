@@ -21,7 +21,13 @@ _NORMAL_ENDS = {
     10: "has ended, since its time is over",
     11: "has ended, since nobody was connected",
 }
-_NO_JUPYTER = 127
+_FAILURES = {
+    12: "its program failed. See session-error.log in its files",
+    13: "other users' jobs on its machine could reach it. Tell the hub's administrator:"
+    " the pilots need `as_user` or `separate_users`",
+}
+_NOT_FOUND = 127
+_SERVERS = {"jupyter": "JupyterLab", "hub": "JupyterHub's single-user server"}
 
 
 def parse_id(text: str) -> int:
@@ -81,7 +87,7 @@ class Session:
     @property
     def time(self) -> int:
         """In all, with its extensions."""
-        return self.number("AllowedExecuteDuration") - MARGIN
+        return self.number("AllowedExecuteDuration") - MARGIN * self.has_script
 
     def time_left(self, now: float) -> float:
         started = self.number("JobCurrentStartDate") if self.state != "waiting" else now
@@ -91,7 +97,7 @@ class Session:
     def most_extension(self) -> float:
         """A slot that is no pilot has no known end."""
         dies = self.number("MachineAttrGLIDEIN_ToDie0") or float("inf")
-        return max(0, dies - self.number("JobCurrentStartDate") - self.time - MARGIN)
+        return max(0, dies - self.number("JobCurrentStartDate") - self.number("AllowedExecuteDuration"))
 
     @property
     def ending(self) -> Ended | None:
@@ -102,10 +108,8 @@ class Session:
             return Ended(f"{name} has ended.", normally=True)
         if status == _COMPLETED and isinstance(code, int) and code in _NORMAL_ENDS:
             return Ended(f"{name} {_NORMAL_ENDS[code]}.", normally=True)
-        if status == _COMPLETED and code == _NO_JUPYTER:
-            return Ended(f"{name} has ended, since Jupyter is not installed there. Use an image that has it.")
         if status == _COMPLETED:
-            return Ended(f"{name} has ended, since its program failed. See session-error.log in its files.")
+            return Ended(f"{name} has ended, since {self._failure}.")
         if status in (_HELD, _REMOVED) and hold:
             return Ended(f"{name} has ended, since HTCondor held its job: {hold.rstrip('.')}.")
         if removal.startswith("via condor_rm"):
@@ -117,3 +121,14 @@ class Session:
         if status in (_HELD, _REMOVED):
             return Ended(f"{name} has ended: {removal or 'its job was held or removed'}.")
         return None
+
+    @property
+    def _failure(self) -> str:
+        if (code := self.number("ExitCode")) == _NOT_FOUND and self.kind in _SERVERS:
+            return f"{_SERVERS[self.kind]} is not installed there. Use an image that has it"
+        if not code:
+            return "its job was killed"
+        return _FAILURES.get(code) or (
+            f"its job failed with the exit code {code}. An image needs a shell, the usual commands,"
+            " and no entrypoint or one that runs its arguments"
+        )

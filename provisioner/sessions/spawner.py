@@ -7,13 +7,13 @@ import pwd
 import re
 import shlex
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from ipaddress import IPv4Address
 from typing import Any
 from urllib.parse import urlsplit
 
 from jupyterhub.spawner import Spawner, SpawnException
-from traitlets import Dict, Integer, Unicode, default
+from traitlets import Bool, Dict, Integer, Unicode, default
 
 from provisioner.sessions.account import Account
 from provisioner.sessions.client import Client
@@ -36,6 +36,9 @@ class PilotSpawner(Spawner):  # type: ignore[misc]
     profiles = Dict(default_value={"default": {}}, help="What users may start, by name.").tag(config=True)
     min_uid = Integer(1000, help="Accounts with a lower uid get no server.").tag(config=True)
     proxy_user = Unicode(help="The proxy's account, if that is not the hub's.").tag(config=True)
+    allow_shared_account = Bool(
+        False, help="Start servers also in pilots that run all users' jobs under one account."
+    ).tag(config=True)
 
     def __init__(self, **arguments: Any) -> None:
         super().__init__(**arguments)
@@ -63,7 +66,11 @@ class PilotSpawner(Spawner):  # type: ignore[misc]
 
     @default("options_form")
     def _default_options_form(self) -> object:
-        return lambda spawner: profile_form(self._offered(), self._last_ending)
+        async def form(spawner: object) -> str:
+            await self.apply_group_overrides()  # the hub does that only when a server starts
+            return profile_form(self._offered(), self._last_ending)
+
+        return form
 
     @default("options_from_form")
     def _default_options_from_form(self) -> object:
@@ -117,6 +124,7 @@ class PilotSpawner(Spawner):  # type: ignore[misc]
             raise SessionError(
                 "Tell the hub's administrator: the hub's API must use plain HTTP, on a TCP port."
             )
+        self._proxy_uids()  # a wrong name must not cost a job
         schedd, folder = Schedd(account), folder_name(self.name)
         # One that the hub has lost would later overwrite the new one's files.
         for session in await schedd.sessions():
@@ -126,7 +134,8 @@ class PilotSpawner(Spawner):  # type: ignore[misc]
         code, _, errors = await account.run("mkdir", "-p", "--", str(account.home / folder))
         if code:
             raise SessionError(f"Your home directory on the access point cannot be written: {errors.strip()}")
-        self._number = await schedd.submit(profile.submit_file("hub", folder, profile.submit))
+        text = profile.submit_file("hub", folder, profile.submit, only_private=not self.allow_shared_account)
+        self._number = await schedd.submit(text)
         self._tell(f"Session {self._number} is submitted.")
 
     async def _connect(self, script: str) -> None:
@@ -142,9 +151,24 @@ class PilotSpawner(Spawner):  # type: ignore[misc]
     async def _keep_connected(self, script: str) -> None:
         hub = urlsplit(self.hub.api_url)
         server = WebServer(self._client(), script, hub.netloc if hub.port else f"{hub.netloc}:80")
-        uids = {os.geteuid(), *([pwd.getpwnam(self.proxy_user).pw_uid] if self.proxy_user else [])}
-        async with private_port(self._address, uids, server.connect):
+        async with AsyncExitStack() as stack:
+            try:
+                await stack.enter_async_context(
+                    private_port(self._address, self._proxy_uids(), server.connect)
+                )
+            except OSError as error:
+                raise SessionError(
+                    f"Tell the hub's administrator: the hub must be root, and the port {PORT} free: {error}"
+                ) from None
             await server.keep_reachable(lambda *_: self._is_ready.set(), PATIENCE)
+
+    def _proxy_uids(self) -> set[int]:
+        try:
+            return {os.geteuid(), *([pwd.getpwnam(self.proxy_user).pw_uid] if self.proxy_user else [])}
+        except KeyError:
+            raise SessionError(
+                "Tell the hub's administrator: PilotSpawner.proxy_user is no account."
+            ) from None
 
     async def _disconnect(self) -> None:
         if connection := self._connection:
@@ -172,9 +196,7 @@ class PilotSpawner(Spawner):  # type: ignore[misc]
         try:
             if self._number:
                 await self._client().stop()
-        except (
-            SessionError
-        ) as error:  # the job ends by itself, once it has had no tunnel for its idle timeout
+        except SessionError as error:  # with no tunnel, the job ends after its idle timeout
             self.log.warning("Cannot stop the job of %s: %s", self.user.name, printable(error))
         self._number = 0
 
@@ -200,9 +222,8 @@ class PilotSpawner(Spawner):  # type: ignore[misc]
     @property
     def _address(self) -> Address:
         """Each job has a loopback address of its own, and keeps it when the hub restarts."""
-        offset = int(
-            hashlib.sha256(self.hub.api_url.encode()).hexdigest(), 16
-        )  # a host may have several hubs
+        # A host may have several hubs.
+        offset = int(hashlib.sha256(self.hub.api_url.encode()).hexdigest(), 16)
         return str(IPv4Address("127.128.0.0") + (offset + self._number) % (2**23 - 1)), PORT
 
 

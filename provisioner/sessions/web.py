@@ -28,11 +28,13 @@ class WebServer:
         """Calls `on_ready` whenever the server answers on a new tunnel. It only ends by raising."""
         client, worked = self._client, time.monotonic()
         while True:
-            try:
-                is_first = not client.was_entered
-                session, place = await client.enter(self._start)
-                for note in notes(session, place) if is_first else ():
+            is_first = not client.was_entered
+            session, place = await client.enter(self._start, patience)
+            if is_first:
+                worked = time.monotonic()  # the wait for a machine is no failure
+                for note in notes(session, place):
                     client.tell(note)
+            try:
                 async with open_tunnel(client.account, client.number, place, self._back) as self._tunnel:
                     await self._use(self._tunnel, lambda: on_ready(session, place))  # noqa: B023
                 worked = time.monotonic()

@@ -16,9 +16,9 @@ OTHERS = [f"student{number}" for number in range(10)]
 SMALL = {"memory": "1Gi", "disk": "1Gi", "time": "1h"}
 PROFILES = {
     "copied": SMALL,
-    "home": {**SMALL, "title": "With <your> home", "submit": {"MY.WantsHome": "true"}},
     "image": {**SMALL, "image": "registry.invalid/not-allowed:1"},
 }
+STAFF_PROFILES = {"home": {**SMALL, "title": "With <your> home", "submit": {"MY.WantsHome": "true"}}}
 CONNECT = "import socket, sys; s = socket.create_connection(sys.argv[1:]); s.send(b'.'); print(s.recv(99))"
 
 
@@ -68,10 +68,16 @@ def test_a_class_uses_the_hub(sandbox, pool, namespace, service):
     ap = AccessPoint(sandbox.folder, pool, namespace, service, "grace", *OTHERS)
     home = {"as_user": True, "job_filter": "WantsHome =?= true"}
     copied = {"job_filter": "WantsHome =!= true", "quota": {"pilots": 1}, "max": {"cpus": 1}}
+    copied["pilot"] = {"separate_users": True}
+    namespace.enforce("baseline")
     service.configure(ap.settings(home=home, copied=copied))
     service.configure({"pilot": {"job_images": ["allowed"]}}).start()
     config = {
         "PilotSpawner.profiles": PROFILES,
+        "JupyterHub.load_groups": {"staff": {"users": ["grace"]}},
+        "Spawner.group_overrides": {
+            "more": {"groups": ["staff"], "spawner_override": {"profiles": STAFF_PROFILES}}
+        },
         "Spawner.poll_interval": 1,
         "JupyterHub.tornado_settings": {"slow_spawn_timeout": 0},
     }
@@ -82,6 +88,7 @@ def test_a_class_uses_the_hub(sandbox, pool, namespace, service):
 
     for options, words in (
         ({"profile": "large\nqueue"}, "not offered"),
+        ({"profile": "home"}, "not offered"),
         ({"cpus": 64}, "The only option"),
         ({"profile": "image"}, "not one that pilots may run in"),
     ):

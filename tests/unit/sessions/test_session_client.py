@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from provisioner.sessions import account, client, waiting
+from provisioner.sessions import account, client, waiting, web
 from provisioner.sessions.account import Account
 from provisioner.sessions.client import Client
 from provisioner.sessions.errors import Ended, NoAnswer, SessionError
@@ -56,6 +56,7 @@ def hurry(monkeypatch):
     monkeypatch.setattr(client.asyncio, "sleep", pretend)
     clock = type("Clock", (), {"monotonic": lambda: now[0], "time": lambda: 1000 + now[0]})
     monkeypatch.setattr(client, "time", clock)
+    monkeypatch.setattr(web, "time", clock)
 
 
 def test_a_wait_survives_a_short_outage_and_shows_that_it_is_attended(hurry):
@@ -78,6 +79,24 @@ def test_a_wait_survives_a_short_outage_and_shows_that_it_is_attended(hurry):
 def test_a_long_silence_ends_the_wait(hurry, answers, words):
     with pytest.raises(NoAnswer, match=words):
         asyncio.run(Scripted(**answers).client.enter())
+
+
+def test_a_tunnel_that_fails_after_a_long_wait_is_tried_again(hurry, monkeypatch):
+    def open_tunnel(*_):
+        raise NoAnswer("no tunnel")
+
+    monkeypatch.setattr(web, "open_tunnel", open_tunnel)
+    answers = [*[queue(IDLE)] * 400, queue(RUNNING)]
+    user = Scripted(condor_q=answers, condor_ssh_to_job=[(0, "PLACE /tmp/session.a 1 1 1 abc\n", "")])
+    with pytest.raises(NoAnswer, match="no tunnel"):
+        asyncio.run(web.WebServer(user.client).keep_reachable(print, patience=5))
+    assert len(user.called("condor_ssh_to_job")) > 5
+
+
+def test_a_removal_that_fails_is_told():
+    user = Scripted(condor_q=[FAILS], condor_rm=[FAILS])
+    asyncio.run(user.client.discard())
+    assert user.told == ["Session 7 cannot be removed now. It will end by itself."]
 
 
 def test_only_a_final_reason_that_is_repeated_removes_the_job(hurry, monkeypatch):
@@ -120,9 +139,12 @@ def test_stop_removes_a_job_that_goes_on_unless_it_sends_files(hurry, sending, r
     assert bool(user.called("condor_rm")) == removals
 
 
-def test_a_session_of_open_ondemand_is_extended_and_stopped_through_the_schedd_alone(hurry):
-    ad = RUNNING | {"PilotSession": "ondemand"}
-    user = Scripted(condor_q=[queue(ad), queue(ad), queue(ad | {"JobStatus": 4, "ExitCode": 1})])
+@pytest.mark.parametrize(
+    "last", [queue({"ClusterId": 7, "PilotSession": "ondemand", "JobStatus": 4, "ExitCode": 1}), queue()]
+)
+def test_a_session_of_open_ondemand_is_extended_and_stopped_through_the_schedd_alone(hurry, last):
+    ad = RUNNING | {"PilotSession": "ondemand", "PilotSessionFolder": None}
+    user = Scripted(condor_q=[queue(ad), queue(ad), last])
     assert asyncio.run(user.client.extend(100))[0] == 100
     assert user.called("condor_qedit") == [("-forward", "7.0", "AllowedExecuteDuration", str(700 + MARGIN))]
     assert str(asyncio.run(user.client.stop())) == "Session 7 has ended."
@@ -139,6 +161,15 @@ def test_a_command_that_hangs_is_ended_with_its_children(monkeypatch, tmp_path):
     assert not Path(scratch).exists()
     while Path(f"/proc/{pid}/exe").exists():  # the test's timeout ends this, if the child lives on
         os.sched_yield()
+
+
+def test_a_command_that_had_to_be_killed_is_waited_for():
+    async def run():
+        async with Account.own().running("sh", "-c", "trap '' TERM; echo; sleep 1000", stdout=-1) as process:
+            await process.stdout.readline()
+        return process.returncode
+
+    assert asyncio.run(run()) == -9
 
 
 def test_accounts_that_get_no_session():

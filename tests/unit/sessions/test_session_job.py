@@ -18,11 +18,11 @@ class Job:
         path = f"{self.programs}:/usr/bin:/bin"
         self.env = {"_CONDOR_SCRATCH_DIR": str(self.scratch), "HOME": str(self.home), "PATH": path}
 
-    def run(self, kind, seconds=1000, slot="", server="exec sleep 1000"):
+    def run(self, kind, seconds=1000, slot="", server="exec sleep 1000", only_private="0"):
         (self.scratch / ".machine.ad").write_text(slot)
         (self.programs / "jupyter-lab").write_text(f"#!/bin/sh\n{server}\n")
         (self.programs / "jupyter-lab").chmod(0o755)
-        command = [SCRIPT, "run", kind, "files", str(seconds), "1000", "1000"]
+        command = [SCRIPT, "run", kind, "files", str(seconds), "1000", "1000", only_private]
         self.process = subprocess.Popen(command, env=self.env, cwd=self.scratch)
         while self.process.poll() is None and not (self.scratch / ".session").exists():
             time.sleep(0.01)
@@ -41,6 +41,7 @@ def job(tmp_path):
 
 
 def test_it_ends_at_its_limit_and_leaves_only_what_can_be_transferred(job):
+    (job.programs / "find").symlink_to("/bin/false")  # many images have none
     job.run("jupyter")
     sockets = (job.scratch / ".session").resolve()
     assert sockets.stat().st_mode & 0o777 == 0o700
@@ -48,9 +49,15 @@ def test_it_ends_at_its_limit_and_leaves_only_what_can_be_transferred(job):
     (job.out / "good").symlink_to("a b")
     (job.out / "broken").symlink_to("nowhere")
     os.mkfifo(job.out / "pipe")
+    (job.out / ".venv/..a").mkdir(parents=True)
+    (job.out / ".venv/..a/lib64").symlink_to(job.home)
+    (job.home / "outside").symlink_to("nowhere")
     job.call("limit", "0")
     assert job.process.wait() == 10
-    assert {path.name for path in job.out.iterdir()} == {"a b", "good", "session-not-copied.txt"}
+    assert {path.name for path in job.out.iterdir()} == {"a b", "good", ".venv", "session-not-copied.txt"}
+    assert not any((job.out / ".venv/..a").iterdir())
+    assert len((job.out / "session-not-copied.txt").read_text().splitlines()) == 3
+    assert (job.home / "outside").is_symlink()
     assert not sockets.exists()
 
 
@@ -77,6 +84,18 @@ def test_a_server_that_fails_leaves_its_log(job):
 def test_a_missing_server_has_its_own_exit_code(job):
     job.run("hub").call("enter", stdin="set -- no-such-server\n")
     assert job.process.wait() == 127
+
+
+def test_a_job_that_must_be_private_does_not_start_under_a_shared_account(job):
+    assert job.run("hub", only_private="1").process.wait() == 13
+
+
+@pytest.mark.parametrize("has_files", [False, True])
+def test_a_hubs_folder_is_not_left_empty_in_the_home(job, has_files):
+    (job.home / "files" / ("earlier" * has_files)).mkdir(parents=True)
+    job.run("hub", seconds=0, slot='PilotUser = "alice@lab"\n', only_private="1")
+    assert job.process.wait() == 10
+    assert (job.home / "files").exists() == has_files
 
 
 def test_a_hubs_job_that_was_never_used_sends_back_no_old_files(job):

@@ -61,9 +61,12 @@ def test_the_schedd_removes_a_job_that_is_held_evicted_or_unattended(ad, removed
     [
         ({"JobStatus": 4, "ExitCode": 0}, "has ended.", True),
         ({"JobStatus": 4, "ExitCode": 10}, "its time is over", True),
-        ({"JobStatus": 4, "ExitCode": 127}, "Jupyter is not installed", False),
+        ({"JobStatus": 4, "ExitCode": 127, "PilotSession": "jupyter"}, "JupyterLab is not installed", False),
+        ({"JobStatus": 4, "ExitCode": 127, "PilotSession": "hub"}, "single-user server is not", False),
+        ({"JobStatus": 4, "ExitCode": 127, "PilotSession": "shell"}, "exit code 127. An image needs", False),
+        ({"JobStatus": 4, "ExitCode": 13}, "`separate_users`", False),
         ({"JobStatus": 4, "ExitCode": 12}, "session-error.log", False),
-        ({"JobStatus": 4, "ExitCode": []}, "session-error.log", False),
+        ({"JobStatus": 4, "ExitCode": []}, "was killed", False),
         ({"JobStatus": 5, "HoldReason": "too much memory"}, "held its job: too much memory.", False),
         ({"JobStatus": 3, "LastHoldReason": "disk", "NumJobStarts": 1}, "held its job: disk.", False),
         ({"JobStatus": 1, "NumJobStarts": 1}, "taken back", False),
@@ -86,6 +89,7 @@ def test_the_time_left_and_the_room_for_more():
         "AllowedExecuteDuration": 600 + MARGIN,
     }
     assert Session(ad).time_left(1100) == 500
+    assert Session(ad | {"PilotSession": "ondemand"}).time_left(1100) == 500 + MARGIN  # as its card shows
     assert Session(ad | {"JobStatus": 1, "NumJobStarts": 0}).time_left(9000) == 600
     assert Session(ad | {"MachineAttrGLIDEIN_ToDie0": 2000 + MARGIN}).most_extension == 400
     assert Session(ad | {"MachineAttrGLIDEIN_ToDie0": 1500}).most_extension == 0
