@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from provisioner.reasons import Reason
@@ -14,6 +15,8 @@ from provisioner.sessions.session import Session, duration_text
 
 PATIENCE = 60
 """For how many seconds a schedd or a running job may give no answer."""
+# A slow service must not use up the default threads, which a hub needs for each connection to a server.
+_ASKING = ThreadPoolExecutor(max_workers=200)
 
 
 class Client:
@@ -83,11 +86,8 @@ class Client:
     async def _ask_service(self, session: Session) -> None:
         if self._url is None:
             self._url = await self.schedd.setting(waiting.URL_SETTING)
-        wait = (
-            await asyncio.to_thread(waiting.ask, self._url, session.text("GlobalJobId"))
-            if self._url
-            else None
-        )
+        job, loop = session.text("GlobalJobId"), asyncio.get_running_loop()
+        wait = await loop.run_in_executor(_ASKING, waiting.ask, self._url, job) if self._url else None
         is_same = bool(wait and self._wait and wait.reason == self._wait.reason)
         self._next_question = time.monotonic() + (5 if is_same else 2)
         self._wait = wait or self._wait

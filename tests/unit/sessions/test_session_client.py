@@ -5,6 +5,7 @@ import json
 import os
 import pwd
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -109,6 +110,19 @@ def test_only_a_final_reason_that_is_repeated_removes_the_job(hurry, monkeypatch
         f"Waiting: {each}" for each in ("no_match", "quota.gpus", "pilot_ready", "too_large")
     ]
     assert (user.called("condor_rm"), len(user.called("condor_reschedule"))) == ([("7.0",)], 1)
+
+
+def test_users_who_wait_for_a_slow_service_leave_threads_for_other_work(monkeypatch):
+    users = [Scripted(condor_q=[queue(IDLE), queue()], condor_config_val=[(0, "url", "")]) for _ in range(40)]
+    everybody = threading.Barrier(len(users) + 1, timeout=60)
+    monkeypatch.setattr(waiting, "ask", lambda *_: waiting.Wait(str(everybody.wait()), "", True))
+
+    async def run():
+        waits = asyncio.gather(*(user.client.enter() for user in users), return_exceptions=True)
+        await asyncio.to_thread(everybody.wait)
+        return await waits
+
+    assert {type(each) for each in asyncio.run(run())} == {Ended}
 
 
 def test_a_wrong_address_of_the_service_gives_no_reason():
