@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema, mod
 
 from provisioner.config.backends import BackendSettings, FlavorSettings
 from provisioner.config.costs import Price
+from provisioner.config.database import DatabaseName, is_url
 from provisioner.config.pilot import Address, HTCondorConfig, PilotSettings
 from provisioner.config.revision import revision
 from provisioner.config.values import (
@@ -53,6 +54,18 @@ class ServiceSettings(Table):
     log_format: Annotated[Literal["text", "json"], AnyCase] = "text"
     leader_election: Name | None = None
     """The backend that holds a lease, so that only one of several replicas acts."""
+    database: DatabaseName | None = None
+    """The ledger: a path, or postgresql://... Default: ledger.db in $STATE_DIRECTORY, or else "memory"."""
+    database_password_file: FilePath | None = None
+    """The password for PostgreSQL."""
+
+    @model_validator(mode="after")
+    def _password_has_a_use(self) -> Self:
+        if self.database_password_file and not is_url(self.database or ""):
+            raise ValueError(
+                '`database_password_file` needs database = "postgresql://..."; add that, or remove it'
+            )
+        return self
 
 
 class PoolSettings(Table):

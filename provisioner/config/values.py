@@ -65,7 +65,7 @@ def parse_size(value: object) -> int:
     return int(size // 2**20)
 
 
-def _path(path: Path, info: ValidationInfo) -> Path:
+def local_path(path: Path, info: ValidationInfo) -> Path:
     base: Path = (info.context or {}).get("base", Path())
     if "\0" in str(path):
         raise ValueError("a path cannot contain a NUL character; remove it")
@@ -128,7 +128,7 @@ Text = Annotated[str, Field(min_length=1), BeforeValidator(_text)]
 """Not empty, and without stray spaces."""
 Name = Annotated[Text, AfterValidator(_name)]
 """Safe in a label, a file name or a command line."""
-FilePath = Annotated[Path, AfterValidator(_path), WrapSerializer(_dump_path)]
+FilePath = Annotated[Path, AfterValidator(local_path), WrapSerializer(_dump_path)]
 """A file on the service's host: relative to the settings file, or the name of a systemd credential.
 
 It is not part of a flavor's revision."""

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from provisioner.config.database import MEMORY
 from provisioner.ledger.records import Gap, PilotRecord, Sample
 from provisioner.usage import JobRun, Period
 
@@ -18,6 +19,13 @@ class LedgerError(Exception):
         self.cause, self.remedy = cause, remedy
 
 
+class NoLedger(LedgerError):
+    """Only a reader gets this. A writer makes the ledger."""
+
+    def __init__(self, where: str) -> None:
+        super().__init__(f"there is no ledger in {where} yet", "start the service, or correct `database`")
+
+
 class Hours(NamedTuple):
     cpu_hours: float = 0
     gib_hours: float = 0
@@ -28,26 +36,31 @@ class Hours(NamedTuple):
         return Hours(*[mine + theirs * times for mine, theirs in zip(self, other, strict=True)])
 
 
+NO_HOURS = Hours()
+
+
 class UsageRow(NamedTuple):
     """What jobs claimed, or with `idle`, what pilots held and no job claimed."""
 
     key: Mapping[Dimension, str]  # an idle row has no user, project or group. A day is "2026-12-31"
     idle: bool
     hours: Hours
+    unknown: bool = False  # with `idle`: a schedd's jobs were not known then, so it may have been used
 
 
 @dataclass(frozen=True)
 class Usage:
     period: Period  # the one asked for, widened to whole days; to whole months where days are rolled up
     by: tuple[Dimension, ...]
-    rows: tuple[UsageRow, ...]  # sorted by key; the idle rows come last
+    rows: tuple[UsageRow, ...]  # sorted by key; the idle rows follow, and then the unknown ones
     used: Hours
     idle: Hours | None  # None if one user was asked for
     gaps: tuple[Gap, ...]  # also the time before the ledger began, and since it was last written
+    unknown: Hours = NO_HOURS  # it is not part of `idle`
 
     @property
     def total(self) -> Hours:
-        return self.used.plus(self.idle or Hours())
+        return self.used.plus(self.idle or Hours()).plus(self.unknown)
 
 
 @dataclass(frozen=True)
@@ -68,9 +81,9 @@ class Series:
 class LedgerState:
     where: str  # a path, a URL with no password, or "memory"
     error: LedgerError | None = None
-    written: float | None = None  # when this process last wrote to it
+    written: float | None = None  # `at` of the last batch that this process has committed
     backlog: int = 0  # records that wait to be written
 
     @property
     def is_in_memory(self) -> bool:
-        return self.where == "memory"
+        return self.where == MEMORY

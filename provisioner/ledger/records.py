@@ -76,7 +76,7 @@ class Batch:
     """What one transaction writes. Only what is new or has changed is needed, but any of it may be repeated.
 
     A pilot or run that has no end is counted up to the cursor of its backend or schedd. A run is counted only
-    within its pilot's time, and may be given before its pilot.
+    within its pilot's time and size, and once that pilot has been given.
     """
 
     at: float  # now. No time in it is taken as later, and it does not overrule what a later batch said
