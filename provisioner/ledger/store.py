@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from sqlalchemy import Connection, Select, func, literal_column, select, union
@@ -96,12 +96,18 @@ class Ledger:
         *,
         backend: str | None = None,
         user: str | None = None,
-        cause: str | None = None,
+        causes: Collection[str] = (),
         limit: int = 100,
         offset: int = 0,
     ) -> list[PilotRecord]:
-        """The newest first. With `user`, those that ran a job of that user."""
-        query = select(tables.pilots).filter_by(**_given(backend=backend, cause=cause))
+        """The newest first. With `user`, those that ran a job of that user.
+
+        With `causes`, those that have ended for one of them, and the latest ending first.
+        """
+        query = select(tables.pilots).filter_by(**_given(backend=backend))
+        if causes:
+            query = query.where(_PILOTS.counted_until.is_not(None), _PILOTS.cause.in_(map(str, causes)))
+            query = query.order_by(_PILOTS.counted_until.desc())
         if user is not None:
             query = query.where(_PILOTS.name.in_(select(_RUNS.pilot).filter_by(user=clean_name(user))))
         query = query.order_by(_PILOTS.created.desc(), _PILOTS.name).limit(limit).offset(offset)
