@@ -34,7 +34,7 @@ def template(launch: Launch, pod_flavor: PodFlavor, settings: Settings, service:
         "image": program.image,
         "imagePullPolicy": pod.image_pull_policy,
         "resources": _resources(launch, pod_flavor),
-        "securityContext": _security(program),
+        "securityContext": _security(program, pod),
         "terminationMessagePolicy": "FallbackToLogsOnError" if program.leaves_record else None,
     }
     volumes, container["volumeMounts"] = _volumes(program, pod, settings, meta["annotations"])
@@ -149,12 +149,12 @@ def _move_into(
             kind: {name: amounts[name] for name in ("cpu", "memory", "ephemeral-storage")}
             for kind, amounts in container["resources"].items()
         },
-        "securityContext": _security(program),
+        "securityContext": _security(program, pod),
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "volumeMounts": mounts,
     }
     container |= {"image": other.image, "command": list(program.command), "workingDir": program.scratch_path}
-    if program.user:  # or it would be root's group
+    if program.user and not pod.cluster_assigns_uid:  # or it would be root's group
         container["securityContext"]["runAsGroup"] = program.user
     read_only = tree | {"readOnly": True}
     files = (read_only | {"mountPath": path, "subPath": file} for path, file in other.files.items())
@@ -200,12 +200,12 @@ def _resources(launch: Launch, pod_flavor: PodFlavor) -> Json:
     }
 
 
-def _security(program: Program) -> Json:
+def _security(program: Program, pod: PodSettings) -> Json:
     context: Json = {"seccompProfile": {"type": "RuntimeDefault"}}
     if program.user:
         context |= {
             "runAsNonRoot": True,
-            "runAsUser": program.user,
+            **({} if pod.cluster_assigns_uid else {"runAsUser": program.user}),
             "allowPrivilegeEscalation": False,
             "capabilities": {"drop": ["ALL"]},
         }

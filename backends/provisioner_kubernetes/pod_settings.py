@@ -211,6 +211,8 @@ class PodSettings(Table):
     """Default: Kubernetes' own, which depends on the tag."""
     service_account: ObjectName | None = None
     """The pilots' account. Its token is not mounted."""
+    cluster_assigns_uid: bool = False
+    """Name no uid or gid, for a cluster such as OpenShift that chooses them."""
     runtime_class: ObjectName | None = None
     """Such as "nvidia", where that is not the nodes' default runtime."""
     gpu_label: Key | None = None

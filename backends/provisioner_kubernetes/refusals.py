@@ -9,6 +9,8 @@ _REMEDIES = {
     "violates PodSecurity": "relax the namespace's pod-security.kubernetes.io/enforce label, or remove"
     " what it forbids: `containers`, `separate_users`, a `host_path` or `nfs` volume,"
     " or an image that runs as root",
+    "security context constraint": "set cluster_assigns_uid = true, or use a `service_account`"
+    " whose security context constraint allows the pod",
     "no PriorityClass": "set `priority_class` to one that `kubectl get priorityclasses` lists, or create it",
     "RuntimeClass": "set `runtime_class` to one that `kubectl get runtimeclasses` lists",
     "error looking up service account": "create that service account, or correct `service_account`",

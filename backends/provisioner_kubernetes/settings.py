@@ -95,6 +95,11 @@ class ClusterSettings(BackendSettings[F], PodSettings, Generic[F]):
                 "with fsGroup, Kubernetes would change the group and the mode of all users' files;"
                 " remove it from this flavor's `pod_patch`, and from the backend's"
             )
+        if pod.cluster_assigns_uid and (table.as_user or pilot.separate_users or pilot.profile == "prp"):
+            found.append(
+                '`as_user`, `separate_users` and profile "prp" each need a certain uid;'
+                " set cluster_assigns_uid = false here, and use a `service_account` that may choose its uid"
+            )
         if self.virtual_kubelet:
             found += self.virtual_kubelet.problems(pod, pilot, gpu=bool(table.gpu))
         elif pod.slurm_flags:

@@ -62,7 +62,7 @@ class VirtualKubelet(Table):
         for key in (self.flags_annotation, "slurm-job.knoc.io/flags"):
             if key in pod.annotations:
                 yield f"{self.system} would not see the annotation {key}; put its options in `flags`"
-        for key in ("image_pull_secrets", "runtime_class", "resources"):
+        for key in ("image_pull_secrets", "runtime_class", "resources", "cluster_assigns_uid"):
             if getattr(pod, key):
                 yield f"{self.system} ignores `{key}`; remove it"
         if pod.cpu_request_fraction != 1:

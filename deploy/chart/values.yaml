@@ -14,6 +14,9 @@ replicas: 2
 # Read the pool and report, but do not start or remove pilots.
 dryRun: false
 
+# For OpenShift, which refuses a fixed uid. For the pilots, also set `cluster_assigns_uid` in the settings.
+clusterAssignsUid: false
+
 serviceAccount:
   create: true
   name: ""  # default: named after the release

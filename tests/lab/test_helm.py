@@ -37,6 +37,15 @@ def render(folder, settings, **values):
     return {item["kind"]: item for item in yaml.safe_load_all(text) if item}
 
 
+def test_the_chart_leaves_the_ids_to_a_cluster_that_assigns_them(tmp_path):
+    fixed, assigned = (
+        render(tmp_path, SETTINGS, **values)["Deployment"]["spec"]["template"]["spec"]["securityContext"]
+        for values in ({}, {"clusterAssignsUid": True})
+    )
+    assert assigned.keys() == {"runAsNonRoot", "seccompProfile"}
+    assert fixed == assigned | dict.fromkeys(("runAsUser", "runAsGroup", "fsGroup"), 10000)
+
+
 def test_the_chart_grants_the_rights_of_the_plain_manifests_where_pilots_run(tmp_path):
     made = render(tmp_path, SETTINGS + 'namespace = "work"\ndiscover = true\n')
     [role] = [item for item in yaml.safe_load_all(RBAC.read_text()) if item["kind"] == "Role"]

@@ -28,9 +28,11 @@ spec:
       enableServiceLinks: false
       securityContext:
         runAsNonRoot: true
+        {{- if not .Values.clusterAssignsUid }}
         runAsUser: 10000
         runAsGroup: 10000
         fsGroup: 10000
+        {{- end }}
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: provisioner

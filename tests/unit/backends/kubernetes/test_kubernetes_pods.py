@@ -8,7 +8,7 @@ import tomli
 import yaml
 
 from paths import ROOT
-from provisioner.backend import Group, Launch, Pilot, Program, Purpose, Shape
+from provisioner.backend import Group, Launch, OtherImage, Pilot, Program, Purpose, Shape
 from provisioner.config.loading import SettingsError, load, validate
 from provisioner_kubernetes import KubernetesBackend, identity
 
@@ -163,6 +163,8 @@ def test_the_architecture_is_known_only_where_the_settings_fix_it(text, expected
         ("pod_patch.spec.containers = { image = 'x' }", "list of tables"),
         ("flavors.a = { gpu = 'nvidia.com/gpu.shared', max.gpus = 2 }", "not two GPUs"),
         ("flavors.a.priorty_class = 'x'", "did you mean `priority_class`"),
+        ("cluster_assigns_uid = true\npilot.separate_users = true", "need a certain uid"),
+        ("cluster_assigns_uid = true\nhpk = {}", "ignores `cluster_assigns_uid`"),
         ("slurm_flags = ['--qos=low']", "needs a virtual kubelet"),
         ("interlink = {}\nhpk = {}", "exclude each other"),
         ("interlink.flags = ['-t 60']", "is not a flag"),
@@ -228,3 +230,12 @@ def test_a_pilot_may_delete_files_only_where_no_volume_of_the_operator_is(text, 
     assert env.get("PILOT_PRIVATE_DIRECTORIES") == private
     in_memory = [volume["emptyDir"] for volume in spec["volumes"] if volume.get("emptyDir")]
     assert in_memory == [{"medium": "Memory", "sizeLimit": "2304Mi"}] * ("/dev/shm" in (private or ""))
+
+
+@pytest.mark.parametrize("inside", [None, OtherImage("other", "/.pilot", ("install",))])
+def test_a_pod_for_openshift_names_no_id_and_is_still_not_root(inside):
+    """OpenShift refuses an id outside the namespace's range, and fills in one that is not set."""
+    spec = rendered("cluster_assigns_uid = true", inside=inside)["spec"]
+    contexts = [each["securityContext"] for each in (*spec["containers"], *spec.get("initContainers", ()))]
+    assert [context["runAsNonRoot"] for context in contexts] == [True] * (2 if inside else 1)
+    assert not any(key in str(spec) for key in ("runAsUser", "runAsGroup", "fsGroup"))
