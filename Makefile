@@ -5,7 +5,7 @@ READY := .venv/.ready
 LAB_JOBS ?= 4
 QUICK := planning pool/test_fitting.py pilot/test_pilot_program.py docs/test_docs.py \
 	backends/kubernetes/test_kubernetes_pods.py backends/kubernetes/test_kubernetes_reading.py
-PROGRAMS := chromium fonts-dejavu-core git systemd
+PROGRAMS := chromium fonts-dejavu-core git nginx openssl systemd
 
 .PHONY: demo demo-jupyter test quick unit lint lab-test bench bench-efficiency bench-fair-share bench-pilot-start bench-planning bench-session-start bench-simulator mutants chaos cgroup-v2 programs constraints
 

@@ -69,9 +69,9 @@ def schedd(name, error=None, age=1.0):
 class Script:
     """Each call of `next` is one more cycle of one process."""
 
-    def __init__(self, step=15, **backend):
+    def __init__(self, step=15, service=None, **backend):
         document = {
-            "service": {"poll_interval": "1s"},
+            "service": {"poll_interval": "1s", **(service or {})},
             "pool": {"collectors": ["127.0.0.1:1"]},
             "pilot": {"image": "pilot:1"},
             "backends": {"k": {"type": "kubernetes", "kubeconfig": "none", "namespace": "n", **backend}},
@@ -118,8 +118,7 @@ class Served:
         self._server = http.serve(f"127.0.0.1:{self.port}", self.routes)
 
     def stop(self):
-        self._server.shutdown()
-        self._server.server_close()
+        self._server.close()
 
     def show(self, cycle):
         self.daemon._progress = time.monotonic()

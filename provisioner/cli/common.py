@@ -1,13 +1,16 @@
 """What the commands share: options, JSON output, and calls to a running service."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 import typer
 
 from provisioner.config.settings import Settings
+from provisioner.files import Unreadable
 from provisioner.reporting.report import from_json
+from provisioner.service.identity import operator_headers
 
 T = TypeVar("T")
 DEFAULT_SETTINGS = Path("/etc/pilot-provisioner/provisioner.toml")
@@ -41,15 +44,31 @@ def service_url(settings: Settings) -> str:
     return f"http://{ {'0.0.0.0': '127.0.0.1', '[::]': '[::1]'}.get(host, host) }:{port}"
 
 
-def ask_service(url: str, route: str, kind: type[T], **query: str) -> tuple[T, dict[str, Any]]:
+class Service(NamedTuple):
+    url: str
+    headers: Mapping[str, bytes] = {}
+
+    @classmethod
+    def of(cls, settings: Settings) -> "Service":
+        """Whoever can read the settings' secret asks as an operator."""
+        try:
+            return cls(service_url(settings), operator_headers(settings.service))
+        except Unreadable as error:
+            raise Failure(
+                f"[service] proxy_secret_file {error}. Without it, `status --url` shows the totals"
+            ) from None
+
+
+def ask_service(service: Service, route: str, kind: type[T], **query: str) -> tuple[T, dict[str, Any]]:
     """Also returns the JSON as it came, since a newer service may send keys that `kind` lacks."""
     import requests
 
+    url = service.url
     address = (url if "://" in url else f"http://{url}").strip().rstrip("/").removesuffix("/status")
     try:
         with requests.Session() as session:
             session.trust_env = not address.startswith(("http://127.", "http://localhost", "http://[::1]"))
-            reply = session.get(address + route, params=query, timeout=(5, 70))
+            reply = session.get(address + route, params=query, headers=service.headers, timeout=(5, 70))
         document = reply.json()
     except requests.JSONDecodeError:
         raise NoService(f"{address} is not a provisioner; check the address") from None

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from provisioner.cli import common
-from provisioner.cli.common import DEFAULT_SETTINGS, Failure, JsonOption, SettingsOption, UrlOption
+from provisioner.cli.common import DEFAULT_SETTINGS, Failure, JsonOption, Service, SettingsOption, UrlOption
 from provisioner.cli.tables import shares, size_text
 from provisioner.cli.terminal import Block, Table, print_blocks
 from provisioner.config.loading import load
@@ -41,11 +41,11 @@ def explain(
     query = {"job": job} if job else {"pilot": (pilot or "").strip()}
     kind: type[Explanation] = JobExplanation if job else PilotExplanation
     if url:
-        answer, document = common.ask_service(url, "/explain", kind, **query)
+        answer, document = common.ask_service(Service(url), "/explain", kind, **query)
     else:
         settings = load(config)
         try:
-            answer, document = common.ask_service(common.service_url(settings), "/explain", kind, **query)
+            answer, document = common.ask_service(Service.of(settings), "/explain", kind, **query)
         except common.NoService:
             answer = asyncio.run(_without_service(settings, query))
             document = to_json(answer) | {"service_running": False}

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from provisioner.cli import common
-from provisioner.cli.common import DEFAULT_SETTINGS, Failure, JsonOption, SettingsOption, UrlOption
+from provisioner.cli.common import DEFAULT_SETTINGS, Failure, JsonOption, Service, SettingsOption, UrlOption
 from provisioner.cli.tables import status_blocks
 from provisioner.cli.terminal import Block, print_blocks, renderable
 from provisioner.config.loading import load
@@ -27,12 +27,12 @@ def status(
     as_json: JsonOption = False,
 ) -> None:
     """Show what the running service sees."""
-    address = url or common.service_url(load(config))
+    service = Service(url) if url else Service.of(load(config))
     if watch:
         with contextlib.suppress(KeyboardInterrupt):
-            _watch(address, pilots, as_json)
+            _watch(service, pilots, as_json)
         return
-    current, document = _ask(address, pilots)
+    current, document = _ask(service, pilots)
     if as_json:
         common.print_json(document)
     else:
@@ -41,16 +41,16 @@ def status(
         raise Failure("the service's loop has stalled; read its log, and restart it")
 
 
-def _ask(address: str, pilots: bool) -> tuple[Status, dict[str, Any]]:
-    return common.ask_service(address, "/status", Status, **{"pilots": "all"} if pilots else {})
+def _ask(service: Service, pilots: bool) -> tuple[Status, dict[str, Any]]:
+    return common.ask_service(service, "/status", Status, **{"pilots": "all"} if pilots else {})
 
 
-def _changes(address: str, pilots: bool) -> Iterator[tuple[dict[str, Any], list[Block]]]:
+def _changes(service: Service, pilots: bool) -> Iterator[tuple[dict[str, Any], list[Block]]]:
     """Each new status or error, as JSON and for people. It goes on while the service restarts."""
     shown = None
     while True:
         try:
-            current, document = _ask(address, pilots)
+            current, document = _ask(service, pilots)
             blocks = list(status_blocks(current, pilots=pilots))
         except Failure as error:
             document, blocks = {"error": str(error)}, [f"{error} (trying again)"]
@@ -60,11 +60,11 @@ def _changes(address: str, pilots: bool) -> Iterator[tuple[dict[str, Any], list[
         time.sleep(WATCH_INTERVAL)
 
 
-def _watch(address: str, pilots: bool, as_json: bool) -> None:
+def _watch(service: Service, pilots: bool, as_json: bool) -> None:
     from rich.console import Console, Group
     from rich.live import Live
 
-    changes, console = _changes(address, pilots), Console()
+    changes, console = _changes(service, pilots), Console()
     if as_json:
         for document, _ in changes:
             print(json.dumps(document), flush=True)

@@ -90,7 +90,8 @@ def _sources(sources: Sequence[SourceRow]) -> Iterator[str]:
     for source in sources:
         if not source.ok:
             since = "" if source.age_s is None else f" (last read {_duration(source.age_s)} ago)"
-            yield f"{source.kind} {source.name} cannot be read: {source.error}{since}"
+            why = f": {source.error}" if source.error else ""
+            yield f"{source.kind} {source.name} cannot be read{why}{since}"
 
 
 def _submitters(rows: Sequence[SubmitterRow]) -> Iterator[Block]:
@@ -198,6 +199,8 @@ def _table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> Iterato
 
 
 def _waiting(group: GroupRow) -> str:
+    if any(each.detail for each in group.waiting):  # an older service has only the group's
+        return ", ".join(f"{w.jobs} {w.reason}" + f" ({w.detail})" * bool(w.detail) for w in group.waiting)
     text = ", ".join(f"{each.jobs} {each.reason}" for each in group.waiting) or group.reason or ""
     return f"{text} ({group.detail})" if group.detail else text
 

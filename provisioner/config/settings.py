@@ -37,6 +37,14 @@ def _listen(text: str) -> str:
     return text
 
 
+def _header(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_-]+", text) or text.lower() in ("authorization", "x-proxy-secret"):
+        raise ValueError(
+            f'{text!r} cannot be the header that names a user; write one such as "X-Forwarded-User"'
+        )
+    return text
+
+
 def _auto(value: object) -> object:
     if not isinstance(value, str) or value.strip().isdigit():
         return value
@@ -58,6 +66,12 @@ class ServiceSettings(Table):
     """The ledger: a path, or postgresql://... Default: ledger.db in $STATE_DIRECTORY, or else "memory"."""
     database_password_file: FilePath | None = None
     """The password for PostgreSQL."""
+    user_header: Annotated[Text, AfterValidator(_header)] | None = None
+    """The header in which a reverse proxy names the user. People then see only their own jobs, and totals."""
+    operators: list[Text] = []
+    """Those who see everything, by the name in that header."""
+    proxy_secret_file: FilePath | None = None
+    """A secret that the proxy sends as X-Proxy-Secret. Without it, the header is believed from loopback."""
 
     @model_validator(mode="after")
     def _password_has_a_use(self) -> Self:
@@ -65,6 +79,13 @@ class ServiceSettings(Table):
             raise ValueError(
                 '`database_password_file` needs database = "postgresql://..."; add that, or remove it'
             )
+        return self
+
+    @model_validator(mode="after")
+    def _has_header(self) -> Self:
+        if (self.operators or self.proxy_secret_file) and not self.user_header:
+            key = "operators" if self.operators else "proxy_secret_file"
+            raise ValueError(f"`{key}` hides nothing without `user_header`; add that, or remove it")
         return self
 
 

@@ -6,13 +6,12 @@ from provisioner.pool.classes import FACTORY
 from provisioner.pool.collector import Schedd
 from provisioner.pool.policy import Policy
 from provisioner.pool.queue_reading import QueueQueries
-from provisioner.pool.schedd import IDLE, Job, JobQuery, NotMaterialized, query
+from provisioner.pool.schedd import HELD, IDLE, Job, JobQuery, NotMaterialized, query
 
 _RUNNING = (2, 6, 7)  # also while it transfers its output, or is suspended
-_HELD = 5
 _ABOUT_JOB = [
     *("JobStatus", "JobUniverse", "HoldReason", "LastRejMatchReason", "RemoteHost", "LastRemoteHost"),
-    *("NumShadowStarts", "NumJobCompletions", "VacateReason", "LastShadowException"),
+    *("NumShadowStarts", "NumJobCompletions", "VacateReason", "LastShadowException", "User", "GlobalJobId"),
 ]
 
 
@@ -30,23 +29,27 @@ def find_job(
     )
     only = all_of(IDLE, job_query.job_filter, f"ClusterId is undefined || ProcId is undefined || ({this})")
     job_class = QueueQueries(schedd, job_query, policy).one_class(only)
-    note = ads.string(ad, "HoldReason" if status == _HELD else "LastRejMatchReason").strip()
+    note = ads.string(ad, "HoldReason" if status == HELD else "LastRejMatchReason").strip()
     slot = ads.string(ad, "RemoteHost") or ads.string(ad, "LastRemoteHost")
     failed = max(0, starts - completions - (status in _RUNNING))
     why = ads.string(ad, "VacateReason")
     if why in ("", "Shadow Exception"):
         why = ads.string(ad, "LastShadowException") or why
-    return Job(status, universe, note, job_class, slot, failed, why.strip() if failed else "")
+    user, global_id = ads.string(ad, "User"), ads.string(ad, "GlobalJobId")
+    return Job(
+        status, universe, note, job_class, slot, failed, why.strip() if failed else "", user, global_id
+    )
 
 
 def _not_materialized(schedd: Schedd, cluster: int, proc: int) -> NotMaterialized | None:
     names = [f"JobMaterialize{name}" for name in ("NextProcId", "MaxIdle", "Limit", "Paused")]
     constraint = f"ClusterId == {cluster} && ProcId is undefined && {FACTORY} isnt undefined"
-    projection = ["TotalSubmitProcs", *names, "JobMaterializePauseReason"]
+    projection = ["TotalSubmitProcs", *names, "JobMaterializePauseReason", "User"]
     for ad in query(schedd, constraint, projection, "IncludeClusterAd", 1):
         lines = ads.lines(ad)
         total, made, max_idle, limit, paused = (int(ads.number(lines.get(n.lower()))) for n in projection[:5])
         if made <= proc:
             why = (ads.string(ad, projection[5]).strip() or "no reason is given") if paused else ""
-            return NotMaterialized(made, total, why, max_idle or None, limit if 0 < limit < total else None)
+            most = limit if 0 < limit < total else None
+            return NotMaterialized(made, total, why, max_idle or None, most, ads.string(ad, "User"))
     return None

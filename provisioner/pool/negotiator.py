@@ -2,6 +2,7 @@
 
 import math
 import re
+import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -21,17 +22,19 @@ Record = Mapping[str, object]  # of a submitter or an accounting group, with nam
 
 
 def period(collector_name: str) -> float | None:
-    """The longest time between two negotiation cycles, or None if the pool does not show it."""
+    """The usual time between two negotiation cycles, or None if the pool does not show it."""
     history = [f"LastNegotiationCyclePeriod{index}" for index in range(3)]
     periods = []
     for ad in collector.query(collector_name, "Negotiator", collector.LOCATION + history):
         lines = ads.lines(ad)
-        periods += [ads.number(lines.get(name.lower())) for name in history]
+        last = [ads.number(lines.get(name.lower())) for name in history]
         # The ad is minutes old, and shows only the cycles that submissions started early.
         try:
-            periods.append(ads.number(htcondor2.RemoteParam(ad)["NEGOTIATOR_INTERVAL"]))
+            interval = ads.number(htcondor2.RemoteParam(ad)["NEGOTIATOR_INTERVAL"])
         except (htcondor2.HTCondorException, KeyError, OSError):
-            continue
+            interval = 0
+        # One long gap is an outage of the negotiator. Slow cycles make them all long.
+        periods.append(max(interval, statistics.median(last)) if interval else max(last))
     return min(max(periods, default=0), 86400) or None
 
 

@@ -24,7 +24,7 @@ from provisioner.pool.classes import (
 )
 from provisioner.pool.collector import Schedd
 from provisioner.pool.policy import Policy
-from provisioner.pool.schedd import IDLE, IS_GROUPED, NAMES_OVERWRITTEN, JobQuery, query
+from provisioner.pool.schedd import IDLE, IS_GROUPED, NAMES_OVERWRITTEN, JobQuery, one_of_jobs, query
 from provisioner.reasons import Reason, Why
 
 MOST_CLASSES = 10_000  # grouped ads of one schedd; the other jobs are served once these have started
@@ -133,6 +133,12 @@ class QueueQueries:
         parts = self._parts(self._grouped(constraint, self._attributes(details), 1), details)
         return parts[0].job_class if parts else None
 
+    def some_classes(self, constraint: str, most: int) -> tuple[list[JobClass], bool]:
+        """And whether those are all."""
+        details = (timing.COOL_DOWN,)
+        groups = self._grouped(constraint, self._attributes(details), most)
+        return [part.job_class for part in self._parts(groups, details)], len(groups) < most
+
     def _read(
         self, constraint: str, limit: int, details: Sequence[str], blocked: Why
     ) -> tuple[list[Part], list[Part]]:
@@ -204,10 +210,7 @@ def _overwritten(
             named[job] = names
     found: dict[str, tuple[tuple[str, str], ...] | None] = dict.fromkeys(named)
     if named:
-        # Unlike a list, a record takes no longer to search as it grows.
-        record = "; ".join(f"j{job.replace('.', '_')} = true" for job in named)
-        firsts = f'[{record}][strcat("j", ClusterId, "_", ProcId)] =?= true'
-        for ad in query(schedd, firsts, ["ClusterId", "ProcId", *OVERWRITTEN], "Default"):
+        for ad in query(schedd, one_of_jobs(named), ["ClusterId", "ProcId", *OVERWRITTEN], "Default"):
             lines = ads.lines(ad)
             job = f"{lines['clusterid']}.{lines['procid']}"
             found[job] = tuple((name, lines[name]) for name in sorted(named[job] & lines.keys()))

@@ -3,6 +3,7 @@
 import asyncio
 import re
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -12,6 +13,7 @@ from provisioner.pool import collector, job_lookup, slots
 from provisioner.pool.access import Access, PoolError
 from provisioner.pool.accounting_reader import AccountingReader
 from provisioner.pool.collector import Listing, Schedd
+from provisioner.pool.job_listing import QueuePart
 from provisioner.pool.known_demand import DEMAND_EXPIRES, KnownDemand, LastReading, known_demand
 from provisioner.pool.policy_reader import PolicyReader
 from provisioner.pool.query_limit import QueryLimit
@@ -24,7 +26,7 @@ from provisioner.sources import Source, SourceState, cancel, wait_for
 COUNTS_A_SECOND = 20  # queries for new jobs, to all schedds together
 LOOKUP_WORKERS = 2  # for `explain`, in addition to those that read queues
 
-Answer = Job | NotMaterialized | BaseException | None  # None: the schedd has no such job
+Answer = Job | NotMaterialized | QueuePart | BaseException | None  # None: the schedd has no such job
 
 
 def access_of(pool: PoolSettings) -> Access:
@@ -179,17 +181,22 @@ class PoolReader:
         return [source.state() for source in self._collectors] + [s.state() for s in self._queues]
 
     async def find_job(self, name: str | None, cluster: int, proc: int) -> dict[str, Answer]:
-        """What the named schedd has under a job id; or else each readable one whose name begins so.
+        return await self.look_up(name, job_lookup.find_job, cluster, proc)
+
+    async def look_up(
+        self, name: str | None, find: Callable[..., Answer], *what: object
+    ) -> dict[str, Answer]:
+        """What `find` gets from the named schedd; or else from each readable one whose name begins so.
 
         Schedds that have stalled are asked only if no other has the job.
         """
         deadline = asyncio.get_running_loop().time() + 2 * self.settings.timeout  # with the wait for workers
 
         async def ask(schedd: Schedd, policy: PolicyReader) -> Answer:
-            arguments = (schedd, self.job_query, policy.latest, cluster, proc)
+            arguments = (schedd, self.job_query, policy.latest, *what)
             try:
                 async with asyncio.timeout_at(deadline):
-                    return await self._lookups.call(schedd.name, 0, job_lookup.find_job, *arguments)
+                    return await self._lookups.call(schedd.name, 0, find, *arguments)
             except (PoolError, OSError) as error:
                 return PoolError("no answer in time") if isinstance(error, TimeoutError) else error
 
@@ -200,7 +207,7 @@ class PoolReader:
         stalled = chosen.keys() & self._queries.stalled
         answers: dict[str, Answer] = {}
         for some in (sorted(chosen.keys() - stalled), sorted(stalled)):
-            if not any(isinstance(each, Job) for each in answers.values()):
+            if not any(isinstance(each, Job | QueuePart) for each in answers.values()):
                 answers |= zip(
                     some, await asyncio.gather(*(ask(*chosen[each]) for each in some)), strict=True
                 )

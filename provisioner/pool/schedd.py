@@ -2,7 +2,8 @@
 
 import re
 import time
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import classad2
@@ -16,6 +17,7 @@ from provisioner.pool.classes import FACTORY, OVERWRITTEN
 from provisioner.pool.collector import Schedd
 
 SLOTLESS_UNIVERSES = {7: "scheduler", 9: "grid", 12: "local"}
+HELD = 5
 
 IDLE = "JobStatus == 1 && " + " && ".join(f"JobUniverse =!= {number}" for number in SLOTLESS_UNIVERSES)
 _MATCHING = (
@@ -51,6 +53,8 @@ class Job:
     slot: str = ""  # where it runs, or last ran
     failed_starts: int = 0  # times that it was sent to a slot, and came back before it had completed
     last_failure: str = ""  # HTCondor's reason for the last of those; older schedds often record none
+    user: str = ""
+    global_id: str = ""
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,7 @@ class NotMaterialized:
     paused: str = ""  # why the factory makes no jobs now, if it is paused
     max_idle: int | None = None
     max_materialize: int | None = None
+    user: str = field(default="", compare=False)
 
 
 class Counts(NamedTuple):
@@ -78,6 +83,12 @@ def read_counts(schedd: Schedd) -> Counts:
     [ad] = daemon.query(htcondor2.AdType.Schedd, projection=_COUNTS)
     submitted, held = (int(ads.number(ads.lines(ad).get(name.lower()))) for name in _COUNTS)
     return Counts(submitted, held, time.monotonic() - began)
+
+
+def one_of_jobs(jobs: Iterable[str]) -> str:
+    """A constraint, from ids such as 12.3. Unlike a list, a record is searched in constant time."""
+    record = "; ".join(f"j{job.replace('.', '_')} = true" for job in jobs)
+    return f'[{record}][strcat("j", ClusterId, "_", ProcId)] =?= true'
 
 
 def query(schedd: Schedd, constraint: str, projection: list[str], option: str, limit: int = -1) -> list[Any]:

@@ -12,13 +12,15 @@ from provisioner.planning import timing
 from provisioner.planning.results import Waiting
 from provisioner.pool.schedd import SLOTLESS_UNIVERSES, Job, NotMaterialized
 from provisioner.reasons import Reason, Why, wording_of
+from provisioner.reporting import causes
 from provisioner.reporting.explanations import FitRow, JobExplanation, JobSize, PilotExplanation, WaitingRow
 from provisioner.reporting.pilots import live_row, pilot_row
 from provisioner.reporting.report import PilotRow, PilotType, Size
 from provisioner.reporting.submitters import submitter_rows
 
-_STATUSES = {1: "idle", 2: "running", 3: "removed", 4: "completed", 5: "held", 6: "running", 7: "suspended"}
+STATUSES = {1: "idle", 2: "running", 3: "removed", 4: "completed", 5: "held", 6: "running", 7: "suspended"}
 _IDLE, _RUNNING, _HELD = 1, 2, 5
+TOO_NEW = "It is newer than the service's last reading of the queue. Ask again in a moment."
 _PILOT_LOST = (
     "Its pilot has ended. HTCondor shows it as running until its lease is over, by default for 40 minutes."
 )
@@ -59,8 +61,8 @@ def explain_job(
     last_pilot = _ended_pilot(job.slot, cycle)
     explanation = JobExplanation(
         job=f"{name}#{number}",
-        status=_STATUSES.get(job.status, "unknown"),
-        summary=_PILOT_LOST if last_pilot and job.status == _RUNNING else _why_no_demand(job, cycle),
+        status=STATUSES.get(job.status, "unknown"),
+        summary=_PILOT_LOST if last_pilot and job.status == _RUNNING else why_no_demand(job, cycle),
         note=job.note or None,
         failed_starts=job.failed_starts,
         last_failure=job.last_failure or None,
@@ -120,7 +122,7 @@ def _why_not_found(
     return f"job {job} cannot be looked up: {why}; `provisioner status` shows what is read"
 
 
-def _why_no_demand(job: Job, cycle: Cycle) -> str:
+def why_no_demand(job: Job, cycle: Cycle) -> str:
     if job.status == _HELD:
         return "It is held, so it needs no pilot. Fix the cause, then run condor_release."
     if job.status != _IDLE:
@@ -130,7 +132,7 @@ def _why_no_demand(job: Job, cycle: Cycle) -> str:
     return f"The operator's job filter excludes it: {cycle.settings.pool.job_filter}"
 
 
-def _rows_for_start_time(job_class: JobClass, rows: list[Waiting], now: float) -> list[Waiting]:
+def rows_for_start_time(job_class: JobClass, rows: list[Waiting], now: float) -> list[Waiting]:
     """The jobs of a class may be deferred to different times. Keeps the rows that can apply to this job."""
     own = next((timing.why(each, now, now) for each in job_class.timings), None)
     others = [row for row in rows if row.why.reason not in timing.REASONS]
@@ -146,11 +148,10 @@ def _rows_for_start_time(job_class: JobClass, rows: list[Waiting], now: float) -
 def _with_class(explanation: JobExplanation, job_class: JobClass, cycle: Cycle) -> JobExplanation:
     """Adds what the plan says of the job's class."""
     identity = (job_class.schedd, job_class.ad)
-    rows = [row for row in cycle.plan.waiting if (row.job_class.schedd, row.job_class.ad) == identity]
-    rows = _rows_for_start_time(job_class, rows, cycle.snapshot.now)
+    rows = [row for row in causes.waiting(cycle) if (row.job_class.schedd, row.job_class.ad) == identity]
+    rows = rows_for_start_time(job_class, rows, cycle.snapshot.now)
     if not rows:
-        summary = "It is newer than the service's last reading of the queue. Ask again in a moment."
-        return replace(explanation, summary=summary)
+        return replace(explanation, summary=TOO_NEW)
     fits = rows[0].job_class.fits
     jobs: Counter[Why] = Counter()
     for row in rows:

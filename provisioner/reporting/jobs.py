@@ -10,12 +10,27 @@ from provisioner.reporting.report import FlavorWait, PauseRow, ReasonRow, Size, 
 
 MOST_ROWS = 200  # of unserved jobs; the rest are summed by reason
 MOST_PAUSES = 50
+MOST_DETAILS = 3  # in the text of one row
 
 
 def _example(waiting: Waiting) -> str | None:
     """A job to give to `provisioner explain`."""
     job_class = waiting.job_class
     return f"{job_class.schedd}#{job_class.first_job}" if job_class.first_job else None
+
+
+def detail_of(waiting: Iterable[Waiting]) -> str:
+    """A text that is true of all these jobs. If their details differ, it says how many jobs have each."""
+    jobs: Counter[str] = Counter()
+    for each in waiting:
+        jobs[each.why.detail] += each.jobs
+    if len(jobs) <= 1:
+        return next(iter(jobs), "")
+    shown = [(detail, count) for detail, count in jobs.most_common() if detail][:MOST_DETAILS]
+    parts = [f"{count} job(s): {detail}" for detail, count in shown]
+    if others := jobs.total() - jobs[""] - sum(count for _, count in shown):
+        parts.append(f"{others} job(s) have other details")
+    return " | ".join(parts)
 
 
 def reason_rows(waiting: Iterable[Waiting]) -> tuple[ReasonRow, ...]:
@@ -33,7 +48,7 @@ def reason_rows(waiting: Iterable[Waiting]) -> tuple[ReasonRow, ...]:
                 idle_jobs=sum(each.jobs for each in some),
                 meaning=wording.meaning,
                 remedy=wording.operator or None,
-                detail=largest.why.detail or None,
+                detail=detail_of(some) or None,
                 example=_example(largest),
             )
         )
@@ -49,8 +64,8 @@ def flavor_waits(waiting: Iterable[Waiting]) -> tuple[FlavorWait, ...]:
             flavor=FlavorId(*flavor) if flavor else None,
             reason=reason,
             jobs=sum(each.jobs for each in some),
-            detail=some[0].why.detail,
-            example=_example(some[0]),
+            detail=detail_of(some),
+            example=_example(max(some, key=lambda each: each.jobs)),
         )
         for (flavor, reason), some in by_flavor.items()
     )

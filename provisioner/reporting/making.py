@@ -1,12 +1,12 @@
 """Makes the report of a cycle."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from provisioner.engine import Cycle
 from provisioner.model import Group, State
 from provisioner.planning.results import Waiting
-from provisioner.reporting import budgets, drains, jobs
+from provisioner.reporting import budgets, causes, drains, jobs
 from provisioner.reporting.pilots import PilotTotals, ended_rows, live_rows, pilot_row, pilot_totals
 from provisioner.reporting.report import (
     ACTIVE_STATES,
@@ -23,12 +23,15 @@ from provisioner.reporting.report import (
 from provisioner.reporting.submitters import submitter_rows
 
 TOKEN_WARNING = 7 * 86400  # before a token is too short for a new pilot's life
+# A pilot must see one negotiation cycle. The rest is for joining the pool, and for a cycle that is late.
+LEAST_IDLE_PERIODS = 1.5
 
 
 def make_report(cycle: Cycle, *, all_pilots: bool = False) -> Report:
     snapshot, plan = cycle.snapshot, cycle.plan
     totals = pilot_totals(cycle)
-    waiting, reasons = jobs.by_group(plan.waiting), jobs.reason_rows(plan.waiting)
+    all_waiting = causes.waiting(cycle)
+    waiting, reasons = jobs.by_group(all_waiting), jobs.reason_rows(all_waiting)
     groups = tuple(
         _group_row(group, cycle, waiting.get(group, ()), totals.states.get(group, {}))
         for group in sorted({*plan.groups, *totals.states, *filter(None, waiting)})
@@ -62,7 +65,7 @@ def make_report(cycle: Cycle, *, all_pilots: bool = False) -> Report:
         cycle_seconds=cycle.seconds,
         pool_token_expiry=cycle.token_expiry.get(None),
         backends=backends,
-        waits=jobs.flavor_waits(plan.waiting),
+        waits=jobs.flavor_waits(all_waiting),
         grants=Counter((grant.pilot.group, grant.pilot.purpose) for grant in plan.grants),
         claimed=totals.claimed,
         just_ended=tuple(pilot_row(PilotRow, p) for p in cycle.evidence.pilots.just_ended if not p.inherited),
@@ -72,20 +75,27 @@ def make_report(cycle: Cycle, *, all_pilots: bool = False) -> Report:
 def _group_row(
     group: Group, cycle: Cycle, waiting: Sequence[Waiting], states: Mapping[State, int]
 ) -> GroupRow:
-    by_reason: dict[str, int] = {}
+    by_reason = defaultdict(list)
     for each in waiting:
-        by_reason[each.why.reason] = by_reason.get(each.why.reason, 0) + each.jobs
+        by_reason[each.why.reason].append(each)
+    counts = {
+        reason: JobCount(
+            jobs=sum(each.jobs for each in some), reason=reason, detail=jobs.detail_of(some) or None
+        )
+        for reason, some in by_reason.items()
+    }
     plan = cycle.plan.groups.get(group)
-    why = plan.why if plan else None
-    details = (each.why.detail for each in waiting if each.why.detail)
+    why = plan and plan.why and causes.of_limit(plan.why, by_reason)
+    # With a reason, the detail is that reason's. Without one, it is about all the jobs.
+    detail = jobs.detail_of(by_reason.get(why.reason, ())) or why.detail if why else jobs.detail_of(waiting)
     return GroupRow.of_group(
         group,
-        idle_jobs=sum(by_reason.values()),
+        idle_jobs=sum(each.jobs for each in waiting),
         wanted=plan.wanted if plan else 0,
         granted=plan.granted if plan else 0,
-        reason=why and why.reason,
-        detail=(why and why.detail) or next(details, None),
-        waiting=tuple(JobCount(jobs=count, reason=reason) for reason, count in by_reason.items()),
+        reason=why.reason if why else None,
+        detail=detail or None,
+        waiting=tuple(counts.values()),
         pilots={state: states.get(state, 0) for state in ACTIVE_STATES},
     )
 
@@ -145,11 +155,16 @@ def _warnings(cycle: Cycle, backends: Sequence[BackendRow]) -> Iterator[str]:
             yield backend.error_warning
         if (at := backend.token_expiry) and at - now < backend.longest_pilot_life + TOKEN_WARNING:
             yield f"backend {name}: the pilots' token {_expires(at - now)}; replace it"
-        policies = (cycle.settings.policy(flavor.id) for flavor in observation.flavors)
-        if period and any(policy.idle_timeout(period) < 2 * period for policy in policies):
+        policies = {flavor.name: cycle.settings.policy(flavor.id) for flavor in observation.flavors}
+        short = [
+            flavor
+            for flavor, policy in policies.items()
+            if period and not policy.paused and policy.idle_timeout(period) < LEAST_IDLE_PERIODS * period
+        ]
+        if short:
             yield (
-                f"backend {name}: idle_timeout is under two negotiation cycles of {period:.0f} s,"
-                ' so pilots may leave before their first match; set it to "auto"'
+                f"backend {name}: the idle_timeout of {', '.join(short)} is under two negotiation cycles of"
+                f' {period:.0f} s, so pilots may leave before their first match; set it to "auto"'
             )
 
 

@@ -3,8 +3,9 @@
 import re
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from importlib.metadata import version
+from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, ProcessCollector, disable_created_metrics, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -53,6 +54,13 @@ def _one(name: str, text: str, value: float) -> Metric:
     return _gauge(name, text, (), {(): value})
 
 
+class _Chosen(NamedTuple):
+    families: Sequence[Metric]
+
+    def collect(self) -> Iterable[Metric]:
+        return self.families
+
+
 class Metrics:
     def __init__(self, current: Callable[[], tuple[ServiceState, Report | None]]) -> None:
         self._current = current
@@ -65,9 +73,9 @@ class Metrics:
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
 
-    def text(self) -> bytes:
+    def text(self, choose: Callable[[Iterable[Metric]], Iterable[Metric]] = list) -> bytes:
         with self._lock:
-            return generate_latest(self.registry)
+            return generate_latest(_Chosen(list(choose(self.registry.collect()))))
 
     def collect(self) -> Iterator[Metric]:
         service, report = self._current()

@@ -107,6 +107,7 @@ class ReasonRow:
 class JobCount:
     jobs: int
     reason: str
+    detail: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -212,7 +213,7 @@ class BudgetRow:
 
 @dataclass(frozen=True, kw_only=True)
 class FlavorWait:
-    """The jobs that wait on one flavor for one reason. The detail and the example are of the first."""
+    """The jobs that wait on one flavor for one reason."""
 
     flavor: FlavorId | None  # None: no flavor serves them
     reason: str

@@ -18,6 +18,7 @@ from provisioner.pool.reader import access_of
 from provisioner.pool.workers import Workers
 from provisioner.reporting import drains
 from provisioner.reporting.making import make_report
+from provisioner.service import identity
 from provisioner.service.backends import Connection
 from provisioner.service.launches import example_launch
 from provisioner.service.provisioner import Provisioner
@@ -33,6 +34,7 @@ _NEW_PILOT_TOKEN = (
 
 def check_offline(settings: Settings) -> Iterator[Finding]:
     yield Finding("settings")
+    yield from identity.findings(settings.service)
     yield from _user_modes(settings)
     if settings.users and settings.users.passwd_file:
         try:

@@ -2,41 +2,36 @@
 
 import asyncio
 import logging
-import socket
-import sys
-import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from functools import partial
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from importlib.resources import files
-from socketserver import TCPServer
-from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
+from provisioner.engine import Cycle
 from provisioner.errors import error_text
+from provisioner.model import PoolView
 from provisioner.reporting.accounts import Accounts
 from provisioner.reporting.explain import NotFound
 from provisioner.reporting.history import History
 from provisioner.reporting.making import make_report
 from provisioner.reporting.metrics import CONTENT_TYPE, Metrics
+from provisioner.reporting.public import for_viewer, metrics_for
 from provisioner.reporting.report import Report, ServiceState, Status, to_json
 from provisioner.reporting.viewer import OPERATOR, Viewer
 from provisioner.service.daemon import Daemon
-from provisioner.service.explaining import look_up_job, look_up_pilot
-from provisioner.service.replies import Refusal, Reply, Request, Route, json_reply
+from provisioner.service.explaining import JobLists, look_up_job, look_up_pilot
+from provisioner.service.identity import Identities
+from provisioner.service.provisioner import Provisioner
+from provisioner.service.rationing import CHEAP, COSTLY, Rationing
+from provisioner.service.replies import Incoming, Refusal, Reply, Request, Route, json_reply
+from provisioner.service.server import Server
 
 log = logging.getLogger(__name__)
 
 EXPLAIN_TIMEOUT = 60
 _FILE_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
-_HEADERS = {
-    "X-Content-Type-Options": "nosniff",
-    "Cache-Control": "no-store",
-    # The page loads only its own files, and the browser refuses to make markup of any string.
-    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self';"
-    " connect-src 'self'; base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'",
-}
+_LookUp = Callable[[Provisioner, Cycle, str, Viewer], Coroutine[None, None, object]]
 
 
 def _page() -> Iterator[tuple[str, Route]]:
@@ -56,17 +51,23 @@ class Routes:
     def __init__(self, daemon: Daemon) -> None:
         self._daemon = daemon
         self._history, metrics = History(), Metrics(self._current)
-        daemon.observers += [self._history, Accounts(metrics.registry)]
-        self._explaining = threading.Semaphore(2)  # each costs a schedd or a backend a query
-        self._costly: set[str] = set()
+        self.identities = Identities(daemon.provisioner.settings)
+        daemon.observers += [self._refresh_identities, self._history, Accounts(metrics.registry)]
+        self._costly = {"/explain", "/jobs"}
+        self._job_lists = JobLists()
+        page = dict(_page())
+        self.immediate = {*page, "/healthz", "/readyz"}  # they cost nothing, and are the same for all
         self.table: dict[str, Route] = {
-            **dict(_page()),
+            **page,
             "/viewer": lambda request: json_reply(to_json(request.viewer)),
-            "/metrics": lambda _: Reply(200, metrics.text(), CONTENT_TYPE),
+            "/metrics": lambda request: Reply(
+                200, metrics.text(partial(metrics_for, request.viewer)), CONTENT_TYPE
+            ),
             "/healthz": lambda _: self._probe(daemon.is_healthy()),
             "/readyz": lambda _: self._probe(daemon.is_ready()),
             "/status": self._status,
             "/explain": self._explain,
+            "/jobs": self._jobs,
         }
 
     def add(self, path: str, route: Route, *, costly: bool = False) -> None:
@@ -74,6 +75,16 @@ class Routes:
         self.table[path] = route
         if costly:
             self._costly.add(path)
+
+    def is_costly(self, target: str) -> bool:
+        path, query = _split(target)
+        return path in self._costly or (path, query.get("pilots")) == ("/status", "all")
+
+    def _refresh_identities(self, _: Report) -> None:
+        cycle = self._daemon.latest
+        self.identities.refresh(
+            self._daemon.provisioner.settings, cycle.snapshot.pool if cycle else PoolView()
+        )
 
     def _probe(self, ok: bool) -> Reply:
         return json_reply({"ok": ok}, 200 if ok else 503)
@@ -91,85 +102,69 @@ class Routes:
         return service, daemon.report
 
     def _status(self, request: Request) -> Reply:
-        query = request.query
         service, report = self._current()
-        if query.get("pilots") == "all" and (cycle := self._daemon.latest):
+        if request.query.get("pilots") == "all" and (cycle := self._daemon.latest):
             report = make_report(cycle, all_pilots=True)
         if not report:
             return json_reply({"error": "the first cycle has not ended yet"}, 503)
-        return json_reply(to_json(Status.of(report, service, self._history.columns())))
+        status = Status.of(report, service, self._history.columns())
+        return json_reply(to_json(for_viewer(status, request.viewer)))
 
     def answer(self, target: str, viewer: Viewer = OPERATOR) -> Reply:
+        path = ""
         try:
-            url = urlsplit(target)
-        except ValueError:
-            return json_reply({"error": "that is not a URL"}, 400)
-        if url.path not in self.table:
-            return json_reply({"error": "no such route; try /, /status or /metrics"}, 404)
-        try:
-            return self.table[url.path](Request(dict(parse_qsl(url.query)), viewer))
+            path, query = _split(target)
+            if path not in self.table:
+                raise Refusal(404, "no such route; try /, /status or /metrics")
+            return self.table[path](Request(query, viewer))
         except Refusal as refusal:
-            return json_reply({"error": str(refusal)}, refusal.status)
+            return refusal.reply
         except Exception as error:
-            log.error("%s failed: %s", url.path, error_text(error), exc_info=error)
+            log.error("%s failed: %s", path, error_text(error), exc_info=error)
             return json_reply({"error": "the service failed to answer; see its log"}, 500)
 
     def _explain(self, request: Request) -> Reply:
-        query = request.query
+        if "pilot" in request.query:
+            return self._look_up(look_up_pilot, request.query["pilot"], request.viewer)
+        return self._look_up(look_up_job, request.query.get("job", ""), request.viewer)
+
+    def _jobs(self, request: Request) -> Reply:
+        return self._look_up(self._job_lists.look_up, request.query.get("q", ""), request.viewer)
+
+    def _look_up(self, look_up: _LookUp, subject: str, viewer: Viewer) -> Reply:
         daemon, cycle = self._daemon, self._daemon.latest
-        if not cycle or not self._explaining.acquire(timeout=5):
-            return json_reply({"error": "the service is starting or busy; try again"}, 503)
+        if not cycle:
+            raise Refusal(503, "the service is starting; try again")
+        future = asyncio.run_coroutine_threadsafe(
+            look_up(daemon.provisioner, cycle, subject, viewer), daemon.loop
+        )
         try:
-            look_up, subject = (
-                (look_up_pilot, query["pilot"]) if "pilot" in query else (look_up_job, query.get("job", ""))
-            )
-            future = asyncio.run_coroutine_threadsafe(
-                look_up(daemon.provisioner, cycle, subject), daemon.loop
-            )
             return json_reply(to_json(future.result(EXPLAIN_TIMEOUT)))
         except (NotFound, ValueError) as error:
-            return json_reply({"error": str(error)}, 404 if isinstance(error, NotFound) else 400)
+            raise Refusal(404 if isinstance(error, NotFound) else 400, str(error)) from None
         except TimeoutError:
             future.cancel()
-            return json_reply({"error": f"no answer in {EXPLAIN_TIMEOUT} s"}, 504)
-        finally:
-            self._explaining.release()
+            raise Refusal(504, f"no answer in {EXPLAIN_TIMEOUT} s") from None
 
 
-def serve(listen: str, routes: Routes) -> ThreadingHTTPServer:
+def _split(target: str) -> tuple[str, dict[str, str]]:
+    try:
+        url = urlsplit("/" + target.lstrip("/") if target.startswith("/") else target)
+        return url.path, dict(parse_qsl(url.query, max_num_fields=100))
+    except ValueError:
+        raise Refusal(400, "that is not a URL, or it has over 100 parameters") from None
+
+
+def serve(listen: str, routes: Routes) -> Server:
     """Raises OSError if it cannot listen on the address."""
-    host, _, port = listen.rpartition(":")
+    cheap, costly = Rationing(CHEAP), Rationing(COSTLY)
 
-    class Handler(BaseHTTPRequestHandler):
-        timeout = 10
+    async def respond(request: Incoming) -> Reply:
+        if request.target.partition("?")[0] in routes.immediate:
+            return routes.answer(request.target, Viewer())
+        viewer = routes.identities.viewer(request)
+        client = f"user {viewer.name}" if viewer.name else f"address {request.address} {viewer.sees_all}"
+        rationing = costly if routes.is_costly(request.target) else cheap
+        return await rationing.run(client, partial(routes.answer, request.target, viewer))
 
-        def do_GET(self) -> None:
-            reply = routes.answer(self.path)
-            self.send_response(reply.status)
-            self.send_header("Content-Type", reply.content_type)
-            self.send_header("Content-Length", str(len(reply.body)))
-            for name, value in _HEADERS.items():
-                self.send_header(name, value)
-            self.end_headers()
-            if self.command == "GET":
-                self.wfile.write(reply.body)
-
-        do_HEAD = do_GET
-
-        def log_message(self, format: str, *args: Any) -> None:
-            pass
-
-    class Server(ThreadingHTTPServer):
-        address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        block_on_close = False
-        request_queue_size = 64
-
-        def server_bind(self) -> None:
-            TCPServer.server_bind(self)  # HTTPServer's own looks the host's name up, which can hang
-
-        def handle_error(self, request: Any, client_address: Any) -> None:
-            log.debug("a client went away", exc_info=sys.exception())  # the default prints a traceback
-
-    server = Server((host.strip("[]"), int(port)), Handler)
-    threading.Thread(target=server.serve_forever, daemon=True).start()
-    return server
+    return Server(listen, respond)

@@ -1,10 +1,22 @@
 """What a route is given, and what it returns."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from provisioner.reporting.viewer import Viewer
+
+
+class Incoming(NamedTuple):
+    """A request as it arrived."""
+
+    method: str
+    target: str
+    headers: Sequence[tuple[str, bytes]]  # with names in lower case
+    address: str
+
+    def header(self, name: str) -> list[bytes]:
+        return [value for key, value in self.headers if key == name.lower()]
 
 
 class Request(NamedTuple):
@@ -27,6 +39,10 @@ class Refusal(Exception):
     def __init__(self, status: int, text: str) -> None:
         super().__init__(text)
         self.status = status
+
+    @property
+    def reply(self) -> Reply:
+        return json_reply({"error": str(self)}, self.status)
 
 
 def json_reply(document: object, status: int = 200) -> Reply:

@@ -63,7 +63,9 @@ def test_waits_and_warnings_make_no_flood(lines):
         log(script.report([jobs(n), *unserved], seen=seen, errors={"k": f"remove failed: pod {n}"}))
     assert lines() == [
         "backend k: 1 addresses are left",
-        "20 job(s) wait: no_match, such as ap1#1.0 (Memory > 10 on every flavor)",
+        "20 job(s) wait: no_match, such as ap1#1.0 ("
+        + "".join(f"1 job(s): Memory > {n} on every flavor | " for n in (10, 11, 12))
+        + "17 job(s) have other details)",
         "1 job(s) wait for k/default: quota.pilots, such as ap1#1.0 (backend k may have 0)",
     ]
     for _ in range(10):

@@ -78,9 +78,8 @@ def test_the_json_adds_up_and_every_key_is_documented(script, server):
         return set().union(*map(keys, value)) if isinstance(value, list) else set()
 
     docs = (ROOT / "docs/monitoring.md").read_text()
-    assert (keys(document) | {route for route in server.routes.table if "." not in route}) - set(
-        re.findall(r"`([\w/.]+)", docs)
-    ) == set()
+    routes = {route for route in server.routes.table if "." not in route}
+    assert (keys(document) | routes) - set(re.findall(r"`([\w/.]+)", docs)) == set()
 
 
 def test_the_commands_show_the_answers_of_the_last_release(server):
@@ -155,7 +154,7 @@ def test_routes_refuse_what_they_do_not_serve(script, server, monkeypatch):
     codes = {"/healthz": 200, "/readyz": 503, "/status": 503, "/": 200, "/page/../http.py": 404}
     assert {route: get(server, route).status_code for route in codes} == codes
     assert get(server, "/status", "POST").status_code == 501
-    assert server.routes.answer("//[").status == 400
+    assert server.routes.answer("http://[").status == 400
     server.show(script.next())
     monkeypatch.setattr(http, "to_json", None)
     assert get(server, "/status").status_code == 500
