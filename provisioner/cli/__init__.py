@@ -17,6 +17,7 @@ from provisioner.cli import (
     simulating,
     starting,
     status,
+    usage,
 )
 from provisioner.cli.common import Failure
 from provisioner.config.loading import SettingsError
@@ -36,6 +37,7 @@ app.command()(checking.check)
 app.command()(status.status)
 app.command()(explaining.explain)
 app.command()(draining.drain)
+app.command()(usage.report)
 app.add_typer(session.app, name="session")
 app.command()(checking.render)
 app.command()(starting.init)

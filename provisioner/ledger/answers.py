@@ -9,6 +9,7 @@ from provisioner.ledger.records import Gap, PilotRecord, Sample
 from provisioner.usage import JobRun, Period
 
 Dimension = Literal["user", "project", "group", "backend", "flavor", "day"]
+OWNER = ("user", "project", "group")  # idle time has none of these
 
 
 class LedgerError(Exception):

@@ -11,6 +11,8 @@ from provisioner.ledger.answers import LedgerError
 
 FILE_NAME = "ledger.db"
 UNIT_STATE_DIRECTORY = Path("/var/lib/pilot-provisioner")  # of systemd/pilot-provisioner.service
+COMMAND_WAIT = 15.0  # seconds
+KEEP_IT = "to keep it, set [service] database, or start the service with this version's systemd unit"
 
 
 class Database(NamedTuple):

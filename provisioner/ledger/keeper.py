@@ -12,7 +12,7 @@ from provisioner.deadline import Deadline
 from provisioner.errors import error_text
 from provisioner.ledger.answers import LedgerError, LedgerState, NoLedger
 from provisioner.ledger.backlog import Backlog, size
-from provisioner.ledger.database import Database
+from provisioner.ledger.database import COMMAND_WAIT, Database
 from provisioner.ledger.records import Batch, Unfinished
 from provisioner.usage import Period, PeriodName, Spent
 
@@ -25,7 +25,6 @@ log = logging.getLogger(__name__)
 RETRY = 2.0  # seconds after a failure
 REFRESH = 20.0  # with nothing to write, the database is tried this often
 STALLED = 20.0  # a step that takes longer counts as a failure, until it ends
-COMMAND_WAIT = 15.0
 
 
 class Keeper:

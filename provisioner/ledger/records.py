@@ -58,6 +58,9 @@ class Gap(NamedTuple):
     end: float
     why: str
 
+    def concerns(self, backend: str | None) -> bool:
+        return self.source.kind != "backend" or backend in (None, self.source.name)
+
 
 class Sample(NamedTuple):
     """One point of the chart: the idle jobs, and the pilots by state."""

@@ -5,7 +5,7 @@ import time
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from sqlalchemy import Connection, Select, func, literal_column, select, union
+from sqlalchemy import Connection, Select, func, literal_column, select, union, update
 
 from provisioner.ledger import rolling_up, rows, summing, tables, writing
 from provisioner.ledger.answers import Dimension, PilotStory, Series, Usage
@@ -30,6 +30,12 @@ class Ledger:
 
     def prepare(self) -> None:
         self.write(None)
+
+    def rehearse(self) -> None:
+        """Makes or upgrades the ledger, writes to it, and undoes all that."""
+        with self._begin(write=True) as connection:
+            connection.execute(update(tables.progress).values(written=tables.progress.c.written))
+            connection.rollback()
 
     def close(self) -> None:
         """No connection stays open between calls."""

@@ -7,13 +7,13 @@ from typing import Any
 from sqlalchemy import Connection, bindparam, case, func, select
 
 from provisioner.ledger import rolling_up, rows, tables, unknown_time
-from provisioner.ledger.answers import Dimension, Hours, Usage, UsageRow
+from provisioner.ledger.answers import OWNER, Dimension, Hours, Usage, UsageRow
 from provisioner.ledger.counting import DAY, Key, PriceHistory, Span, Sums, day_of, is_significant
+from provisioner.ledger.periods import united, without
 from provisioner.ledger.records import Cursor, Gap, Source
 from provisioner.ledger.rows import Progress
 from provisioner.usage import Amounts, Period, PeriodName, Spent
 
-OWNER = ("user", "project", "group")
 LONGEST_SILENCE = 600  # seconds with no write, before a report calls that a gap
 LAST_TIME = 250_000_000_000  # in the year 9892
 
@@ -68,8 +68,8 @@ def _sums_so_far(connection: Connection, period: Period, only: Mapping[str, str]
     unread = [
         Period(min((time for time in read if time > written - LONGEST_SILENCE), default=written), written)
     ]
-    sums = Sums(rows.prices(connection), unknown_time.united([*gaps, *unread]))
-    for part in unknown_time.without(unread, gaps):
+    sums = Sums(rows.prices(connection), united([*gaps, *unread]))
+    for part in without(unread, gaps):
         unknown_time.move(connection, sums, part, 1)
     for span in _open_spans(connection, only, cursors):
         sums.add_span(span)
@@ -125,16 +125,14 @@ def _gaps(
 ) -> Iterator[Gap]:
     c, service = tables.gaps.c, Source("service")
     query = select(c.kind, c.name, c.start, c.end, c.why).order_by(c.start, c.name)
-    query = query.where(c.end > period.start, c.start < period.end)
+    query = query.where(c.end > period.start, c.start < period.end, c.start < c.end)
     gaps = [Gap(service, 0, progress.began if progress else now, "the ledger had not begun")]
     gaps += [Gap(Source(kind, name), *rest) for kind, name, *rest in connection.execute(query)]
     if progress and now - progress.written > LONGEST_SILENCE:
-        gaps.append(
-            Gap(service, progress.written, now, "the service has not written to the ledger since then")
-        )
+        gaps.append(Gap(service, progress.written, now, "nothing has been recorded since then"))
     for gap in gaps:
         gap = gap._replace(start=max(gap.start, period.start), end=min(gap.end, period.end))
-        if gap.start < gap.end and (gap.source.kind != "backend" or backend in (None, gap.source.name)):
+        if gap.start < gap.end and gap.concerns(backend):
             yield gap
 
 

@@ -89,8 +89,8 @@ gaps = Table(
     metadata,
     *_columns(Text, "kind name", key=True),
     *_columns(Double, "start", key=True),
-    *_columns(Double, "end"),
-    *_columns(Double, "counted_from"),  # its start, or the ledger's horizon when it was first given
+    *_columns(Double, "end"),  # its start, if it was removed
+    *_columns(Double, "written horizon"),  # as for a pilot
     *_columns(Text, "why"),
     Index("gaps_by_end", "end"),
 )

@@ -1,43 +1,24 @@
 """While a schedd's jobs are not known, time that no known job claims is unknown, not idle."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import pairwise
 
 from sqlalchemy import BigInteger, Connection, Table, bindparam, case, cast, func, literal_column, select
 
 from provisioner.ledger import rows, tables
 from provisioner.ledger.counting import DAY, Span, Sums
+from provisioner.ledger.periods import united
 from provisioner.usage import Period
 
 _GAPS = tables.gaps.c
-_UNREAD = select(_GAPS.counted_from, _GAPS.end).where(_GAPS.kind != "backend", _GAPS.end > bindparam("since"))
+_UNREAD = select(_GAPS.start, _GAPS.end, _GAPS.horizon).where(
+    _GAPS.kind != "backend", _GAPS.end > bindparam("since")
+)
 
 
 def in_gaps(connection: Connection, since: float) -> list[Period]:
-    return united([Period(*row) for row in connection.execute(_UNREAD, {"since": since})])
-
-
-def united(periods: Sequence[Period]) -> list[Period]:
-    """In order, and with no overlap."""
-    result: list[Period] = []
-    for start, end in sorted(period for period in periods if period.start < period.end):
-        if result and start <= result[-1].end:
-            result[-1] = Period(result[-1].start, max(end, result[-1].end))
-        else:
-            result.append(Period(start, end))
-    return result
-
-
-def without(periods: Sequence[Period], others: Sequence[Period]) -> Iterator[Period]:
-    """Both are united."""
-    for start, end in periods:
-        for other in others:
-            if other.start < end and other.end > start:
-                if start < other.start:
-                    yield Period(start, other.start)
-                start = other.end
-        if start < end:
-            yield Period(start, end)
+    found = connection.execute(_UNREAD, {"since": since})
+    return united([Period(max(start, horizon), end) for start, end, horizon in found])
 
 
 def move(connection: Connection, sums: Sums, period: Period, sign: int) -> None:

@@ -7,12 +7,13 @@ and the new amount is added, in the same transaction. So nothing is counted twic
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-from sqlalchemy import Connection, Select, bindparam, delete, insert, select, update
+from sqlalchemy import Connection, Select, bindparam, insert, select, update
 
 from provisioner.ledger import rolling_up, rows, tables, unknown_time
 from provisioner.ledger.cleaning import clean, clean_name
 from provisioner.ledger.counting import PriceHistory, Span, Sums
-from provisioner.ledger.records import Batch, Gap
+from provisioner.ledger.periods import without
+from provisioner.ledger.records import Batch
 from provisioner.ledger.rows import Progress, Row
 from provisioner.model import FlavorId
 
@@ -34,7 +35,7 @@ def write(connection: Connection, batch: Batch, before: Progress | None, detail_
     now = before._replace(written=max(before.written, batch.at))
     prices = _write_prices(connection, batch, before)
     if batch.gaps:
-        _write_gaps(connection, batch.gaps, now, prices)
+        _write_gaps(connection, batch, now, prices)
     if spans := _write_pilots_and_runs(connection, batch, now):
         sums = Sums(prices, unknown_time.in_gaps(connection, min(span.start or 0 for span, _ in spans)))
         for span, sign in spans:
@@ -178,22 +179,17 @@ def _write_cursors(connection: Connection, batch: Batch) -> None:
     rows.store(connection, tables.cursors, moved)
 
 
-def _write_gaps(connection: Connection, gaps: Sequence[Gap], now: Progress, prices: PriceHistory) -> None:
-    since = min(gap.start for gap in gaps)
+def _write_gaps(connection: Connection, batch: Batch, now: Progress, prices: PriceHistory) -> None:
+    since = min(gap.start for gap in batch.gaps)
     before = unknown_time.in_gaps(connection, since)
-    for gap in {(gap.source, gap.start): gap for gap in gaps}.values():
-        key, rest = (
-            clean(gap.source._asdict() | {"start": gap.start}),
-            clean({"end": gap.end, "why": gap.why}),
-        )
-        if gap.end <= gap.start:
-            connection.execute(delete(tables.gaps).filter_by(**key))
-        elif not connection.execute(update(tables.gaps).filter_by(**key).values(rest)).rowcount:
-            connection.execute(
-                insert(tables.gaps), key | rest | {"counted_from": max(key["start"], now.horizon)}
-            )
+    for gap in {(gap.source, gap.start): gap for gap in batch.gaps}.values():
+        key = clean(gap.source._asdict() | {"start": gap.start})
+        known = connection.execute(select(tables.gaps).filter_by(**key)).first()
+        if not known or known.written <= batch.at:
+            rest = {"end": max(gap.start, gap.end), "why": gap.why, "written": batch.at}
+            rows.store(connection, tables.gaps, [key | clean(rest) | {"horizon": (known or now).horizon}])
     after, sums = unknown_time.in_gaps(connection, since), Sums(prices)
     for periods, others, sign in ((after, before, 1), (before, after, -1)):
-        for period in unknown_time.without(periods, others):
+        for period in without(periods, others):
             unknown_time.move(connection, sums, period, sign)
     rows.add_to_totals(connection, sums)

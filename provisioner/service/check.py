@@ -10,6 +10,7 @@ from provisioner.backend import DEFAULT_FLAVOR, Finding, make_backend
 from provisioner.config.settings import Settings
 from provisioner.engine import Cycle
 from provisioner.errors import CallError, error_text
+from provisioner.ledger.checking import check_ledger
 from provisioner.model import FlavorId
 from provisioner.pool import collector
 from provisioner.pool.access import UNREACHABLE, PoolError, read_tokens, tokens_in
@@ -121,6 +122,7 @@ async def check_online(settings: Settings) -> list[Finding]:
         *_old_pilots(cycle),
         *notes,
         *_election(settings),
+        *await asyncio.to_thread(lambda: list(check_ledger(settings))),
     ]
 
 

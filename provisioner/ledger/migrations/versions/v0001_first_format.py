@@ -68,7 +68,7 @@ def upgrade() -> None:
         "gaps",
         *_columns(Text, "kind name", key=True),
         *_columns(Double, "start", key=True),
-        *_columns(Double, "end counted_from"),
+        *_columns(Double, "end written horizon"),
         *_columns(Text, "why"),
     )
     op.create_index("gaps_by_end", "gaps", ["end"])
