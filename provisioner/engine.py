@@ -39,6 +39,7 @@ class Cycle:
     )  # backend -> the latest error of each kind of call
     launches: Mapping[str, int] = field(default_factory=dict)  # backend -> all that it has accepted
     token_expiry: Mapping[str | None, float] = field(default_factory=dict)  # by backend; None is the pool's
+    warnings: tuple[str, ...] = ()  # about the ledger, and what feeds it
 
     def answered(self, kind: str) -> bool:
         return any(source.ok for source in self.sources if source.kind == kind)

@@ -88,6 +88,13 @@ async def wait_for(sources: Iterable[Source[Any]], wait_timeout: float | None) -
             tasks[task].late = True
 
 
+async def until(condition: Callable[[], object], timeout: float) -> None:
+    """Waits for something that another thread does, but no longer than `timeout`."""
+    end = time.monotonic() + timeout
+    while not condition() and time.monotonic() < end:
+        await asyncio.sleep(0.02)
+
+
 async def cancel(tasks: Iterable[asyncio.Task[Any] | None]) -> None:
     running = [task for task in tasks if task]
     for task in running:

@@ -1,7 +1,7 @@
 """All backends of the settings, as the engine sees them. A slow backend delays only itself."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +10,7 @@ from provisioner.config.settings import Settings
 from provisioner.engine import BackendsView
 from provisioner.model import LaunchResult, Pilot, Snapshot
 from provisioner.planning import Plan
+from provisioner.planning.results import Removal
 from provisioner.runtime import Runtime, Term
 from provisioner.service import second_instance
 from provisioner.service.adoption import adopt, successor
@@ -47,6 +48,7 @@ class BackendSet:
     ) -> None:
         self._settings, self._runtime, self._term, self._factory = settings, runtime, term, factory
         self.pending = PendingLaunches()
+        self.may_remove: Callable[[Pilot], bool] = lambda _: True  # an ended pilot may be needed a while
         self._detector = second_instance.SecondInstanceDetector(runtime)
         self._closing: set[asyncio.Task[None]] = set()
         self.connections: Mapping[str, Connection] = {
@@ -121,8 +123,13 @@ class BackendSet:
                 self._detector.inspect(name, observation, connection.opened.timeout)
             connection.launcher.drop_unsent(lambda pilot: pilot.name in plan.surplus)
             connection.launcher.send(launches)
-            connection.remover.send(each for each in plan.removals if each.pilot.group.backend == name)
             connection.drainer.send(each for each in plan.drains if each.pilot.group.backend == name)
+        self.remove(plan.removals)
+
+    def remove(self, removals: Sequence[Removal]) -> None:
+        allowed = [each for each in removals if not each.pilot.ending or self.may_remove(each.pilot)]
+        for name, connection in self.connections.items():
+            connection.remover.send(each for each in allowed if each.pilot.group.backend == name)
 
     async def reconfigure(self, settings: Settings) -> None:
         """Call it between cycles. Launches in flight still count."""

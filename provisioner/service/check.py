@@ -21,6 +21,7 @@ from provisioner.reporting import drains
 from provisioner.reporting.making import make_report
 from provisioner.service import identity
 from provisioner.service.backends import Connection
+from provisioner.service.history_check import check_histories
 from provisioner.service.launches import example_launch
 from provisioner.service.provisioner import Provisioner
 
@@ -106,16 +107,19 @@ async def check_online(settings: Settings) -> list[Finding]:
         cycle = await provisioner.complete_cycle()
         connections = provisioner.backends.connections.values()
         found = await asyncio.gather(*(_backend(each, cycle) for each in connections))
+        histories = await check_histories(provisioner.pool)
     finally:
         await provisioner.close()
     fair_share = _fair_share(cycle)
-    warnings = (text for text in make_report(cycle).warnings if text != fair_share.problem)
+    told = (fair_share.problem, *cycle.warnings)  # these have findings of their own
+    warnings = (text for text in make_report(cycle).warnings if text not in told)
     notes = [Finding("service", text, warning=True) for text in warnings]
     schedds = _schedd_limits(cycle, {name: each.problem for name, each in provisioner.pool.policies.items()})
     backends = (finding for some in found for finding in some)
     return [
         *_pool(cycle),
         *schedds,
+        *histories,
         *[fair_share] * cycle.answered("collector"),
         *backends,
         *_old_images(cycle),
@@ -128,7 +132,7 @@ async def check_online(settings: Settings) -> list[Finding]:
 
 def _pool(cycle: Cycle) -> Iterator[Finding]:
     for source in cycle.sources:
-        if source.kind == "backend":
+        if source.kind in ("backend", "ledger"):
             continue
         error = source.error or ""
         if source.kind == "accounts":

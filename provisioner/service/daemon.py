@@ -40,7 +40,8 @@ class Daemon:
         self.election: Election | None = None
         if settings.service.leader_election and not dry_run:
             self.election = Election(make_backend(settings, settings.service.leader_election))
-        self.provisioner = Provisioner(settings, self._term)
+        self.provisioner = Provisioner(settings, self._term, records=not dry_run)
+        self.ledger = self.provisioner.ledger  # any thread may use its `read` and its `state`
         self.loop = asyncio.get_running_loop()
         self._monotonic = self.provisioner.runtime.monotonic
         self._progress = self._monotonic()

@@ -25,8 +25,16 @@ class DetailedLaunch(Launch):
 
 def new_name(service: str, runtime: Runtime) -> str:
     """A DNS label that no other pilot has had."""
-    prefix = re.sub(r"[^a-z0-9]+", "-", service.lower())[:30].strip("-")
-    return f"{prefix}-{base64.b32encode(runtime.random_bytes(10)).decode().lower()[:12]}"
+    return f"{_prefix(service)}-{base64.b32encode(runtime.random_bytes(10)).decode().lower()[:12]}"
+
+
+def name_pattern(service: str) -> str:
+    """Finds such a name in the name of a slot. Python and HTCondor read it alike."""
+    return f"(?<=[@.]){_prefix(service)}-[a-z2-7]{{12}}(?![a-z0-9])"
+
+
+def _prefix(service: str) -> str:
+    return re.sub(r"[^a-z0-9]+", "-", service.lower())[:30].strip("-")
 
 
 def make_launch(
