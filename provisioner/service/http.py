@@ -22,6 +22,7 @@ from provisioner.reporting.viewer import OPERATOR, Viewer
 from provisioner.service.daemon import Daemon
 from provisioner.service.explaining import JobLists, look_up_job, look_up_pilot
 from provisioner.service.identity import Identities
+from provisioner.service.ledger_routes import ledger_routes
 from provisioner.service.provisioner import Provisioner
 from provisioner.service.rationing import CHEAP, COSTLY, Rationing
 from provisioner.service.replies import Incoming, Refusal, Reply, Request, Route, json_reply
@@ -69,6 +70,8 @@ class Routes:
             "/explain": self._explain,
             "/jobs": self._jobs,
         }
+        for path, route in ledger_routes(daemon.ledger).items():
+            self.add(path, route, costly=True)
 
     def add(self, path: str, route: Route, *, costly: bool = False) -> None:
         """A costly route reads the ledger, a schedd or a backend."""

@@ -1,67 +1,87 @@
 // Idle jobs as a line, over pilots as stacked areas.
+import { ask } from "./api.js";
+import { svg } from "./dom.js";
+import { clock, count, day, minute, sum } from "./format.js";
+import { cardWith, choices, muted } from "./parts.js";
+import { axisTop, plot, tip } from "./plot.js";
+import { failure, memoryNote } from "./states.js";
 
+const SPANS = new Map([["hour", 3600], ["day", 86400], ["week", 7 * 86400], ["month", 30 * 86400]]);
 const LAYERS = [
   { ink: "ink-busy", label: "Busy or retiring pilots", states: ["busy", "retiring"] },
   { ink: "ink-ready", label: "Idle pilots", states: ["idle"] },
   { ink: "ink-coming", label: "Pilots on their way", states: ["starting", "queued"] },
 ];
-const STEPS = 4;
-const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
+const TIPS = 60;
+const REFRESH_S = 60;
+const stack = (sample, layers) => sum(LAYERS.slice(0, layers).flatMap(({ states }) => states.map((state) => sample[state])));
+const pilots = (sample) => stack(sample, LAYERS.length);
+const told = (sample) => `${count(Math.round(sample.idle_jobs), "idle job")}, ${count(Math.round(pilots(sample)), "pilot")}`;
 
-function shape(name, attributes, text = "") {
-  const node = document.createElementNS("http://www.w3.org/2000/svg", name);
-  for (const [key, value] of Object.entries(attributes)) node.setAttribute(key, value);
-  node.textContent = text;
-  return node;
+// Splits the samples where the service made none.
+function stretches(samples) {
+  const all = [];
+  samples.forEach((sample, i) => (i && sample.time <= samples[i - 1].nextBy ? all.at(-1).push(sample) : all.push([sample])));
+  return all;
 }
 
-// The top of an axis whose steps are round whole numbers.
-function axisTop(values) {
-  const step = Math.max(1, Math.max(...values) / STEPS);
-  const power = 10 ** Math.floor(Math.log10(step));
-  return STEPS * [1, 2, 3, 5, 10].map((n) => n * power).find((n) => n >= step);
-}
-
-// Returns the legend.
-export function drawChart(svg, history) {
-  const { time, idle_jobs: jobs } = history;
-  const { width, height } = svg.getBoundingClientRect();
-  if (time.length < 2) {
-    svg.replaceChildren(shape("text", { x: 0, y: 20 }, "The chart begins with the second cycle."));
-    return [];
-  }
-  let sums = time.map(() => 0);
-  const stacks = LAYERS.map(({ states }) => {
-    sums = sums.map((sum, i) => states.reduce((total, state) => total + history[state][i], sum));
-    return sums;
-  });
+// Each sample lasts from its `time` for `step` seconds. If none follows by its `nextBy`, there is a gap.
+function draw(samples, start, end) {
+  const x = (time) => Math.min(1, Math.max(0, (time - start) / (end - start)));
+  const [jobs, all] = [samples.map((sample) => sample.idle_jobs), samples.map(pilots)];
   // A long queue would flatten the pilots, so it then has an axis of its own.
-  const twoAxes = axisTop(jobs) > 4 * axisTop(sums);
-  const pilotsTop = axisTop(twoAxes ? sums : [...sums, ...jobs]);
-  const jobsTop = twoAxes ? axisTop(jobs) : pilotsTop;
-  const [left, right, top, bottom] = [36, width - (twoAxes ? 38 : 4), 8, height - 20];
-  const span = time.at(-1) - time[0] || 1;
-  const x = (at) => left + ((at - time[0]) / span) * (right - left);
-  const y = (share) => bottom - share * (bottom - top);
-  const points = (values, most) => values.map((value, i) => `${x(time[i])},${y(value / most)}`).join(" ");
+  const twoAxes = axisTop(jobs, 1) > 4 * axisTop(all, 1);
+  const top = axisTop(twoAxes ? all : [...all, ...jobs], 1);
+  const jobsTop = twoAxes ? axisTop(jobs, 1) : top;
+  const points = (some, height) => some.map((sample) => `${(1000 * x(sample.time)).toFixed(1)},${(1000 * (1 - height(sample))).toFixed(1)}`);
+  const runs = stretches(samples).map((some) => [...some, { ...some.at(-1), time: some.at(-1).time + some.at(-1).step }]);
+  const shapes = runs.map((some) => [
+    LAYERS.map(({ ink }, i) => {
+      const outline = [...points(some, (s) => stack(s, i + 1) / top), ...points(some, (s) => stack(s, i) / top).reverse()];
+      return svg("polygon", { class: `area ${ink}`, points: outline.join(" ") });
+    }),
+    svg("polyline", { class: "line ink-demand", points: points(some, (s) => s.idle_jobs / jobsTop).join(" ") }),
+  ]);
+  const [ends, starts] = [[start, ...runs.map((some) => some.at(-1).time)], [...runs.map((some) => some[0].time), end]];
+  const gaps = ends.map((from, i) => [from, starts[i]]).filter(([from, to], i) => to > (i ? runs[i - 1].at(-1).nextBy : from));
+  const tips = [...new Map(samples.map((sample) => [Math.min(TIPS - 1, Math.floor(TIPS * x(sample.time))), sample]))];
+  const name = end - start > 2 * 86400 ? day : end - start > 300 ? clock : (time) => new Date(1000 * time).toLocaleTimeString("en-GB");
+  return plot(
+    {
+      label: `From ${minute(start)} to ${minute(end)}: at most ${count(Math.round(Math.max(...jobs)), "idle job")} and `
+        + `${count(Math.round(Math.max(...all)), "pilot")}, with ${count(gaps.length, "gap")}`,
+      top,
+      rightTop: twoAxes && jobsTop,
+      ticks: [0, 0.25, 0.5, 0.75, 1].map((share) => [share, name(start + share * (end - start))]),
+      gaps: gaps.map((gap) => gap.map(x)),
+      gapLabel: "Not recorded",
+      legend: [["ink-demand", twoAxes ? "Idle jobs (right axis)" : "Idle jobs"], ...LAYERS.map(({ ink, label }) => [ink, label])],
+    },
+    svg("svg", { viewBox: "0 0 1000 1000", preserveAspectRatio: "none" }, shapes),
+    tips.map(([i, sample]) => tip(i / TIPS, (i + 1) / TIPS, `${minute(sample.time)}: ${told(sample)}`)),
+  );
+}
 
-  const parts = [];
-  for (let share = 0; share <= 1; share += 1 / STEPS) {
-    parts.push(shape("line", { class: "rule", x1: left, x2: right, y1: y(share), y2: y(share) }));
-    const label = (most, attributes) => shape("text", { y: y(share) + 4, ...attributes }, compact.format(share * most));
-    parts.push(label(pilotsTop, { x: left - 6, "text-anchor": "end" }));
-    if (twoAxes) parts.push(label(jobsTop, { x: right + 6, class: "ink-demand" }));
+export function demandChart(query, { history, time: now, poll_interval_s: interval }) {
+  const span = SPANS.has(query.chart) ? query.chart : "hour";
+  const answer = ask("series", { seconds: SPANS.get(span) }, { every: REFRESH_S });
+  const step = answer.data?.step ?? 0;
+  const lag = span === "hour" ? 0 : REFRESH_S + 30; // by which the answer may be behind
+  let samples = (answer.data?.samples ?? []).map((sample) => ({ ...sample, step, nextBy: sample.time + step + 3 * interval + lag }));
+  let start = now - SPANS.get(span);
+  if (span === "hour") {
+    // The service's own cycles are newer and finer, and are there when the ledger is not.
+    const cycles = history.time.map((time, i) => ({
+      ...Object.fromEntries(Object.entries(history).map(([key, all]) => [key, all[i]])),
+      step: 0,
+      nextBy: time + 3 * interval + 60, // a slow cycle is no gap, until `/healthz` calls it a stall
+    }));
+    samples = [...samples.filter((sample) => sample.time < history.time[0]), ...cycles].filter((sample) => sample.time >= start);
+    start = samples[0]?.time ?? now;
   }
-  for (const [share, anchor] of [[0, "start"], [0.5, "middle"], [1, "end"]]) {
-    const at = time[0] + share * span;
-    const clock = new Date(at * 1000).toLocaleTimeString([], { timeStyle: span < 600 ? "medium" : "short" });
-    parts.push(shape("text", { x: x(at), y: height - 3, "text-anchor": anchor }, clock));
-  }
-  LAYERS.forEach(({ ink }, index) => {
-    const below = points(stacks[index - 1] ?? time.map(() => 0), pilotsTop).split(" ").reverse().join(" ");
-    parts.push(shape("polygon", { class: `area ${ink}`, points: `${points(stacks[index], pilotsTop)} ${below}` }));
-  });
-  parts.push(shape("polyline", { class: "line ink-demand", points: points(jobs, jobsTop) }));
-  svg.replaceChildren(...parts);
-  return [{ ink: "ink-demand", label: twoAxes ? "Idle jobs (right axis)" : "Idle jobs" }, ...LAYERS];
+  const empty = answer.data ? "Nothing is recorded for this time yet." : !answer.error && "Loading…";
+  return cardWith("chart", "Demand and pilots",
+    choices("Length of the chart", [...SPANS.keys()].map((chart) => [`1 ${chart}`, { view: "overview", chart }, chart === span])),
+    samples.length && start < now ? draw(samples, start, now) : muted(empty),
+    answer.error?.status ? failure(answer) : span !== "hour" && answer.data && memoryNote(answer.data));
 }
