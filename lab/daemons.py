@@ -52,6 +52,7 @@ COMMON: Config = {
     "NEGOTIATOR_MIN_INTERVAL": 1,
     "SCHEDD_INTERVAL": 5,
     "SCHEDD_MIN_INTERVAL": 1,
+    "JOB_EPOCH_HISTORY": "$(SPOOL)/epoch_history",  # the default from 23.10 on
     "MAX_JOBS_PER_OWNER": 2_000_000,
     "MAX_JOBS_PER_SUBMISSION": 1_000_000,
 }

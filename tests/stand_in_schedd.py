@@ -53,7 +53,7 @@ class StandInSchedd:
         if self.records[kind] is not None:
             self.records[kind].append(record)
 
-    async def call(self, function, *arguments):
+    async def call(self, function, *arguments, **_):
         if self.error:
             raise self.error
         return function(*arguments)

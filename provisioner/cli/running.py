@@ -59,7 +59,7 @@ async def _serve(path: Path, settings: Settings, dry_run: bool) -> None:
 
 
 async def _once(path: Path, settings: Settings, dry_run: bool) -> Cycle:
-    daemon = Daemon(path, settings, dry_run=dry_run)
+    daemon = Daemon(path, settings, dry_run=dry_run, is_single=True)
     try:
         cycle = await daemon.once()
         if not (dry_run or cycle.acted):

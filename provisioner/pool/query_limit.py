@@ -34,14 +34,22 @@ class QueryLimit:
         self._running: set[_Query] = set()
         self.stalled: set[str] = set()  # schedds whose last query stalled, and has had no answer
 
-    async def call(self, schedd: str, expected: float, function: Callable[..., T], *arguments: object) -> T:
-        """Runs a query in a worker. `expected` is the time that it usually takes."""
+    async def call(
+        self, schedd: str, expected: float, function: Callable[..., T], *arguments: object, timeout: float = 0
+    ) -> T:
+        """Runs a query in a worker. `expected` is its usual time. `timeout` can extend its deadline."""
+        timeout = max(timeout, self._timeout)
         while True:
             with contextlib.suppress(_Cancelled):
-                return await self._try(schedd, STALLED_AFTER + 2 * expected, function, arguments)
+                return await self._try(schedd, STALLED_AFTER + 2 * expected, function, arguments, timeout)
 
     async def _try(
-        self, schedd: str, stalled_after: float, function: Callable[..., T], arguments: tuple[object, ...]
+        self,
+        schedd: str,
+        stalled_after: float,
+        function: Callable[..., T],
+        arguments: tuple[object, ...],
+        timeout: float,
     ) -> T:
         query = _Query(started_slow := schedd in self.stalled)
         stalled = False
@@ -60,7 +68,7 @@ class QueryLimit:
         try:
             self._start_waiting()
             await query.may_start.wait()
-            result: T = await self._workers.run(function, arguments, self._timeout, on_silence=on_silence)
+            result: T = await self._workers.run(function, arguments, timeout, on_silence=on_silence)
             stalled = False
             return result
         finally:

@@ -26,7 +26,6 @@ from provisioner.sources import Source, SourceState, cancel, wait_for
 COUNTS_A_SECOND = 20  # queries for new jobs, to all schedds together
 LOOKUP_WORKERS = 2  # for `explain`, in addition to those that read queues
 USAGE_WORKERS = 2  # likewise, for job runs
-USAGE_TIMEOUT = 300  # at least. After an outage, a schedd may scan its history for minutes
 
 Answer = Job | NotMaterialized | QueuePart | BaseException | None  # None: the schedd has no such job
 
@@ -48,7 +47,7 @@ class PoolReader:
         self._readers: dict[str, ScheddReader] = {}  # also of schedds that were listed until recently
         self._queries = QueryLimit(self.workers, settings.workers, settings.timeout)
         self._lookups = QueryLimit(self.workers, LOOKUP_WORKERS, settings.timeout)
-        self.usage_queries = QueryLimit(self.workers, USAGE_WORKERS, max(settings.timeout, USAGE_TIMEOUT))
+        self.usage_queries = QueryLimit(self.workers, USAGE_WORKERS, settings.timeout)
         self._slots = PoolView(ok=False)
         self.schedds: dict[str, Schedd] = {}
         self.excluded: list[str] = []  # schedds that are listed, but not chosen

@@ -19,6 +19,7 @@ from provisioner.usage import JobRun
 SCHEDD_SHARE = 0.005  # of a schedd's time, for the query of its queue
 OVERLAP = 30  # seconds for which a change in the queue is read again, since a run's size comes late
 LIST_EVERY = 30  # readings. The others ask only for the jobs that have changed their status
+LONGEST_SCAN = 300  # seconds. After an outage, a schedd may scan its history for minutes
 MOST_OVERDUE = 2  # scans of a history in a row. Then it is too long to read, and its records are given up
 
 NO_HISTORY = "it keeps no history that can be read, so short jobs are missing"
@@ -95,7 +96,9 @@ class RunReader:
                 scan = None if newest is None else Scan(Found(), newest, math.inf)
             else:
                 old = tuple(marks[kind] or ())
-                scan = await call(history.read, schedd, kind, pilots, old, self.complete_until)
+                scan = await call(
+                    history.read, schedd, kind, pilots, old, self.complete_until, timeout=LONGEST_SCAN
+                )
         except PoolError as error:
             self._overdue[kind] += isinstance(error, Overdue)
             self.problem = f"its history cannot be read: {error}"

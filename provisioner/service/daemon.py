@@ -13,6 +13,7 @@ from provisioner.config.loading import SettingsError, load
 from provisioner.config.settings import Settings
 from provisioner.engine import Cycle
 from provisioner.errors import error_text
+from provisioner.ledger.database import Database
 from provisioner.reporting.making import make_report
 from provisioner.reporting.report import Report
 from provisioner.service import systemd
@@ -31,7 +32,7 @@ _NEED_A_RESTART = ("name", "listen", "log_format", "leader_election")
 
 
 class Daemon:
-    def __init__(self, path: Path, settings: Settings, *, dry_run: bool) -> None:
+    def __init__(self, path: Path, settings: Settings, *, dry_run: bool, is_single: bool = False) -> None:
         self.path, self.dry_run = path, dry_run
         self.latest: Cycle | None = None
         self.report: Report | None = None  # of that cycle
@@ -40,7 +41,9 @@ class Daemon:
         self.election: Election | None = None
         if settings.service.leader_election and not dry_run:
             self.election = Election(make_backend(settings, settings.service.leader_election))
-        self.provisioner = Provisioner(settings, self._term, records=not dry_run)
+        # A single cycle does not read the histories for a ledger that ends with it.
+        is_kept = not (is_single and Database.of_service(settings.service).is_in_memory)
+        self.provisioner = Provisioner(settings, self._term, records=is_kept and not dry_run)
         self.ledger = self.provisioner.ledger  # any thread may use its `read` and its `state`
         self.loop = asyncio.get_running_loop()
         self._monotonic = self.provisioner.runtime.monotonic

@@ -1,6 +1,7 @@
 """For `check`: whether each schedd has the records from which usage is counted."""
 
 import asyncio
+from functools import partial
 
 from provisioner.backend import Finding
 from provisioner.pool import history
@@ -26,13 +27,10 @@ async def check_histories(pool: PoolReader) -> list[Finding]:
 async def _check(pool: PoolReader, name: str) -> Finding:
     subject = f"schedd {name}: history"
     try:
-        async with asyncio.timeout(pool.settings.timeout * len(pool.schedds)):
-            jobs, epochs = [
-                await pool.usage_queries.call(name, 0, history.newest, pool.schedds[name], kind)
-                for kind in ("history", "epochs")
-            ]
+        ask = partial(pool.usage_queries.call, name, 0, history.newest, pool.schedds[name])
+        jobs, epochs = await ask("history"), await ask("epochs")
     except (PoolError, OSError) as error:
-        problem = f"it cannot be read ({str(error) or 'no answer in time'}), so usage is not recorded in full"
+        problem = f"it cannot be read ({error}), so usage is not recorded in full"
         return Finding(subject, problem, _REFUSED, warning=True)
     if epochs is None:
         return Finding(subject, *(_NONE if jobs is None else _NO_EPOCHS), warning=True)

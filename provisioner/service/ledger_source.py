@@ -10,8 +10,8 @@ from provisioner.config.settings import Settings
 from provisioner.deadline import Deadline
 from provisioner.engine import Cycle
 from provisioner.ledger.answers import LedgerError, LedgerState
-from provisioner.ledger.database import Database
-from provisioner.ledger.keeper import COMMAND_WAIT, Keeper, read_spent
+from provisioner.ledger.database import COMMAND_WAIT, Database
+from provisioner.ledger.keeper import Keeper, read_spent
 from provisioner.sources import SourceState, start_thread, until
 from provisioner.usage import Spent
 
@@ -85,7 +85,7 @@ class LedgerSource:
             warnings = [f"ledger: reports are not up to date{stopped}, because {error.cause}", *warnings]
         else:
             self._good_at, self._ever_read = time.monotonic(), True
-        if budgets and state.is_in_memory and isinstance(self._ledger, Keeper):
+        if budgets and state.is_in_memory:
             text = "it is only in memory, so a restart forgets what the budgets have spent"
             warnings = [f"ledger: {text}; set [service] database", *warnings]
         age = time.monotonic() - self._good_at

@@ -87,12 +87,12 @@ class PilotRecords:
         if not last:
             return record
         # Some backends give a time as when this process first saw it.
-        times = ("placed", "started", "registered", "retiring")
-        first = {
-            each: min(filter(None, [getattr(record, each), getattr(last, each)]), default=None)
-            for each in times
-        }
-        return record._replace(**first)
+        return record._replace(
+            placed=_first(record.placed, last.placed),
+            started=_first(record.started, last.started),
+            registered=_first(record.registered, last.registered),
+            retiring=_first(record.retiring, last.retiring),
+        )
 
     def _end_vanished(self, cycle: Cycle, read_at: Mapping[str, float], changes: Changes) -> None:
         snapshot, pilots = cycle.snapshot, cycle.evidence.pilots
@@ -134,6 +134,10 @@ class PilotRecords:
                     )
                     self._vanished[run.pilot], changed[run.pilot] = (record, gone), record
         return list(changed.values())
+
+
+def _first(*times: float | None) -> float | None:
+    return min(filter(None, times), default=None)
 
 
 def record_of(pilot: Pilot) -> PilotRecord:

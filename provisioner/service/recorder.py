@@ -13,7 +13,8 @@ from provisioner.config.costs import Price
 from provisioner.engine import Cycle
 from provisioner.errors import error_text
 from provisioner.ledger.answers import LedgerState
-from provisioner.ledger.keeper import COMMAND_WAIT, Keeper
+from provisioner.ledger.database import COMMAND_WAIT
+from provisioner.ledger.keeper import Keeper
 from provisioner.ledger.records import Batch, Cursor, Gap, Sample, Source
 from provisioner.model import FlavorId, Pilot
 from provisioner.pool.reader import PoolReader

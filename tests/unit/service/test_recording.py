@@ -21,6 +21,7 @@ from provisioner.pool.access import PoolError
 from provisioner.reporting.making import make_report
 from provisioner.service import pilot_logs, pilot_records, provisioner, run_records, unknown_jobs
 from provisioner.service.backends import BackendSet
+from provisioner.service.daemon import Daemon
 from provisioner.sources import SourceState
 from provisioner.testing import FakeBackend, FakeSite
 from provisioner.usage import Period
@@ -38,7 +39,7 @@ class Pool(GivenPool):
     def __init__(self, schedd):
         super().__init__()
         self.schedds = {"ap1": SCHEDD}
-        self.usage_queries = SimpleNamespace(call=lambda _name, _expected, *call: schedd.call(*call))
+        self.usage_queries = SimpleNamespace(call=lambda _name, _expected, *call, **_: schedd.call(*call))
         self.sources = [
             SourceState(*each, True, None, 0, True) for each in (("collector", "cm"), ("schedd", "ap1"))
         ]
@@ -279,3 +280,19 @@ async def test_inherited_pilots_are_left_out(world):
 def test_no_token_is_left_in_a_log_that_begins_or_is_cut_inside_one(cut):
     for text, most in ((f"{TOKEN[cut:]} and\n{TOKEN}", 600), (f"first\n{TOKEN}", 20 + cut)):
         assert "sss" not in pilot_logs.last_lines(text, most)
+
+
+@pytest.mark.parametrize("database", ["memory", "a file"])
+async def test_a_single_cycle_reads_no_history_for_a_ledger_that_it_cannot_keep(world, database):
+    world.schedd.start(1, "node")
+    world.schedd.complete(1)
+    settings = world.settings(budget={"cost": 3})
+    if database == "memory":
+        settings = settings.model_copy(
+            update={"service": settings.service.model_copy(update={"database": database})}
+        )
+    daemon = Daemon(Path("provisioner.toml"), settings, dry_run=False, is_single=True)
+    cycle = await daemon.once()
+    await daemon.close()
+    is_lost = any("only in memory" in text for text in cycle.warnings)
+    assert (is_lost, bool(world.schedd.scanned)) == (database == "memory", database != "memory")
