@@ -165,9 +165,9 @@ finish() {
     exit "$1"
 }
 
-# One socket, unreadable file or link to a directory would make the whole transfer fail.
+# One socket, unreadable file, read-only directory or link to a directory would make the whole transfer fail.
 make_transferable() {
-    chmod -R u+rX "$HOME"
+    chmod -R u+rwX "$HOME"
     lost=$(remove_untransferable "$HOME")
     [ -z "$lost" ] || printf '%s\n' "$lost" >"$HOME/session-not-copied.txt"
 }

@@ -12,7 +12,8 @@ def notes(session: Session, place: Place) -> Iterator[str]:
     else:
         yield (
             f"This machine does not have your home directory. Your files are copied to ~/{session.folder}"
-            " when the session ends. They are lost if the machine fails."
+            " when the session ends. They are lost if the machine fails, or if the session uses too much"
+            " memory or disk."
         )
     if not place.is_private:
         yield "Other users' jobs on this machine run under the same account, and can reach this session."

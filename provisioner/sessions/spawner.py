@@ -134,6 +134,8 @@ class PilotSpawner(Spawner):  # type: ignore[misc]
         code, _, errors = await account.run("mkdir", "-p", "--", str(account.home / folder))
         if code:
             raise SessionError(f"Your home directory on the access point cannot be written: {errors.strip()}")
+        # A read-only file or directory there would stop the copy back.
+        await account.run("chmod", "-R", "u+w", "--", str(account.home / folder))
         text = profile.submit_file("hub", folder, profile.submit, only_private=not self.allow_shared_account)
         self._number = await schedd.submit(text)
         self._tell(f"Session {self._number} is submitted.")

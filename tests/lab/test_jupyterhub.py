@@ -159,14 +159,17 @@ def test_a_class_uses_the_hub(sandbox, pool, namespace, service):
 
     stop(hub, first)
     assert (ap.homes / first / "jupyterhub/note").read_text() == "mine"
+    (ap.homes / first / "jupyterhub/note").chmod(0o444)
     assert start(first).ok
     hears(hub, first, "Server ready")
     assert hub.api("GET", f"/user/{first}/api/contents/note").json()["content"] == "mine"
+    assert hub.api("PUT", f"/user/{first}/api/contents/note", json=text | {"content": "newer"}).ok
 
     hub.stop()
     hub.start(cull_after=1)
     wait_for(lambda: not server(hub, first), "the idle culler to stop the server")
     assert not pool.jobs()
+    assert (ap.homes / first / "jupyterhub/note").read_text() == "newer"
     pool.schedd.stop("schedd")
     assert "schedd does not answer" in start(first).text or hears(hub, first, "schedd does not answer")
     assert not any(map(ap.processes, ap.users))

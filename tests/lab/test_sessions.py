@@ -86,7 +86,7 @@ def test_a_shell_whose_files_are_transferred(sandbox, pool, namespace, service):
 
     shell = Terminal(ap, "carol", "start", "--time", "10m")
     shell.sees(r"Waiting.*(?s:.*)copied to ~/session-1 (?s:.*)min left")
-    shell.type("kept=$((6 * 7)); echo first >note; ln -s /usr link; echo set-$kept")
+    shell.type("kept=$((6 * 7)); echo first >note; ln -s /usr link; mkdir -p a/b; chmod -w a; echo set-$kept")
     shell.sees("set-42")
     assert "same account" not in shell.text
     shell.signal(signal.SIGHUP)

@@ -52,9 +52,11 @@ def test_it_ends_at_its_limit_and_leaves_only_what_can_be_transferred(job):
     (job.out / ".venv/..a").mkdir(parents=True)
     (job.out / ".venv/..a/lib64").symlink_to(job.home)
     (job.home / "outside").symlink_to("nowhere")
+    (job.out / ".venv").chmod(0o500)
     job.call("limit", "0")
     assert job.process.wait() == 10
     assert {path.name for path in job.out.iterdir()} == {"a b", "good", ".venv", "session-not-copied.txt"}
+    assert (job.out / ".venv").stat().st_mode & 0o700 == 0o700
     assert not any((job.out / ".venv/..a").iterdir())
     assert len((job.out / "session-not-copied.txt").read_text().splitlines()) == 3
     assert (job.home / "outside").is_symlink()
