@@ -177,9 +177,10 @@ WORDING: dict[str, Wording] = {
     ),
     Reason.PILOT_QUEUED: Wording(
         Kind.LIMITED,
-        "A pilot that fits the job has waited for capacity for longer than `spill_after`.",
-        owner="A smaller request may be placed sooner.",
-        operator="Check that some node can hold the pilot, or add a backend to spill over to.",
+        "Pilots for the job have been queued for longer than `spill_after`. The backend is full, or has no"
+        " node for them.",
+        owner="If the backend is full, wait or request less. If no node could take it, tell the operator.",
+        operator="Read the detail. Add a node that can hold the pilot, or a backend to spill over to.",
     ),
     Reason.RESOURCE_QUOTA: Wording(
         Kind.LIMITED, "The namespace's ResourceQuota is full.", operator="Ask the cluster's owner for more."

@@ -22,6 +22,9 @@ _REPEATED = re.compile(
     r'(Back-off pulling image|failed to resolve reference) "[^"]*": (ErrImagePull: )?'
     r"|rpc error: code = \w+ desc = "
 )
+_UNSCHEDULED = re.compile(
+    r"0/(\d+) nodes are available: (.+?)\.?(?: (?:no new claims to deallocate, )?preemption: (.*))?"
+)
 _CORDON = {"key": "node.kubernetes.io/unschedulable", "effect": "NoSchedule"}
 _TOKEN = re.compile(r"eyJ[\w-]{5,}\.[\w-]+\.[\w-]*")
 
@@ -98,7 +101,7 @@ def from_pod(pod: Json, *, gone: bool = False, virtual: bool = False) -> Pilot:
     if started:
         return pilot
     if not node:
-        return replace(pilot, detail=one_line(scheduled.get("message")))
+        return replace(pilot, detail=_why_unscheduled(scheduled.get("message") or ""))
     if virtual:
         return replace(pilot, detail=f"waiting in the batch system behind {node}")
     error = _start_error([*(status.get("initContainerStatuses") or ()), *statuses])
@@ -106,6 +109,20 @@ def from_pod(pod: Json, *, gone: bool = False, virtual: bool = False) -> Pilot:
         return pilot
     ours = installing or ("Image" in error.partition(":")[0] and not pilot.made_for.image)
     return replace(pilot, stuck=True, detail=error, pilot_image_failed=ours)
+
+
+def _why_unscheduled(message: str) -> str:
+    """The scheduler has the same words for a full node as for one that lacks the resource.
+
+    Only its remark on preemption tells them apart, and for resources only since Kubernetes 1.34.
+    """
+    if not (found := _UNSCHEDULED.fullmatch(message)):
+        return one_line(message)
+    nodes, causes, preemption = found.groups("")
+    if f": {nodes} Preemption is not helpful" in preemption:
+        return one_line(f"no node could take it, even if it were empty ({causes})")
+    is_full = "Insufficient" in causes or "Too many pods" in causes
+    return one_line(f"no node {'has room for' if is_full else 'takes'} it now ({causes})")
 
 
 def with_earlier(pilot: Pilot, earlier: Pilot) -> Pilot:

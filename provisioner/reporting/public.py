@@ -103,10 +103,8 @@ def _filtered(value: Any, viewer: Viewer) -> Any:
         return replace(value, detail=None, example=None, job_class=None) if is_own else None
     if isinstance(value, report.PilotRow) and viewer.is_user(value.user):
         return value
-    if isinstance(value, type) or not is_dataclass(value):
-        return value
     if type(value) not in FIELDS:
-        return None
+        return None if is_dataclass(value) else value
     listed, hints = FIELDS[type(value)].split(), _hints(type(value))
     changes = {}
     for name in (each.name for each in fields(value)):

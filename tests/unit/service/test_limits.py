@@ -64,7 +64,7 @@ def test_what_is_malformed_or_too_large_is_refused(server, send):
         b"\r\n": 400,
         b"GET / HTTP/1.1\r\nX-User : olga\r\n\r\n": 400,
         b"GET / HTTP/1.1\r\nA: b\rX-User: olga\r\n\r\n": 400,
-        b"GET / HTTP/1.1\r\nX-User: alice\r\nx-user: olga\r\n\r\n": 400,
+        b"GET /viewer HTTP/1.1\r\nX-User: alice\r\nx-user: olga\r\n\r\n": 400,
         b"GET /\xff HTTP/1.1\r\n\r\n": 404,
         b"POST / HTTP/1.1\r\nContent-Length: 999999999\r\n\r\n": 501,
     }

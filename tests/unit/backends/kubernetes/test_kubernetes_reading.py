@@ -70,6 +70,32 @@ def test_live_pods(live, started, stuck):
     assert (pilot.state, bool(pilot.started), pilot.stuck) == (State.STARTING, started, stuck)
 
 
+@pytest.mark.parametrize(
+    ("message", "detail"),
+    [
+        (
+            "0/2 nodes are available: 2 Insufficient a.com/gpu. no new claims to deallocate, preemption: 0/2"
+            " nodes are available: 2 Preemption is not helpful for scheduling.",
+            "no node could take it, even if it were empty (2 Insufficient a.com/gpu)",
+        ),
+        (
+            "0/2 nodes are available: 2 Insufficient a.com/gpu. preemption: 0/2 nodes are available: 1"
+            " Preemption is not helpful for scheduling, 1 No preemption victims found for incoming pod.",
+            "no node has room for it now (2 Insufficient a.com/gpu)",
+        ),
+        (
+            "0/1 nodes are available: 1 node(s) were unschedulable.",
+            "no node takes it now (1 node(s) were unschedulable)",
+        ),
+        ("another scheduler's words", "another scheduler's words"),
+    ],
+)
+def test_why_a_pod_has_no_node(message, detail):
+    pending = pod(conditions=[{"type": "PodScheduled", "status": "False", "message": message}])
+    pending["spec"].pop("nodeName")
+    assert from_pod(pending).detail == detail
+
+
 def test_a_token_in_a_pilots_last_output_is_hidden():
     log_tail = "bad token eyJhbGciOiJIUzI1NiJ9." + "a" * 400 + ".c2ln\n"
     detail = from_pod(pod(exited(1, message=log_tail), phase="Failed")).ending.detail

@@ -9,7 +9,7 @@ import pytest
 import requests
 from typer.testing import CliRunner
 
-from cycles import Script, jobs
+from cycles import Script, jobs, served
 from lab.host import wait_for
 from paths import ROOT
 from provisioner.cli import app
@@ -23,6 +23,12 @@ def script(tmp_path):
     (tmp_path / "secret").write_text(SECRET)
     service = {"user_header": "X-Forwarded-User", "operators": ["olga@example.org"]}
     return Script(service=service | {"proxy_secret_file": str(tmp_path / "secret")})
+
+
+@pytest.fixture
+def server(script):
+    with served(script) as server:
+        yield server
 
 
 @contextlib.contextmanager
