@@ -58,6 +58,7 @@ class Donors:
         groups = {
             g: some for g, some in situation.evidence.pilots.by_group.items() if contest.quota.scope.covers(g)
         }
+        self._interactive = {c.key for q in situation.snapshot.queues for c in q.classes if c.interactive}
         self.pilots = sum(map(len, groups.values()))
         self._parts = Counter[bool]()  # of the quota: for the contest's kind of pilot, and for the other
         for group, some in groups.items():
@@ -129,7 +130,7 @@ class Donors:
             if max(lacking.values()) <= 0:
                 break
             pilot = candidate.each.pilot
-            if pilot.name in room.leaving or pilot.created > created_by:
+            if pilot.name in room.leaving or pilot.created > created_by or self._is_awaited(candidate, given):
                 continue
             helps = any(amount > 0 and _part(pilot.group, *key) for key, amount in lacking.items())
             if helps and submitter not in candidate.holders and may_give(candidate, given):
@@ -147,6 +148,12 @@ class Donors:
                 room.chosen.append(each)
         room.change[shortage.group] += 1
         return True
+
+    def _is_awaited(self, candidate: _Candidate, given: Mapping[str, int]) -> bool:
+        """Whether it is all that its submitter has, and a person waits for its first job to start."""
+        each, parts = candidate.each, candidate.holders.items()
+        is_for_a_person = not each.claimed and each.pilot.job_class in self._interactive
+        return is_for_a_person and all(self._held[name] - given[name] <= part for name, part in parts)
 
 
 def time_to_end(situation: Situation, each: ActivePilot) -> float:

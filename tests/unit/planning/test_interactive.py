@@ -66,6 +66,21 @@ def test_quotas_and_shares_hold_and_a_session_comes_before_its_submitters_batch(
     assert len(scene.plan.grants) == 4
 
 
+@pytest.mark.parametrize("pilots", [1, 2])
+def test_a_later_user_does_not_take_the_only_pilot_that_a_person_waits_for(pilots):
+    scene = proven(flavors={"home": {"as_user": True}}, quota={"pilots": pilots})
+    scene.cannot_drain = ""
+    session(scene, pilots, made_for=ALICE)
+    scene.running(pilots, age=1, slot=IDLE, job_class="session", made_for=ALICE)
+    scene.cycle(after=5)
+    for user in "bob", "carol":
+        session(scene, key=user, submitter=user, made_for=MadeFor(user=f"{user}@lab"))
+    taken = set()
+    for _ in range(5):
+        taken |= scene.cycle(after=20).drain().keys()
+    assert len(taken) == pilots - 1
+
+
 def test_a_pilot_that_ends_too_soon_is_no_supply():
     scene = proven()
     scene.running(1, slot=Slot(AD, SMALL, dies=scene.now + 3600))
