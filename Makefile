@@ -5,9 +5,11 @@ READY := .venv/.ready
 LAB_JOBS ?= 4
 QUICK := planning pool/test_fitting.py pilot/test_pilot_program.py docs/test_docs.py \
 	backends/kubernetes/test_kubernetes_pods.py backends/kubernetes/test_kubernetes_reading.py
-PROGRAMS := chromium fonts-dejavu-core git nginx openssl systemd
+PROGRAMS := chromium fonts-dejavu-core git nginx openssl postgresql systemd
+# The tests start their own PostgreSQL. This file keeps the package from making and starting one.
+NO_CLUSTER := /etc/postgresql-common/createcluster.d/pilot-provisioner-tests.conf
 
-.PHONY: demo demo-jupyter test quick unit lint lab-test bench bench-efficiency bench-fair-share bench-pilot-start bench-planning bench-session-start bench-simulator mutants chaos cgroup-v2 programs constraints
+.PHONY: demo demo-jupyter test quick unit lint lab-test bench bench-efficiency bench-fair-share bench-ledger bench-pilot-start bench-planning bench-session-start bench-simulator mutants chaos cgroup-v2 programs constraints
 
 demo: $(READY)  ## real jobs in real pilots; needs root
 	$(BIN)/python -m lab demo
@@ -42,6 +44,9 @@ bench-efficiency: $(READY)  ## simulated wait and waste, beside the peers'; redr
 bench-fair-share: $(READY)  ## simulated waits of small submitters, beside the last release's rule
 	$(BIN)/python -m benchmarks.fair_share
 
+bench-ledger: $(READY)  ## a year's ledger: its size, its reports, and its CPU beside a cycle's; needs root
+	$(BIN)/python -m lab run $(BIN)/python -m benchmarks.ledger $(OPTIONS)
+
 bench-pilot-start: $(READY)  ## the time to a pilot's slot, also in a job's image; needs root
 	$(BIN)/python -m lab run $(BIN)/python -m benchmarks.pilot_start
 
@@ -66,6 +71,7 @@ cgroup-v2: $(READY)  ## the demo and the tests of overruns, in a QEMU guest; nee
 
 programs:  ## those that the tests need on the host; the lab fetches its own
 	@dpkg -s $(PROGRAMS) >/dev/null 2>&1 || { apt-get update -q && \
+		mkdir -p $(dir $(NO_CLUSTER)) && echo 'create_main_cluster = false' > $(NO_CLUSTER) && \
 		DEBIAN_FRONTEND=noninteractive apt-get install -qy --no-install-recommends $(PROGRAMS); }
 
 $(READY): pyproject.toml constraints.txt

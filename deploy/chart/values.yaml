@@ -6,10 +6,19 @@ image: ""
 imagePullPolicy: IfNotPresent
 imagePullSecrets: []  # names
 
-# Secrets whose keys appear as files beside the settings file, such as read.token or kubeconfig.
+# Secrets whose keys appear as files beside the settings file, such as read.token, kubeconfig,
+# or the `database_password_file` for PostgreSQL.
 secrets: []  # names
 
 replicas: 2
+
+# A lasting volume for an SQLite ledger. It needs `replicas: 1`; more replicas share a ledger in PostgreSQL,
+# which `database` in the settings names. With neither, each pod's ledger ends with the pod.
+persistence:
+  enabled: false
+  size: 4Gi
+  storageClass: ""  # default: the cluster's
+  existingClaim: ""  # a claim of yours, in place of a new one
 
 # Read the pool and report, but do not start or remove pilots.
 dryRun: false

@@ -36,8 +36,8 @@ pilots = Table(
     *_columns(Double, "created"),
     *_columns(Double, "placed started registered retiring ended", null=True),
     *_columns(Text, "cause detail drain purpose node image for_user log"),
-    Index("pilots_by_end", "counted_until"),
-    Index("pilots_by_creation", "created", "backend", "cause"),
+    Index("pilots_by_end", "counted_until", "backend", "cause"),
+    Index("pilots_by_creation", "created", "backend"),
 )
 
 runs = Table(

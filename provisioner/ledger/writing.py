@@ -7,7 +7,7 @@ and the new amount is added, in the same transaction. So nothing is counted twic
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-from sqlalchemy import Connection, Select, bindparam, insert, select, update
+from sqlalchemy import BindParameter, Connection, Select, bindparam, insert, select, update
 
 from provisioner.ledger import rolling_up, rows, tables, unknown_time
 from provisioner.ledger.cleaning import clean, clean_name
@@ -21,7 +21,7 @@ SAMPLE_STEP = 5  # seconds; a later sample in the same step replaces the earlier
 _KEYS_PER_QUERY = 500
 _EARLIEST_STAYS = ("registered", "retiring")
 
-_KEYS = bindparam("keys", expanding=True)
+_KEYS: BindParameter[str] = bindparam("keys", expanding=True)
 _PILOTS = select(tables.pilots).where(tables.pilots.c.name.in_(_KEYS))
 _RUNS_OF_JOBS = select(tables.runs).where(tables.runs.c.job.in_(_KEYS))
 _RUNS_OF_PILOTS = select(tables.runs).where(tables.runs.c.pilot.in_(_KEYS))
@@ -145,7 +145,7 @@ def _count_pilot(pilot: dict[str, Any], now: float) -> None:
 
 def _count_run(run: dict[str, Any], pilot: Row | None, now: float) -> None:
     """A run counts only within its pilot. Its owner can write its times and its size."""
-    ends = [end for end in (run["end"], pilot and pilot["counted_until"]) if end is not None]
+    ends = [end for end in (run["end"], pilot["counted_until"] if pilot else None) if end is not None]
     run["counted_until"] = min(*ends, now) if ends else None
     if pilot:
         run.update({name: min(run[name], pilot[name]) for name in ("cpus", "memory_mib", "gpus")})

@@ -62,7 +62,7 @@ def _rows(usage: Usage) -> list[dict[str, Any]]:
         key = row.idle and has_owner, tuple(row.key.get(name, NOBODY) for name in usage.by)
         found.setdefault(key, {})[kind_of(row)] = row.hours
     gap_hours: dict[tuple[str | None, ...], float] = {}
-    rows = []
+    rows: list[dict[Any, Any]] = []
     for (idle, values), hours in sorted(found.items()):
         names = dict(zip(usage.by, values, strict=True))
         if (scope := (names.get("day"), names.get("backend"))) not in gap_hours:

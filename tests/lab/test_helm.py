@@ -23,6 +23,7 @@ image = "pilot:1"
 [backends.z]
 type = "kubernetes"
 """
+BUDGET = "budget = { cpu_hours = 10 }\n"
 
 
 def helm(*arguments):
@@ -83,6 +84,27 @@ def test_with_no_lease_two_pods_never_run_together(tmp_path):
     assert render(tmp_path, settings, replicas=1)["Deployment"]["spec"]["strategy"] == {"type": "Recreate"}
 
 
+def test_the_ledger_is_on_a_volume_or_in_postgresql_or_else_ends_with_its_pod(tmp_path):
+    def state(made):
+        pod = made["Deployment"]["spec"]["template"]["spec"]
+        [mount] = [each for each in pod["containers"][0]["volumeMounts"] if each["name"] == "state"]
+        assert {"name": "STATE_DIRECTORY", "value": mount["mountPath"]} in pod["containers"][0]["env"]
+        return pod["volumes"][-1], made["Deployment"]["spec"]["strategy"]["type"]
+
+    temporary = ({"name": "state", "emptyDir": {}}, "RollingUpdate")
+    assert state(render(tmp_path, SETTINGS, persistence=None)) == temporary  # the last release's values
+    made = render(tmp_path, '[service]\ndatabase = "postgresql://me@db/ledger"' + SETTINGS + BUDGET)
+    assert (state(made), "PersistentVolumeClaim" in made) == (temporary, False)
+    made = render(tmp_path, SETTINGS + BUDGET, replicas=1, persistence={"enabled": True, "size": "9Gi"})
+    claim = made["PersistentVolumeClaim"]
+    volume = {"name": "state", "persistentVolumeClaim": {"claimName": claim["metadata"]["name"]}}
+    assert state(made) == (volume, "Recreate")
+    assert claim["spec"] == {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "9Gi"}}}
+    made = render(tmp_path, SETTINGS, replicas=1, persistence={"enabled": True, "existingClaim": "mine"})
+    assert state(made)[0]["persistentVolumeClaim"] == {"claimName": "mine"}
+    assert "PersistentVolumeClaim" not in made
+
+
 @pytest.mark.parametrize(
     ("settings", "values", "message"),
     [
@@ -92,6 +114,11 @@ def test_with_no_lease_two_pods_never_run_together(tmp_path):
         ('service = { listen = "0.0.0.0:1" }' + SETTINGS, {}, r"the line \[service\]"),
         (SETTINGS, {"image": ""}, "--set image="),
         (SETTINGS, {"replicaCount": 3}, "replicaCount"),
+        (SETTINGS, {"persistence": {"enabled": True}}, "cannot share an SQLite ledger"),
+        ('[service]\ndatabase = "ledger.db"' + SETTINGS, {}, "cannot share an SQLite ledger"),
+        ('[service]\ndatabase = "ledger.db"' + SETTINGS, {"replicas": 1}, "leave `database` out"),
+        ('[service]\ndatabase = "postgresql://me:x@db/a"' + SETTINGS, {}, "must not hold a password"),
+        (SETTINGS + BUDGET, {}, "forget what the budget of z has spent"),
     ],
 )
 def test_wrong_values_are_refused_with_their_remedy(tmp_path, settings, values, message):

@@ -1,5 +1,10 @@
 {{- $text := include "provisioner.settings" . -}}
 {{- $service := (fromToml $text).service -}}
+{{- $hasVolume := eq (include "provisioner.ledger" .) "volume" -}}
+{{- $env := list (dict "name" "STATE_DIRECTORY" "value" "/var/lib/pilot-provisioner") -}}
+{{- if $hasVolume -}}
+  {{- $env = append $env (dict "name" "PROVISIONER_REPLICAS" "value" "1") -}}
+{{- end -}}
 apiVersion: v1
 kind: ConfigMap
 metadata: {{- include "provisioner.metadata" . | nindent 2 }}
@@ -11,11 +16,11 @@ metadata: {{- include "provisioner.metadata" . | nindent 2 }}
 spec:
   replicas: {{ .Values.replicas }}
   strategy:
-    {{- if $service.leader_election }}
+    {{- if and $service.leader_election (not $hasVolume) }}
     type: RollingUpdate
     rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
     {{- else }}
-    type: Recreate  # with no lease, two pods must never run together
+    type: Recreate  # with no lease, or with one volume, two pods must never run together
     {{- end }}
   selector:
     matchLabels: {{- include "provisioner.selector" . | nindent 6 }}
@@ -39,7 +44,7 @@ spec:
           image: {{ required "name an image built from images/provisioner with --set image=NAME:TAG" .Values.image | quote }}
           imagePullPolicy: {{ .Values.imagePullPolicy }}
           args: [run{{ if .Values.dryRun }}, --dry-run{{ end }}]
-          env: {{- toYaml .Values.env | nindent 12 }}
+          env: {{- concat $env (.Values.env | default list) | toYaml | nindent 12 }}
           ports:
             - {name: http, containerPort: {{ $service.listen | splitList ":" | last | trim }}}
           startupProbe:
@@ -64,6 +69,7 @@ spec:
             # Mount the whole directory, so that the kubelet updates rotated tokens.
             - {name: settings, mountPath: /etc/pilot-provisioner, readOnly: true}
             - {name: tmp, mountPath: /tmp}
+            - {name: state, mountPath: /var/lib/pilot-provisioner}
       volumes:
         - name: settings
           projected:
@@ -75,6 +81,13 @@ spec:
               {{- end }}
         - name: tmp
           emptyDir: {medium: Memory, sizeLimit: 64Mi}  # it holds a copy of the token
+        - name: state
+          {{- if $hasVolume }}
+          persistentVolumeClaim:
+            claimName: {{ .Values.persistence.existingClaim | default (include "provisioner.name" .) | quote }}
+          {{- else }}
+          emptyDir: {}
+          {{- end }}
       {{- with .Values.imagePullSecrets }}
       imagePullSecrets:
         {{- range . }}

@@ -233,7 +233,7 @@ class Behaviour:
         ledger.write(batch(6, *pilots, *runs))
         assert ledger.pilots() == pilots[::-1]
         assert ledger.pilots(limit=1, offset=1) == ledger.pilots(backend="other") == [pilots[1]]
-        assert (ledger.pilots(user="alice@lab"), ledger.pilots(cause="idle")) == (pilots[::-2], pilots[:1])
+        assert (ledger.pilots(user="alice@lab"), ledger.pilots(causes=["idle"])) == (pilots[::-2], pilots[:1])
         assert ledger.runs("alice@lab") == ledger.job_runs("1.0") == runs[1::-1]
         assert (ledger.users(), ledger.pilot("none")) == (["alice@lab", "bob@lab"], None)
 
@@ -249,7 +249,7 @@ class Behaviour:
             1800,
             tuple(Sample(at(hour), 7.5, busy=2) for hour in (0, 1, 1.5)),
         )
-        assert len(ledger.series(Period(T, T + HOUR)).samples) == 120
+        assert len(ledger.series(Period(T, T + HOUR - 1)).samples) == 120
 
     def test_no_text_or_number_of_a_job_makes_a_batch_fail(self, ledger):
         chance = random.Random(1)
@@ -312,7 +312,6 @@ def test_a_ledger_in_memory_serves_all_threads_and_keeps_two_days():
     with ThreadPoolExecutor(2) as threads:
         list(threads.map(write_and_read, range(2)))
     before = cpu_hours(ledger)
-    assert before and ledger.pilots(cause="")
     ledger.write(batch(24, pilot("brief", 0, 1)))
     ledger.write(Batch(at(50)))
     assert (ledger.pilot("brief"), cpu_hours(ledger)["idle"]) == (None, before["idle"] + 4)

@@ -26,8 +26,8 @@ def upgrade() -> None:
         *_columns(Double, "placed started registered retiring ended", null=True),
         *_columns(Text, "cause detail drain purpose node image for_user log"),
     )
-    op.create_index("pilots_by_end", "pilots", ["counted_until"])
-    op.create_index("pilots_by_creation", "pilots", ["created", "backend", "cause"])
+    op.create_index("pilots_by_end", "pilots", ["counted_until", "backend", "cause"])
+    op.create_index("pilots_by_creation", "pilots", ["created", "backend"])
     op.create_table(
         "runs",
         *_columns(Text, "job schedd", key=True),
