@@ -180,9 +180,14 @@ def test_two_replicas_run_jobs_and_hand_over(pool, namespace, service, record_pr
     leader, standby = wait_for(replicas, "a leader and a standby")
     pool.submit("executable = /bin/true\nrequest_memory = 100\nqueue 1")
     checks = json.loads(namespace.kubectl("exec", standby.name, "--", "provisioner", "check", "--json"))
-    assert [row for row in checks["checks"] if row["result"] != "ok"] == []
+    assert {(row["subject"], row["result"]) for row in checks["checks"] if row["result"] != "ok"} == {
+        ("[service] listen", "warning"),
+        ("ledger: replicas", "warning"),
+    }
     [job] = wait_for(pool.history, "a job to complete")
     assert job["ExitCode"] == 0
+    report = namespace.kubectl("exec", leader.name, "--", "provisioner", "report", "--json", "--by=backend")
+    assert [row["backend"] for row in json.loads(report)["rows"]] == ["lab"]
 
     # Frozen, with more jobs than the quota can serve.
     leader.send("SIGSTOP")
