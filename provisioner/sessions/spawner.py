@@ -107,16 +107,22 @@ class PilotSpawner(Spawner):  # type: ignore[misc]
                 await self._connect(start_script(self.get_env(), [*self.cmd, *self.get_args()]))
             return self._address
         except BaseException as error:
-            await self._disconnect()
-            if self._number:
-                await self._client().discard()
-                self._number = 0
+            giving_up = asyncio.create_task(self._give_up())
+            while not giving_up.done():  # a hub that shuts down cancels this more than once
+                with suppress(asyncio.CancelledError):
+                    await asyncio.shield(giving_up)
             if isinstance(error, TimeoutError):
                 last = "".join(self._messages[-1:])
                 raise _failure(f"The server did not start in time. Try again later. {last}") from None
             if isinstance(error, SessionError):
                 raise _failure(str(error)) from None
             raise
+
+    async def _give_up(self) -> None:
+        await self._disconnect()
+        if self._number:
+            await self._client().discard()
+            self._number = 0
 
     async def _submit(self) -> None:
         profile, account = choose_profile(self._offered(), self.user_options), self._account()
