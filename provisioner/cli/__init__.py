@@ -2,48 +2,62 @@
 
 import os
 import sys
+from importlib import import_module
 from importlib.metadata import version
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
-from provisioner.cli import (
-    checking,
-    draining,
-    explaining,
-    importing,
-    running,
-    session,
-    simulating,
-    starting,
-    status,
-    usage,
-)
 from provisioner.cli.common import Failure
 from provisioner.config.loading import SettingsError
 from provisioner.errors import error_text
 from provisioner.text import printable
 
+_COMMANDS = {
+    "run": "running.run",
+    "plan": "running.plan",
+    "check": "checking.check",
+    "status": "status.status",
+    "explain": "explaining.explain",
+    "drain": "draining.drain",
+    "report": "usage.report",
+    "render": "checking.render",
+    "init": "starting.init",
+    "simulate": "simulating.simulate",
+    "schema": "starting.schema",
+    "import-config": "importing.import_config",
+    "session": "session.app",
+}
+
+
+class _Commands(TyperGroup):
+    """Imports only the command that is run. All of them together take most of a second."""
+
+    def list_commands(self, ctx: Any) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: Any, cmd_name: str) -> Any:
+        for name in [cmd_name] if cmd_name in _COMMANDS else _COMMANDS:  # all, to suggest the nearest
+            module, _, attribute = _COMMANDS[name].partition(".")
+            found = getattr(import_module(f"{__name__}.{module}"), attribute)
+            one = typer.Typer(rich_markup_mode=None)
+            if isinstance(found, typer.Typer):
+                one.add_typer(found, name=name)
+            else:
+                one.command(name)(found)
+            self.commands.update(typer.main.get_group(one).commands)
+        return self.commands.get(cmd_name)
+
+
 app = typer.Typer(
+    cls=_Commands,
     name="provisioner",
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(running.run)
-app.command()(running.plan)
-app.command()(checking.check)
-app.command()(status.status)
-app.command()(explaining.explain)
-app.command()(draining.drain)
-app.command()(usage.report)
-app.add_typer(session.app, name="session")
-app.command()(checking.render)
-app.command()(starting.init)
-app.command()(simulating.simulate)
-app.command()(starting.schema)
-app.command()(importing.import_config)
 
 
 def _print_version(wanted: bool) -> None:

@@ -2,6 +2,8 @@
 {{- $service := (fromToml $text).service -}}
 {{- $hasVolume := eq (include "provisioner.ledger" .) "volume" -}}
 {{- $env := list (dict "name" "STATE_DIRECTORY" "value" "/var/lib/pilot-provisioner") -}}
+{{- /* A long report sorts more than /tmp holds. */ -}}
+{{- $env = append $env (dict "name" "SQLITE_TMPDIR" "value" "/var/lib/pilot-provisioner") -}}
 {{- if $hasVolume -}}
   {{- $env = append $env (dict "name" "PROVISIONER_REPLICAS" "value" "1") -}}
 {{- end -}}

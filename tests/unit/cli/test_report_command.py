@@ -165,7 +165,7 @@ def test_it_finds_the_units_ledger_says_if_there_is_none_and_makes_none(report, 
 def test_other_commands_do_not_import_sqlalchemy(file):
     command = [sys.executable, "-X", "importtime", "-m", "provisioner", "check", "--offline", "-c", file]
     imported = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-    assert "provisioner.cli.usage" in imported
+    assert "provisioner.ledger.keeper" in imported
     assert not [name for name in ("sqlalchemy", "alembic", "psycopg") if name in imported]
 
 
