@@ -1,6 +1,7 @@
 import argparse
 import json
 import math
+import os
 import statistics
 import sys
 import tempfile
@@ -126,6 +127,9 @@ def main() -> int:
     with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
         file = Path(folder, "provisioner.toml")
         service = {"database": options.database, "database_password_file": options.password_file}
+        service["poll_interval"] = "1ms"  # an hour's cycles follow each other at once
+        os.environ["PYTHONPYCACHEPREFIX"] = folder  # an installed command has its byte code
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
         write_settings(file, {key: value for key, value in service.items() if value})
         database, start = Database.of_service(load(file).service), time.time() - HOUR
         a_day = year.fill(database, Period.around(start - 2 * year.LIFETIME, "day").start, start)

@@ -1,6 +1,7 @@
 """The ledger for the service: a thread does the writing, so no fault of the database delays a cycle."""
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -11,7 +12,7 @@ from provisioner.config.settings import Settings
 from provisioner.deadline import Deadline
 from provisioner.errors import error_text
 from provisioner.ledger.answers import LedgerError, LedgerState, NoLedger
-from provisioner.ledger.backlog import Backlog, size
+from provisioner.ledger.backlog import LARGEST_TRANSACTION, Backlog, size
 from provisioner.ledger.database import COMMAND_WAIT, Database
 from provisioner.ledger.records import Batch, Unfinished
 from provisioner.usage import Period, PeriodName, Spent
@@ -24,6 +25,7 @@ log = logging.getLogger(__name__)
 
 RETRY = 2.0  # seconds after a failure
 REFRESH = 20.0  # with nothing to write, the database is tried this often
+BURST = 50  # transactions. After these, batches are gathered, and written once in each poll interval
 STALLED = 20.0  # a step that takes longer counts as a failure, until it ends
 
 
@@ -41,6 +43,7 @@ class Keeper:
         self._written: float | None = None
         self._busy_since: float | None = None
         self._next_step = 0.0
+        self._pace, self._next_write = _pace(settings), -math.inf
         self._must_resume = True
         self._was_lost = False
         self._wants_unfinished = False
@@ -115,6 +118,7 @@ class Keeper:
                 name: self._spent[name] for name in self._spent if budgets.get(name) == self._budgets[name]
             }
             self._database, self._budgets, self._next_step = database, budgets, 0
+            self._pace = _pace(settings)
             self._changed.notify_all()
 
     def close(self, timeout: float = 5) -> None:
@@ -143,12 +147,14 @@ class Keeper:
     def _run(self) -> None:
         while True:
             with self._changed:
-                while (wait := self._next_step - time.monotonic()) > 0 and not self._has_work():
+                while (wait := self._due() - time.monotonic()) > 0:
                     self._changed.wait(wait)
                 is_last = self._closing
                 if is_last and not self._backlog:
                     return
-                self._busy_since, self._next_step = time.monotonic(), time.monotonic() + REFRESH
+                now = time.monotonic()
+                self._busy_since, self._next_step = now, now + REFRESH
+                self._next_write = min(max(self._next_write, now - BURST * self._pace), now) + self._pace
             error = self._try_step()
             with self._changed:
                 if error and str(error) != str(self._error):
@@ -162,9 +168,16 @@ class Keeper:
                         return
                 self._changed.notify_all()
 
-    def _has_work(self) -> bool:
-        has_request = self._wants_unfinished and not self._unfinished
-        return self._closing or (not self._error and (bool(self._backlog) or has_request))
+    def _due(self) -> float:
+        """When the next step begins."""
+        is_urgent = (
+            self._wants_unfinished and not self._unfinished
+        ) or self._backlog.records >= LARGEST_TRANSACTION
+        if self._closing or (is_urgent and not self._error):
+            return -math.inf
+        return (
+            min(self._next_step, self._next_write) if self._backlog and not self._error else self._next_step
+        )
 
     def _try_step(self) -> LedgerError | None:
         try:
@@ -225,6 +238,10 @@ def read_spent(settings: Settings, now: float) -> dict[str, Spent]:
 
 def _budgets(settings: Settings) -> dict[str, PeriodName]:
     return {name: backend.budget.per for name, backend in settings.backends.items() if backend.budget}
+
+
+def _pace(settings: Settings) -> float:
+    return min(settings.service.poll_interval, REFRESH)
 
 
 def _in_period(spent: Spent, period: Period) -> Spent:

@@ -47,6 +47,7 @@ def roll_up(connection: Connection, now: Progress, detail_kept: float) -> float:
         connection.execute(delete(tables.totals).where(tables.totals.c.day < day_of(oldest)))
         connection.execute(delete(tables.gaps).where(tables.gaps.c.end < oldest))
         connection.execute(delete(tables.cursors).where(tables.cursors.c.until < oldest))
+        connection.execute(delete(tables.users).where(tables.users.c.written < oldest))
     return horizon
 
 

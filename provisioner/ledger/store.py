@@ -5,7 +5,7 @@ import time
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from sqlalchemy import Connection, Select, func, literal_column, select, union, update
+from sqlalchemy import Connection, Select, func, literal_column, select, update
 
 from provisioner.ledger import rolling_up, rows, summing, tables, writing
 from provisioner.ledger.answers import Dimension, PilotStory, Series, Usage
@@ -36,9 +36,6 @@ class Ledger:
         with self._begin(write=True) as connection:
             connection.execute(update(tables.progress).values(written=tables.progress.c.written))
             connection.rollback()
-
-    def close(self) -> None:
-        """No connection stays open between calls."""
 
     def write(self, batch: Batch | None, after: float | None = None) -> bool:
         """Writes nothing, and returns False, if the ledger has lost the batch whose time was `after`."""
@@ -130,9 +127,8 @@ class Ledger:
             return _runs(connection, _newest_runs(limit, job=job))
 
     def users(self) -> list[str]:
-        ended = select(tables.totals.c.user).filter_by(kind="used").distinct()
         with self._begin() as connection:
-            return sorted(connection.scalars(union(ended, select(_RUNS.user).filter_by(counted_until=None))))
+            return sorted(connection.scalars(select(tables.users.c.name)))
 
     def series(self, period: Period, points: int = 240) -> Series:
         start, end = (int(min(max(0, time), LARGEST_NUMBER)) for time in period)

@@ -68,6 +68,8 @@ totals = Table(
     sqlite_with_rowid=False,
 )
 
+users = Table("users", metadata, *_columns(Text, "name", key=True), *_columns(Double, "written"))
+
 prices = Table(
     "prices",
     metadata,

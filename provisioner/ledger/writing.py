@@ -99,6 +99,8 @@ def _write_pilots_and_runs(connection: Connection, batch: Batch, now: Progress) 
         _count_run(run, pilots.get(run["pilot"]) or old_pilots.get(run["pilot"]), now.written)
     _recount(spans, old_runs, runs, rows.run_span)
     rows.store(connection, tables.runs, (row for key, row in runs.items() if row != old_runs.get(key)))
+    users = {run["user"] for key, run in runs.items() if key not in old_runs}
+    rows.store(connection, tables.users, ({"name": name, "written": now.written} for name in users))
     return [(span, sign) for span, sign in spans if span.start is not None and span.end is not None]
 
 

@@ -14,6 +14,7 @@ from provisioner.ledger import backlog, keeper, sqlite
 from provisioner.ledger.answers import LedgerError
 from provisioner.ledger.keeper import Keeper, read_spent
 from provisioner.ledger.records import Batch
+from provisioner.ledger.store import Ledger
 from provisioner.usage import Period, Spent
 
 BUDGET = {"cpu_hours": 100, "per": "year"}
@@ -31,8 +32,8 @@ def start(monkeypatch, file):
     monkeypatch.setattr(sqlite, "LOCK_WAIT", 0.05)
     started = []
 
-    def start(budget=BUDGET):
-        started.append(Keeper(settings(budget, database=str(file))))
+    def start(budget=BUDGET, **service):
+        started.append(Keeper(settings(budget, database=str(file), **service)))
         assert started[-1].must_resume and started[-1].resume(60) and not started[-1].must_resume
         return started[-1]
 
@@ -163,6 +164,23 @@ def test_a_reload_changes_the_budgets_and_the_database(start, file):
     kept.reconfigure(settings({"cpu_hours": 1, "per": "day"}, database="memory"))
     assert (kept.must_resume, kept.resume(60).written, kept.state.is_in_memory) == (True, None, True)
     assert kept.spent["cloud"].period == Period.around(time.time(), "day")
+
+
+def test_batches_that_come_faster_than_cycles_are_gathered_but_not_left_at_the_stop(start, monkeypatch):
+    monkeypatch.setattr(keeper, "BURST", 0)
+    monkeypatch.setattr(keeper, "REFRESH", 3600)
+    kept, write, sizes = start(poll_interval="1h"), Ledger.write, []
+
+    def counted(ledger, each, after):
+        sizes.append(len(each.pilots) if each else 0)
+        return write(ledger, each, after)
+
+    monkeypatch.setattr(Ledger, "write", counted)
+    for number in range(5):
+        kept.write(batch(1, pilot(f"p{number}", 0, 1)))
+        assert read(kept) == {}
+    kept.close(60)
+    assert (sizes, read(kept)) == ([5], {"idle": 20})
 
 
 def test_a_batch_that_can_never_be_written_does_not_block_the_next(start, caplog):

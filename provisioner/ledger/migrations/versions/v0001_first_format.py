@@ -52,6 +52,7 @@ def upgrade() -> None:
         *_columns(Double, "cpu_hours gib_hours gpu_hours cost"),
         sqlite_with_rowid=False,
     )
+    op.create_table("users", *_columns(Text, "name", key=True), *_columns(Double, "written"))
     op.create_table(
         "prices",
         *_columns(Text, "backend flavor", key=True),
