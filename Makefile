@@ -9,7 +9,7 @@ PROGRAMS := chromium fonts-dejavu-core git nginx openssl postgresql systemd
 # The tests start their own PostgreSQL. This file keeps the package from making and starting one.
 NO_CLUSTER := /etc/postgresql-common/createcluster.d/pilot-provisioner-tests.conf
 
-.PHONY: demo demo-jupyter test quick unit lint lab-test bench bench-efficiency bench-fair-share bench-ledger bench-pilot-start bench-planning bench-session-start bench-simulator mutants chaos cgroup-v2 programs constraints
+.PHONY: demo demo-jupyter test quick unit lint lab-images lab-test bench bench-efficiency bench-fair-share bench-ledger bench-pilot-start bench-planning bench-session-start bench-simulator mutants chaos cgroup-v2 programs constraints
 
 demo: $(READY)  ## real jobs in real pilots; needs root
 	$(BIN)/python -m lab demo
@@ -17,7 +17,9 @@ demo: $(READY)  ## real jobs in real pilots; needs root
 demo-jupyter: $(READY)  ## JupyterHub on pilots, for a browser on this machine, until Ctrl-C; needs root
 	$(BIN)/python -m lab.demo_jupyter
 
-test: lint unit lab-test  ## everything; needs root
+test: $(READY)  ## everything; needs root. The lab's images are built while the first checks run
+	$(MAKE) -j2 lab-images lint unit
+	$(MAKE) lab-test
 
 quick: $(READY)  ## sizing, matching, planning and what pilots are told, in seconds
 	$(BIN)/pytest -q $(addprefix tests/unit/,$(QUICK))
@@ -31,8 +33,10 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-lab-test: $(READY) programs
+lab-images: $(READY) programs
 	$(BIN)/python -m lab prepare
+
+lab-test: lab-images
 	$(BIN)/python -m lab run $(BIN)/pytest -q -n $(LAB_JOBS) --dist worksteal --durations 10 tests/lab
 
 bench: $(READY)  ## speed and memory at scale; needs root, and the lab to itself
