@@ -32,7 +32,7 @@ from provisioner.backend import (
 )
 from provisioner_slurm import shell
 from provisioner_slurm.job import batch_script, minutes, sbatch_command
-from provisioner_slurm.reading import NAME, SQUEUE, Folder, Record, ended, parse_listing, pilot_of
+from provisioner_slurm.reading import NAME, SQUEUE, WAITING, Folder, Record, ended, parse_listing, pilot_of
 from provisioner_slurm.settings import SlurmSettings
 
 ENDINGS_PER_CYCLE = 200
@@ -50,6 +50,7 @@ class SlurmBackend(Backend[SlurmSettings]):
         self._service_root = f"{settings.state_dir}/{service}"
         self._root = f"{self._service_root}/{name}"
         self._ended: dict[Folder, Pilot] = {}
+        self._requeued: set[Folder] = set()
         self._needs_cleanup = True  # there may be half-made launches; this saves asking Slurm twice a cycle
 
     def observe(self) -> Observation:
@@ -79,6 +80,7 @@ class SlurmBackend(Backend[SlurmSettings]):
         ).items():
             known[folder] = ended(pilots[folder], records[folder], code, output)
         self._ended = known
+        self._requeued = {folder for folder, record in records.items() if record.requeued}
         for folder in finished:  # until its exit has been read, it is not supply, and it is not removed
             pilots[folder] = known.get(folder) or replace(
                 pilots[folder], state=State.STARTING, terminating=True
@@ -127,10 +129,14 @@ printf %s {quote(batch_script(launch, self.settings, folder))} >job.sh
         self._needs_cleanup = False
 
     def remove(self, pilot: Pilot) -> None:
+        folder = self._folder_of(pilot)
         if pilot.state is not State.ENDED:
-            self._withdraw(self._folder_of(pilot))
-        else:
-            self._run(self._delete_command(self._folder_of(pilot)))
+            self._withdraw(folder)
+            return
+        script = self._delete_command(folder)
+        if folder in self._requeued:
+            script = f"scancel --me --state=PENDING --name={folder.pilot}\n{script}"
+        self._run(script)
 
     def drain(self, pilot: Pilot, reason: str) -> None:
         # The file is written in place, because the container would not see one that replaced it.
@@ -283,7 +289,7 @@ done"""
         script = f"""\
 jobs=$({self._squeue_command(name)})
 jobs=$(echo "$jobs" | awk '$3 == "{path}" {{ print $1, $2 }}')
-if echo "$jobs" | grep -qvE '^$| PENDING$'; then echo changed; exit 0; fi
+if echo "$jobs" | grep -qvE '^$| ({"|".join(WAITING)})$'; then echo changed; exit 0; fi
 if [ -d {path} ]; then
   (set -C; echo withdrawn >{path}/claim) 2>/dev/null || [ -e {path}/claim ] ||
     {{ echo "cannot write in {path}" >&2; exit 1; }}

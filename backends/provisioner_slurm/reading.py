@@ -13,11 +13,18 @@ SQUEUE = "squeue --me --all --noheader --states=all --format='job|%i|%T|%V|%S|%N
 NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]*"
 INSTALLING = "installing"  # in the file `exit`: the job ended before it came to the other image
 
-_WAITING = ("PENDING", "REQUEUED", "REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT")
-# Unless a site enforces its limits at submission, Slurm accepts such jobs and keeps them pending for ever.
+_HELD = ("REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT")
+WAITING = ("PENDING", "REQUEUED", *_HELD)
+# Slurm keeps a job with such a reason pending until somebody changes the job, the partition or the account.
 _NEVER_STARTS = re.compile(
     r"Partition(Config|NodeLimit|TimeLimit)|BadConstraints|Invalid(Account|QOS)|(Account|QOS)NotAllowed"
     r"|(Assoc|QOS)Max\w+Per(Job|Node)(Limit)?|QOSMin\w+|MaxMemPerLimit"
+    r"|JobHeld(Admin|User)|JobHoldMaxRequeue|DependencyNeverSatisfied|PartitionInactive"
+    r"|Reservation(Deleted|Invalid)"
+    # The allocation is spent. A limit on RunMinutes clears when other jobs end.
+    r"|(Assoc|QOS)Grp(Wall|\w+(?<!Run)Minutes)(Limit)?"
+    # squeue prints a description in place of the name, if the job has one.
+    r"|.* permitted to use this partition.*|Reservation \S+ (was deleted|is invalid)|.*requeued.* held.*"
 )
 _CAUSES = {
     "COMPLETED": None,
@@ -57,8 +64,14 @@ class Record:
 
     @property
     def live_job(self) -> Job | None:
-        live = [job for job in self.jobs if job.state not in _CAUSES]
-        return min(live, key=lambda job: job.state in _WAITING, default=None)
+        live = [job for job in self.jobs if job.state not in _CAUSES and job not in self.requeued]
+        return min(live, key=lambda job: job.state in WAITING, default=None)
+
+    @property
+    def requeued(self) -> list[Job]:
+        """A site can requeue a job in spite of --no-requeue. The pilot has ended, and will not run again."""
+        has_run = self.files.get("claim", "").startswith("started")
+        return [job for job in self.jobs if has_run and job.state in WAITING]
 
     @property
     def half_made(self) -> bool:
@@ -109,8 +122,8 @@ def pilot_of(folder: Folder, record: Record) -> Pilot:
     )
     if job is None:
         return pilot
-    if job.state in _WAITING and not started:
-        stuck = bool(_NEVER_STARTS.fullmatch(job.reason))
+    if job.state in WAITING:
+        stuck = job.state in _HELD or bool(_NEVER_STARTS.fullmatch(job.reason))
         return replace(pilot, stuck=stuck, detail=f"Slurm job {job.id}: {job.reason}")
     placed = _number(job.started) or started or time.time()
     return replace(
@@ -127,7 +140,7 @@ def pilot_of(folder: Folder, record: Record) -> Pilot:
 def ended(pilot: Pilot, record: Record, exit_line: str, output: str) -> Pilot:
     code, at_text, stage, *_ = *exit_line.split(" "), "", ""
     at = _number(at_text) or time.time()
-    state = record.jobs[0].state if record.jobs else ""
+    state, node = (record.jobs[0].state, record.jobs[0].node) if record.jobs else ("", "")
     cause = _CAUSES.get(state)
     ending = read_exit_record(output, at)
     # The pilot can outlive a job that the kernel killed, and still gets this state.
@@ -141,8 +154,14 @@ def ended(pilot: Pilot, record: Record, exit_line: str, output: str) -> Pilot:
     elif ending:
         if ending.cause is Cause.SIGTERM and cause:  # Slurm knows who sent it
             ending = replace(ending, cause=cause)
-    elif record.files.get("claim") == "withdrawn" or (state == "CANCELLED" and not pilot.started):
+    elif record.files.get("claim") == "withdrawn" or (state == "CANCELLED" and not (pilot.started or node)):
         ending = Ending(Cause.WITHDRAWN, at)
+    elif state == "CANCELLED" and not pilot.started:  # Slurm cancels a job that it cannot launch
+        detail = (
+            f"Slurm cancelled job {record.jobs[0].id} on {node} before it ran;"
+            " the node's prolog or the account's login scripts may have failed"
+        )
+        ending = Ending(Cause.FAILED, at, detail)
     elif code == "143" and not cause:
         ending = Ending(Cause.SIGTERM, at, "told to stop while it started")
     elif cause or not (state or code):
@@ -154,4 +173,4 @@ def ended(pilot: Pilot, record: Record, exit_line: str, output: str) -> Pilot:
         last_line = output.strip().rpartition("\n")[2]
         ending = Ending(Cause.FAILED, at, f"{how}: {last_line}".rstrip(": ")[:500])
     ours = stage == INSTALLING and ending.cause is Cause.FAILED
-    return replace(pilot, state=State.ENDED, ending=ending, pilot_image_failed=ours)
+    return replace(pilot, state=State.ENDED, ending=ending, node=pilot.node or node, pilot_image_failed=ours)

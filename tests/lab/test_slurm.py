@@ -261,12 +261,19 @@ def test_an_eviction_before_the_container_starts_is_no_failure(site):
 
 
 class LenientSlurm(Slurm):
-    """As Slurm is by default: it takes a job that its partition will never run."""
+    """As Slurm is by default: it takes a job that its partition will never run.
+
+    Its prolog fails for the job `unlucky`, and it holds a job that exits with 42.
+    """
 
     def _configure(self):
         super()._configure()
         settings = self.folder / "slurm.conf"
-        settings.write_text(settings.read_text().replace("EnforcePartLimits=ALL\n", ""))
+        prolog = self.folder / "prolog"
+        prolog.write_text('#!/bin/sh\n[ "$SLURM_JOB_NAME" != unlucky ]\n')
+        prolog.chmod(0o755)
+        more = f"Prolog={prolog}\nRequeueExitHold=42\n"
+        settings.write_text(settings.read_text().replace("EnforcePartLimits=ALL\n", more))
 
 
 def test_a_job_that_slurm_takes_but_will_never_run_is_stuck(sandbox):
@@ -283,3 +290,43 @@ def test_a_job_that_slurm_takes_but_will_never_run_is_stuck(sandbox):
         assert any(each.problem for each in site.backend(partition=None).check([launch])) is not fits
     backend.remove(pilot)
     assert site.pilots() == []
+
+
+def test_held_jobs_are_cleared_and_a_failed_prolog_is_a_failure_of_its_node(sandbox):
+    site = SlurmSite(LenientSlurm(sandbox.folder / "slurm").start())
+
+    def scontrol(*words):
+        site.slurm.run("scontrol", *words, user="root")
+
+    scontrol("create", "partition=closed", "nodes=all")
+    flavors = {
+        "held": {},
+        "unrun": {"partition": "batch", "setup": "rm claim; exit 42"},  # as if it was held before it ran
+        "barred": {"partition": "closed", "sbatch_options": ["--hold"]},
+        "requeued": {"partition": "batch", "setup": "exit 42"},
+        "unlucky": {"partition": "batch"},
+    }
+    backend = site.backend(flavors=flavors)
+    for name in ("held", "unrun", "barred", "requeued"):
+        backend.launch(site.launch(name, name))
+    scontrol("hold", site.field("held", "i"))
+    scontrol("update", "partition=closed", "allowgroups=root")
+    scontrol("release", site.field("barred", "i"))
+
+    def stuck():
+        found = {pilot.name: pilot for pilot in backend.observe().pilots if pilot.stuck}
+        return len(found) == 3 and "JobHeld" not in found["barred"].detail and found
+
+    pilots = wait_for(stuck, "Slurm's reasons")
+    assert "permitted to use this partition" in pilots["barred"].detail
+    assert site.field("unrun", "T") == "SPECIAL_EXIT"
+    requeued = ended(backend, "requeued")
+    assert (requeued.ending.detail, site.field("requeued", "T")) == ("exit code 42", "SPECIAL_EXIT")
+    for pilot in (*pilots.values(), requeued):
+        backend.remove(pilot)
+    assert site.pilots() == []
+
+    backend.launch(site.launch("unlucky", "unlucky"))
+    unlucky = ended(backend, "unlucky")
+    assert (unlucky.ending.cause, unlucky.node, unlucky.started) == (Cause.FAILED, "lab", None)
+    assert "prolog" in unlucky.ending.detail

@@ -69,7 +69,7 @@ def test_the_operators_gres_and_excluded_nodes_add_to_the_pilots_own(gpus, gres)
     assert chosen == [f"--gres={gres}", "--exclude=n1,old[1-4]", "--hold"]
 
 
-def test_a_pending_job_is_stuck_only_if_its_own_size_or_options_bar_it():
+def test_a_pending_job_is_stuck_only_if_waiting_will_not_help():
     def is_stuck(reason):
         [record] = parse_listing(f"site/p/\njob|7|PENDING|10|N/A||/root/site/p|{reason}\n", "/root").values()
         return pilot_of(Folder("site", "p"), record).stuck
@@ -83,6 +83,18 @@ def test_a_pending_job_is_stuck_only_if_its_own_size_or_options_bar_it():
     ]
     never += ["PartitionTimeLimit", "QOSMaxWallDurationPerJobLimit"]
     later = ["Priority", "Resources", "QOSMaxNodePerUserLimit", "QOSMaxGRESPerUser", "AssocMaxJobsLimit"]
+    never += ["JobHeldAdmin", "JobHeldUser", "JobHoldMaxRequeue", "DependencyNeverSatisfied"]
+    never += ["PartitionInactive", "AssocGrpBillingMinutes", "QOSGrpCPUMinutesLimit", "AssocGrpWallLimit"]
+    never += [
+        "Job's QOS not permitted to use this partition (gpu allows high not normal)",
+        "uid 2002 not in group permitted to use this partition (gpu). groups allowed: staff",
+        "Reservation course was deleted",
+        "Reservation course is invalid",
+        "launch failed requeued held",
+        "job requeued in held state",
+    ]
+    later += ["AssocGrpBillingRunMinutes", "QOSGrpCPURunMinutesLimit", "AssocGrpCpuLimit", "PartitionDown"]
+    later += ["Dependency", "Reservation", "ReqNodeNotAvail, Reserved for maintenance"]
     assert list(filter(is_stuck, never + later)) == never
 
 
@@ -115,6 +127,27 @@ def test_slurms_state_tells_why_a_pilot_ended(state, output, cause):
 def test_a_job_that_may_have_run_counts_as_started(state):
     pilot, _ = read(state, "")
     assert (pilot.state, pilot.started, pilot.node) == (State.STARTING, 20, "n1")
+
+
+@pytest.mark.parametrize("state", ["REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT"])
+def test_a_held_job_is_stuck_and_its_pilot_has_ended_if_it_ran_before(state):
+    assert read(state, "")[0].stuck
+    pilot, record = read(state, "site/p/claim:started 21 n1")
+    assert record.live_job is None
+    assert ended(pilot, record, "0 30", SIGTERM).ending.cause is Cause.SIGTERM
+
+
+@pytest.mark.parametrize(
+    ("state", "claim", "cause"),
+    [
+        ("CANCELLED", "", Cause.FAILED),
+        ("BOOT_FAIL", "", Cause.FAILED),
+        ("CANCELLED", "site/p/claim:withdrawn", Cause.WITHDRAWN),
+    ],
+)
+def test_a_job_that_got_a_node_and_never_ran_has_failed_there_unless_we_withdrew_it(state, claim, cause):
+    pilot = ended(*read(state, claim), "", "")
+    assert (pilot.ending.cause, pilot.node) == (cause, "n1")
 
 
 def test_another_backends_pilot_is_listed_only_if_this_cluster_knows_it_or_it_has_ended(tmp_path):
