@@ -34,9 +34,12 @@ def convert(paths: Sequence[Path], options: Options) -> Imported:
         raise SettingsError(paths[-1], work.ini.problems)
     text = work.out.text()
     problems: Sequence[str] = ()
+    document = tomli.loads(text)
+    if work.undecided:  # find the other errors too
+        del document["pilot"]["osg_pool"]
     try:
-        validate(tomli.loads(text), paths[-1])
+        validate(document, paths[-1])
     except SettingsError as error:
         problems = error.problems
     notes = dict.fromkeys((*work.ini.notes, *work.ini.unused(), *work.notes))
-    return Imported(text, list(notes), work.out.to_do, problems)
+    return Imported(text, list(notes), work.out.to_do, [*work.undecided, *problems])

@@ -27,6 +27,7 @@ class Conversion:
     options: Options
     out: Output = field(default_factory=Output)
     notes: list[str] = field(default_factory=list)
+    undecided: list[str] = field(default_factory=list)  # errors whose placeholder does not load
 
     @property
     def lancium(self) -> bool:

@@ -36,6 +36,7 @@ def convert(work: Conversion) -> Env:
     if profile != "native" and _joined_osg(work, env, profile):
         _osg_pool(work, env)
     else:
+        _ask_for_pool(work, env, profile)
         _own_pool(work, env)
     _limits(work, env, profile)
     _start(work, env, profile)
@@ -91,13 +92,34 @@ def _joined_osg(work: Conversion, env: Env, profile: str) -> bool:
     if profile == "osg":  # the stock image obeys CONDOR_HOST, which the legacy provisioner always sets
         host = env.get("CONDOR_HOST") or work.ini.text("condor_host")
         return "POOL" in env and not host
-    if "POOL" in env or _OSG.search(work.ini.text("k8s_image") or ""):
-        return True
-    work.notes.append(
-        "pilots will join the collectors that these settings name; if this image joined OSG's"
-        ' production pool, as those derived from OSG\'s do, add [pilot] osg_pool = "ospool"'
-    )
-    return False
+    return "POOL" in env or bool(_OSG.search(work.ini.text("k8s_image") or ""))
+
+
+def _ask_for_pool(work: Conversion, env: Env, profile: str) -> None:
+    """If the pilots may have joined one of OSG's pools, the settings do not load until the operator says."""
+    pool = _named_pool(env)
+    if profile == "prp":
+        request = (
+            "images that are derived from OSG's join one of OSG's pools, but the file does not show that"
+            f" this one did. If it did, add POOL:{pool} to envs_dict and import again."
+            " To join your collectors, delete this key"
+        )
+    elif profile == "native" and "POOL" in env and pool in _OSG_POOLS:
+        request = (
+            f'POOL names OSG\'s "{pool}", which the native image cannot join. To stay in it, import again'
+            " with --profile prp, or --profile osg for a stock image."
+            " To join your collectors, delete this key"
+        )
+    else:
+        return
+    work.out.put("pilot", "osg_pool", FILL_IN, f"TO DO: {request}")
+    work.undecided.append(f"[pilot] osg_pool: {request}")
+
+
+def _named_pool(env: Env) -> str:
+    pool = env.get("POOL") or "ospool"
+    pool = "ospool" if pool == "prod-ospool" else pool
+    return "itb-ospool" if pool == "ospool" and env.get("ITB", "").lower() in _TRUE else pool
 
 
 def _own_pool(work: Conversion, env: Env) -> None:
@@ -114,10 +136,8 @@ def _osg_pool(work: Conversion, env: Env) -> None:
         work.notes.append("envs_dict: CONDOR_HOST is left out, since the derived image ignored it; see POOL")
     if words(work.ini.text("condor_host") or "") not in ([], work.collectors):
         work.notes.append("condor_host is left out, since the derived image ignored it; see POOL")
-    pool = env.pop("POOL", "") or "ospool"
-    pool = "ospool" if pool == "prod-ospool" else pool
-    if pool == "ospool" and env.get("ITB", "").lower() in _TRUE:
-        pool = "itb-ospool"
+    pool = _named_pool(env)
+    env.pop("POOL", None)
     syslog = env.pop("ENABLE_REMOTE_SYSLOG", "true").lower() in _TRUE
     if pool not in _OSG_POOLS:
         if "." not in pool:

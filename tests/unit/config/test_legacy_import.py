@@ -15,7 +15,7 @@ from paths import ROOT
 from provisioner.config.legacy import Options, convert
 from provisioner.config.legacy.ini import KEYS
 from provisioner.config.legacy.output import Output
-from provisioner.config.loading import SettingsError
+from provisioner.config.loading import SettingsError, validate
 
 SAMPLES = ROOT / "tests/samples/legacy"
 SITE = (SAMPLES / "site.conf").read_text()
@@ -144,7 +144,7 @@ def test_a_value_that_does_not_load_is_named_and_the_rest_is_kept(tmp_path):
         (OSG + ",POOL:cm.other.org", "pilot.osg_pool", None),
         (OSG, "pilot.osg_pool", "ospool"),
         (BASE + NAMES, "pilot.profile", "native"),
-        (BASE + "k8s_image=example/wn\n" + NAMES, "pilot.osg_pool", None),
+        (BASE + "k8s_image=example/wn\n" + NAMES + ",POOL:ospool", "pilot.osg_pool", "ospool"),
         (STOCK, "pilot.profile", "osg"),
         (STOCK + ",CONDOR_HOST:cm.other.org", "pilot.osg_pool", None),
         (STOCK + ",CONDOR_HOST:cm.other.org", "pilot.collectors", ["cm.other.org"]),
@@ -252,6 +252,25 @@ def test_what_is_left_to_fill_in_is_listed_and_marked_and_the_settings_load(impo
         "api_key_file",
         "token_file",
     ]
+
+
+@pytest.mark.parametrize(
+    ("text", "remedy"),
+    [
+        ("k8s_image=example/wn\n" + NAMES, "add POOL:ospool"),
+        ("k8s_image=example/wn\n" + NAMES + ",ITB:1", "add POOL:itb-ospool"),
+        ("k8s_image=example/wn\nenvs_dict=POOL:prod-ospool", "--profile prp"),
+    ],
+)
+def test_pilots_never_leave_osgs_pool_unless_the_operator_says_so(tmp_path, text, remedy, imported):
+    result = imported(BASE + text)
+    [error] = result.problems
+    assert remedy in error
+    document = tomli.loads(result.toml)
+    with pytest.raises(SettingsError, match="osg_pool"):
+        validate(document, tmp_path / "new.toml")
+    del document["pilot"]["osg_pool"]
+    assert validate(document, tmp_path / "new.toml").pool.collectors == ["cm.example.org"]
 
 
 def test_lancium():
