@@ -12,20 +12,15 @@ from provisioner_eks.cached import Cached, Entry
 from provisioner_eks.ceilings import ceilings
 from provisioner_eks.credentials import EksCredentials
 from provisioner_eks.flavors import placements
-from provisioner_eks.fleet import FleetReader
+from provisioner_eks.fleet import GROUP_LABEL, FleetReader
 from provisioner_eks.settings import EksSettings
 from provisioner_kubernetes import manifests
 from provisioner_kubernetes.api import Json
 from provisioner_kubernetes.backend import Capacity, ClusterBackend
 from provisioner_kubernetes.credentials import Credentials
-from provisioner_kubernetes.pod_flavors import requirements
+from provisioner_kubernetes.pod_flavors import PodFlavor, requirements
 
 FLEET_FRESH_FOR, FLEET_USABLE_FOR = 60, 900
-# A pilot ends itself when it is idle, so its node is never held for long without work.
-NO_SCALE_DOWN = {
-    "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
-    "karpenter.sh/do-not-disrupt": "true",
-}
 
 
 class EksBackend(ClusterBackend[EksSettings]):
@@ -88,19 +83,20 @@ class EksBackend(ClusterBackend[EksSettings]):
         if not self._has_flavor(launch):
             raise Rejected(f"backend {self.name} has no flavor {launch.pilot.group.flavor} now; run `check`")
         made = super().template(launch)
-        made["metadata"]["annotations"] = NO_SCALE_DOWN | made["metadata"]["annotations"]
-        if self.settings.prefer and self._by_karpenter(launch):
+        if self.settings.prefer and self._by_karpenter(launch.pilot.group.flavor):
             kind = {"key": "karpenter.sh/capacity-type", "operator": "In", "values": [self.settings.prefer]}
             affinity = made["spec"]["affinity"]["nodeAffinity"]
             key = "preferredDuringSchedulingIgnoredDuringExecution"
-            affinity[key] = [
-                *affinity.get(key, ()),
-                {"weight": 50, "preference": {"matchExpressions": [kind]}},
-            ]
+            affinity[key] = _preferring(kind, affinity.get(key, []))
         return made
 
-    def _by_karpenter(self, launch: Launch) -> bool:
-        table = self.settings.flavors.get(launch.pilot.group.flavor)
+    def _may_need_karpenter(self, pod_flavor: PodFlavor) -> bool:
+        if GROUP_LABEL in pod_flavor.pod.node_selector:  # it adds no node to a managed group
+            return False
+        return self._by_karpenter(pod_flavor.flavor.name) or super()._may_need_karpenter(pod_flavor)
+
+    def _by_karpenter(self, flavor: str) -> bool:
+        table = self.settings.flavors.get(flavor)
         return bool(table and table.instance_types)
 
     def check(self, launches: Sequence[Launch]) -> Iterable[Finding]:
@@ -123,6 +119,17 @@ class EksBackend(ClusterBackend[EksSettings]):
             for launch in launches:
                 pod = manifests.pod_manifest(launch.pilot.name, self.template(launch))
                 spec = self.api.call("POST", self.api.path("pods"), pod, dryRun="All")["spec"]
-                yield from checks.admitted_pod(
-                    launch.pilot.group.flavor, spec, karpenter=self._by_karpenter(launch)
-                )
+                flavor = launch.pilot.group.flavor
+                yield from checks.admitted_pod(flavor, spec, karpenter=self._by_karpenter(flavor))
+
+
+def _preferring(rule: Json, terms: list[Json]) -> list[Json]:
+    """Karpenter heeds only the heaviest term, and only its labels. So that one must have the rule too."""
+    found = [{"weight": 50, "preference": {"matchExpressions": [rule]}}]
+    for term in terms:
+        if term["preference"].keys() == {"matchFields"}:  # it keeps the pod off some nodes
+            both = term["preference"] | {"matchExpressions": [rule]}
+            found += [term | {"weight": 99}, {"weight": 100, "preference": both}]
+        else:
+            found.append(term)
+    return found

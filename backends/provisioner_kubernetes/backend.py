@@ -29,6 +29,7 @@ from provisioner.backend import (
 )
 from provisioner_kubernetes import checks, discovery, events, identity, inherited, manifests, quotas
 from provisioner_kubernetes.api import Api, ApiError, Json
+from provisioner_kubernetes.autoscalers import Karpenter
 from provisioner_kubernetes.credentials import Credentials, FileCredentials
 from provisioner_kubernetes.draining import Cordons, PatchRight
 from provisioner_kubernetes.inventory import Inventory
@@ -64,6 +65,7 @@ class ClusterBackend(Backend[S]):
         self._startup_events = events.StartupEvents(self.api, settings.start_timeout)
         self._eviction_events = events.EvictionEvents(self.api)
         self._patch_right, self._cordons = PatchRight(self.api), Cordons(self.api)
+        self._karpenter = Karpenter(self.api)
         self._pod_flavors: dict[str, PodFlavor] = {}
         self._discovered: tuple[float, Capacity] | None = None
         self._reads = CancelToken()  # of the reads that began since the last `close`
@@ -143,7 +145,7 @@ class ClusterBackend(Backend[S]):
         # The service counts a renamed backend's pilots as ours, so the ceilings must allow for them.
         counted = pilots + [pilot for pilot in others if pilot.group.backend not in self.other_backends]
         ceilings = (*capacity.ceilings, *quotas.ceilings(limits, self._pod_flavors, counted))
-        warnings = (*capacity.warnings, *self.api.skew.warnings())
+        warnings = (*capacity.warnings, *self.api.skew.warnings(), *self._karpenter.warnings())
         return Observation(flavors, tuple(pilots), ceilings, warnings, tuple(others), cannot_drain)
 
     def _same_site(self, pilot: Pilot) -> bool:
@@ -157,7 +159,13 @@ class ClusterBackend(Backend[S]):
         configured = (pod_flavor for pod_flavor in self.configured_flavors if pod_flavor.flavor.name == name)
         if not (pod_flavor := self._pod_flavors.get(name) or next(configured, None)):
             raise Rejected(f"backend {self.name} has no flavor {name} now")
+        if launch.avoid_nodes and self._may_need_karpenter(pod_flavor):
+            launch = self._karpenter.without_exclusions(launch)
         return manifests.template(launch, pod_flavor, self.settings, self.service)
+
+    def _may_need_karpenter(self, pod_flavor: PodFlavor) -> bool:
+        with Deadline(self.settings.timeout):
+            return self._karpenter.is_installed()
 
     def _manifest(self, name: str, template: Json) -> Json:
         return (manifests.job_manifest if self._resource == "jobs" else manifests.pod_manifest)(
@@ -172,8 +180,8 @@ class ClusterBackend(Backend[S]):
         return yaml.safe_dump(json.loads(json.dumps(manifest)), sort_keys=False, allow_unicode=True)
 
     def launch(self, launch: Launch) -> None:
-        name, template = launch.pilot.name, self.template(launch)
         with Deadline(self.settings.timeout):
+            name, template = launch.pilot.name, self.template(launch)
             try:
                 if self._resource == "jobs":  # a Job is accepted even when its pod will be refused
                     self._create("pods", manifests.pod_manifest(name, template), dryRun="All")

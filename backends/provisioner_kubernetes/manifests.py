@@ -7,6 +7,7 @@ from pathlib import PurePosixPath
 from provisioner.backend import Account, Launch, OtherImage, Program
 from provisioner_kubernetes import identity
 from provisioner_kubernetes.api import Json
+from provisioner_kubernetes.autoscalers import NO_SCALE_DOWN
 from provisioner_kubernetes.pod_flavors import PodFlavor
 from provisioner_kubernetes.pod_settings import PodSettings, Volume, patched
 from provisioner_kubernetes.settings import ClusterSettings, KubernetesFlavor
@@ -24,8 +25,11 @@ _PLACE = {"PHYSICAL_HOSTNAME": "spec.nodeName", "K8S_NAMESPACE": "metadata.names
 
 def template(launch: Launch, pod_flavor: PodFlavor, settings: Settings, service: str) -> Json:
     pod, program = pod_flavor.pod, launch.program
-    meta: Json = {"labels": dict(pod.labels), "annotations": dict(pod.annotations)}
     virtual = settings.virtual_kubelet
+    meta: Json = {
+        "labels": dict(pod.labels),
+        "annotations": ({} if virtual else NO_SCALE_DOWN) | pod.annotations,
+    }
     env = {**pod.env, **program.env}
     if not launch.pilot.group.shape.gpus:
         env["NVIDIA_VISIBLE_DEVICES"] = "void"  # or the runtime may show it all the node's GPUs

@@ -225,6 +225,30 @@ def test_a_karpenter_flavor_needs_no_node_group(eks):
     assert {action for _, action in eks.aws.calls} == {"ec2:DescribeInstanceTypes"}
 
 
+def test_a_bad_node_neither_stops_karpenter_nor_hides_the_preferred_capacity(eks):
+    eks.add_group("t4", "g4dn.xlarge")
+    backend = backend_of(eks, prefer="spot", flavors={"l4": {"instance_types": ["g6.xlarge"]}})
+
+    def affinity(name):
+        flavor = flavors_of(backend.capacity(()))[name]
+        launch = example_launch(flavor, settings_with({"type": "kubernetes"}))
+        found = backend.template(replace(launch, avoid_nodes=("bad",)))["spec"]["affinity"]["nodeAffinity"]
+        return [
+            found.get(f"{kind}DuringSchedulingIgnoredDuringExecution") for kind in ("required", "preferred")
+        ]
+
+    assert "'bad'" in str(affinity("t4")[0])
+    required, preferred = affinity("l4")
+    # Karpenter ignores a pod that requires a field, and reads the labels of the heaviest preference.
+    assert "matchFields" not in str(required)
+    heaviest, second, _ = sorted(preferred, key=lambda term: -term["weight"])
+    assert heaviest["weight"] > second["weight"]
+    assert heaviest["preference"]["matchExpressions"][0]["values"] == ["spot"]
+    assert second["preference"] == {
+        "matchFields": [{"key": "metadata.name", "operator": "NotIn", "values": ["bad"]}]
+    }
+
+
 def test_check_names_the_tags_and_the_metadata_options(eks):
     label = "k8s.io/cluster-autoscaler/node-template/label/nvidia.com/gpu.product"
     for name, hops, tags in (("good", 1, {DISK_TAG: "17Gi", label: "Tesla-T4"}), ("bad", 2, {})):

@@ -345,6 +345,19 @@ def test_a_pilot_is_cordoned_only_if_its_replacement_would_go_elsewhere(server, 
     assert (cordoned(), count(server, "GET", "nodes")) == ([], 3)
 
 
+@pytest.mark.parametrize("karpenter", [True, False])
+def test_a_bad_node_is_excluded_unless_that_would_stop_karpenter(server, backend, karpenter):
+    server.script["GET", "karpenter.sh"] = [(200, {"kind": "APIGroup"}) if karpenter else (404, {})]
+    backend.template(LAUNCH)
+    assert server.requests == []
+    for _ in range(2):
+        affinity = backend.template(replace(LAUNCH, avoid_nodes=("n1",)))["spec"]["affinity"]["nodeAffinity"]
+    [(kind, terms)] = affinity.items()
+    assert (kind.startswith("preferred"), "'NotIn', 'values': ['n1']" in str(terms)) == (karpenter, True)
+    assert ["node n1" in text for text in backend.observe().warnings] == [True] * karpenter
+    assert count(server, "GET", "karpenter.sh") == 1
+
+
 def test_a_virtual_kubelet_cannot_drain_whatever_the_rights(server, backend):
     server.script["POST", REVIEWS] = [review(True)]
     with closing(make_backend({"type": "kubernetes", "kubeconfig": "unused", "hpk": {}})) as virtual:

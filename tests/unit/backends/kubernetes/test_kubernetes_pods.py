@@ -51,6 +51,14 @@ def test_the_default_pod():
     assert identity.read(pod) == launch().pilot
 
 
+def test_autoscalers_leave_a_pilot_alone_unless_the_operator_allows_them():
+    karpenter, autoscaler = "karpenter.sh/do-not-disrupt", "cluster-autoscaler.kubernetes.io/safe-to-evict"
+    found = rendered('workload = "job"')["spec"]["template"]["metadata"]["annotations"]
+    assert (found[karpenter], found[autoscaler]) == ("true", "false")
+    found = rendered(f'annotations."{autoscaler}" = true')["metadata"]["annotations"]
+    assert (found[karpenter], found[autoscaler]) == ("true", "true")
+
+
 def test_a_flavor_adds_to_its_backend():
     pod = rendered(
         """
