@@ -145,9 +145,14 @@ class EksCluster:
     def add_group(
         self, name: str, *types: str, most: int = 4, size: int = 0, warm: Sequence[str] = (), **fields: Any
     ) -> None:
-        """A managed node group, tagged to scale from zero. `fields` are those of CreateNodegroup."""
+        """A managed node group, tagged to scale from zero. `fields` are those of CreateNodegroup.
+
+        But `tags` go on the Auto Scaling group, and `own_tags` on the node group. EKS copies neither.
+        """
         fields = {"subnets": [self.subnet], "tags": {DISK_TAG: "17Gi"}, **fields}
         tags = [{"Key": key, "Value": value} for key, value in fields.pop("tags").items()]
+        if own_tags := fields.pop("own_tags", None):
+            fields["tags"] = own_tags
         scaling = {"minSize": 0, "maxSize": most, "desiredSize": size}
         self.aws.admin("eks").create_nodegroup(
             clusterName=self.name, nodegroupName=name, nodeRole=ROLE, scalingConfig=scaling, **fields

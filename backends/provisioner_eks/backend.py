@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from provisioner.backend import BackendError, BackendSettings, Finding, Flavor, Launch, Pilot, Rejected
-from provisioner_eks import checks
+from provisioner_eks import checks, empty_groups
 from provisioner_eks.aws import Aws
 from provisioner_eks.cached import Cached, Entry
 from provisioner_eks.ceilings import ceilings
@@ -111,7 +111,7 @@ class EksBackend(ClusterBackend[EksSettings]):
                 findings.append(Finding(f"flavor {name}", why, "correct the settings or the node group"))
         for placement in found:
             if group := placement.group:
-                findings += [checks.node_role(group), *checks.scale_from_zero(placement, group)]
+                findings += [checks.node_role(group), *empty_groups.findings(placement.pod_flavor, group)]
         return list(dict.fromkeys([*findings, *self._check_pods(launches)]))
 
     def _check_pods(self, launches: Sequence[Launch]) -> Iterator[Finding]:

@@ -111,15 +111,20 @@ def _of_group(
 def _of_types(backend: str, name: str, table: EksFlavor, settings: EksSettings, fleet: Fleet) -> Placement:
     if unknown := [each for each in table.instance_types if each not in fleet.types]:
         raise UnusableFlavor(f"{settings.region} has no instance type {unknown[0]}; correct `instance_types`")
-    types = [fleet.types[each] for each in table.instance_types]
+    types = [fleet.types[each] for each in table.instance_types if not fleet.types[each].fractional_gpu]
+    if not types:
+        raise UnusableFlavor(
+            f"{table.instance_types[0]} has only a part of a GPU, which Karpenter counts as none;"
+            " use other `instance_types`, or a node group"
+        )
     own = PodSettings(
-        node_affinity=[Requirement(key=TYPE_LABEL, values=table.instance_types)],
+        node_affinity=[Requirement(key=TYPE_LABEL, values=[each.name for each in types])],
         tolerations=[Toleration(key=key, effect="NoSchedule") for key in {types[0].gpu_resource} if key],
     )
     pod = settings.pod_settings(table).pod_settings(own)
     # Karpenter picks a type that holds the pod. Its disk is set where we cannot read it.
     best = max(types, key=lambda each: (each.gpus, each.vcpus, each.memory_mib))
-    room = best.room(DEFAULT_DISK_GIB, settings.node_reserve, settings.cni)
+    room = best.room(DEFAULT_DISK_GIB, settings.node_reserve, settings.cni, karpenter=True)
     if "disk" in table.max.model_fields_set or table.shapes:
         most = max(shape.disk for shape in table.shapes or [table.max])
         room = replace(room, disk_mib=most + pod.disk_headroom)

@@ -32,7 +32,9 @@ class NodeGroup:
     disk_gib: int
     labels: Mapping[str, str]
     taints: Sequence[Json]  # as Kubernetes spells them
-    tags: Mapping[str, str]  # its own, and those of its Auto Scaling group
+    tags: Mapping[str, str]
+    scaling_tags: Mapping[str, str] | None  # of its Auto Scaling group; None if that was not read
+    zones: Sequence[str]  # of the same
     subnets: frozenset[str]
     metadata_options: Json
     health: Sequence[str]
@@ -144,7 +146,9 @@ class FleetReader:
             _disk_gib(template, image) or group.get("diskSize") or DEFAULT_DISK_GIB,
             {**group.get("labels", {}), GROUP_LABEL: name, "eks.amazonaws.com/capacityType": capacity},
             [each | {"effect": each["effect"].title().replace("_", "")} for each in group.get("taints", ())],
-            group.get("tags", {}) | {tag["Key"]: tag.get("Value", "") for tag in auto.get("Tags", ())},
+            group.get("tags", {}),
+            {tag["Key"]: tag.get("Value", "") for tag in auto.get("Tags", ())} if auto else None,
+            auto.get("AvailabilityZones", ()),
             frozenset(group.get("subnets", ())),
             template.get("MetadataOptions") or self._template(final).get("MetadataOptions", {}),
             [f"{each['code']}: {each.get('message')}" for each in group.get("health", {}).get("issues", ())],

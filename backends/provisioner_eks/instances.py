@@ -38,6 +38,7 @@ class InstanceType:
     gpu_resource: str = ""
     gpu_name: str = ""
     gpu: GpuModel | None = None
+    fractional_gpu: bool = False  # EC2 counts it as 0, and so do both autoscalers
 
     @classmethod
     def read(cls, found: Json) -> "InstanceType":
@@ -58,17 +59,22 @@ class InstanceType:
         memory = _USABLE_MIB.get(name.upper()) or gpu["MemoryInfo"]["SizeInMiB"]
         # The device's name stays unknown: EC2's is not the driver's.
         model = GpuModel(capability=_CAPABILITIES.get(name.upper()), memory_mib=memory)
-        return cls(*basics, gpu.get("Count") or gpu.get("LogicalGpuCount", 1), resource, name, model)
+        count = gpu.get("Count")
+        return cls(*basics, count or gpu.get("LogicalGpuCount", 1), resource, name, model, not count)
 
-    def room(self, disk_gib: int, reserve: NodeReserve, cni: Cni) -> Allocatable:
+    def room(self, disk_gib: int, reserve: NodeReserve, cni: Cni, *, karpenter: bool = False) -> Allocatable:
         """The node's size, minus what the EKS images reserve for the kubelet and for eviction."""
         cores, most_pods = self.vcpus, 110 if self.vcpus < 30 else 250
         kept_millicores = 60 + 10 * (cores > 1) + 5 * min(2, max(0, cores - 2)) + int(2.5 * max(0, cores - 4))
-        if not cni.enable_prefix_delegation:
-            most_pods = min(most_pods, self.interfaces * (self.addresses_per_interface - 1) + 2)
+        addresses, memory = self.interfaces * (self.addresses_per_interface - 1) + 2, self.memory_mib
+        if karpenter:  # it has no cap on pods. With prefixes, its node class may set more of them
+            most_pods = max(most_pods, addresses) if cni.enable_prefix_delegation else addresses
+            memory -= 64 * (self.arch == "arm64")
+        elif not cni.enable_prefix_delegation:
+            most_pods = min(most_pods, addresses)
         return Allocatable(
             cores * 1000 - kept_millicores - round(reserve.cpus * 1000),
-            int(self.memory_mib * _VISIBLE_MEMORY) - (255 + 11 * most_pods) - 100 - reserve.memory,
+            int(memory * _VISIBLE_MEMORY) - (255 + 11 * most_pods) - 100 - reserve.memory,
             int(disk_gib * 1024 * 0.9) - 1024 - reserve.disk,
             self.gpus,
         )

@@ -265,6 +265,70 @@ def test_check_names_the_tags_and_the_metadata_options(eks):
     assert "may be private" in found[f"API server {NOBODY}"].remedy
 
 
+def test_karpenters_nodes_have_the_memory_that_it_publishes(eks):
+    """The figures are from the instance types' page of Karpenter's manual."""
+    published = {"g5.4xlarge": 57691, "g5g.xlarge": 6525, "p4d.24xlarge": 1082712}
+    tables = {name: {"instance_types": [name]} for name in published}
+    tables |= {
+        "part": {"instance_types": ["g6f.large"]},
+        "some": {"instance_types": ["g6f.4xlarge", "g6.xlarge"]},
+    }
+    capacity = backend_of(
+        eks, node_groups=[], flavors=tables, node_reserve={"memory": "0"}, memory_headroom="0"
+    ).capacity(())
+    flavors = flavors_of(capacity)
+    assert {name: flavors[name].max.memory_mib for name in published} == published
+    assert ("part" in flavors, flavors["some"].max.cpus) == (False, 3)
+    assert "g6f.large has only a part of a GPU" in capacity.warnings[0]
+
+
+def test_check_predicts_an_empty_groups_node_as_cluster_autoscaler_does(eks):
+    tag = "k8s.io/cluster-autoscaler/node-template/"
+    disk, team, gpu = {DISK_TAG: "17Gi"}, {f"{tag}label/team": "a"}, f"{tag}resources/nvidia.com/gpu"
+    zone, kind = "topology.kubernetes.io/zone", "node.kubernetes.io/instance-type"
+    t4, two = ["g4dn.xlarge"], ["g4dn.xlarge", "g4dn.2xlarge"]
+    cases = {  # its types, its tags, its selector; the verdict, and a part of the remedy
+        "own-disk": (t4, {"tags": {}, "own_tags": disk}, {}, "ok", ""),
+        "first-type": (two, {}, {kind: two[0]}, "ok", ""),
+        "tagged-part": (["g6f.large"], {"tags": disk | {gpu: "1"}}, {}, "ok", ""),
+        "own-label": (
+            t4,
+            {"own_tags": team},
+            {"team": "a"},
+            "error",
+            f"Scaling group with {tag}label/team=a",
+        ),
+        "bytes": (t4, {"tags": {DISK_TAG: "17"}}, {}, "error", f"{DISK_TAG}=17Gi"),
+        "typo": (t4, {"tags": {DISK_TAG: "17GB"}}, {}, "error", f"{DISK_TAG}=17Gi"),
+        "small": (t4, {"own_tags": {DISK_TAG: "5Gi"}}, {}, "warning", f"the node group with {DISK_TAG}=17Gi"),
+        "second-type": (two, {}, {kind: two[1]}, "error", f"expects {kind}={two[0]}"),
+        "other-zone": (t4, {}, {zone: "us-east-1z"}, "error", f"expects {zone}=us-east-1"),
+        "part": (["g6f.large"], {}, {}, "error", f"{gpu}=1"),
+        "taint": (
+            t4,
+            {"tags": disk | {f"{tag}taint/x": "y:NoSchedule"}},
+            {},
+            "error",
+            "tolerate the taint x",
+        ),
+    }
+    for name, (types, tags, *_) in cases.items():
+        eks.add_group(name, *types, **tags)
+    flavors = {name: {"node_selector": case[2]} for name, case in cases.items()}
+
+    def verdicts(**settings):
+        backend = backend_of(eks, **settings)
+        found = {finding.subject: finding for finding in backend.check([])}
+        return {name: found[f"scaling flavor {name} from zero"] for name in settings["flavors"]}
+
+    for name, finding in verdicts(flavors=flavors).items():
+        verdict = "ok" if not finding.problem else "warning" if finding.warning else "error"
+        assert (name, verdict, cases[name][4] in finding.remedy) == (name, cases[name][3], True)
+    eks.aws.allowed.remove("autoscaling:DescribeAutoScalingGroups")
+    unread = verdicts(flavors={"typo": {}}, node_groups=["typo"])["typo"]
+    assert (unread.warning, "not checked" in unread.problem) == (True, True)
+
+
 def test_an_outage_keeps_the_last_reading_for_a_while(eks, clock):
     eks.add_group("t4", "g4dn.xlarge")
     eks.aws.allowed -= {"ec2:DescribeSubnets", "autoscaling:DescribeAutoScalingGroups"}
