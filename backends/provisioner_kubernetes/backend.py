@@ -37,7 +37,7 @@ from provisioner_kubernetes.lease import KubernetesLease
 from provisioner_kubernetes.pod_flavors import PodFlavor, make_pod_flavor
 from provisioner_kubernetes.refusals import refusal
 from provisioner_kubernetes.settings import ClusterSettings, KubernetesFlavor, KubernetesSettings
-from provisioner_kubernetes.states import Handle, Ref, without_tokens
+from provisioner_kubernetes.states import Handle, Ref, with_limits, without_tokens
 
 DISCOVER_EVERY = 60
 S = TypeVar("S", bound=ClusterSettings[Any])
@@ -130,6 +130,8 @@ class ClusterBackend(Backend[S]):
                     raise
                 limits = []
             pilots = self._startup_events.explain(self.api.skew.corrected(self._inventory.read()))
+            if virtual := self.settings.virtual_kubelet:
+                pilots = [with_limits(pilot, virtual.queue_timeout, time.time()) for pilot in pilots]
             found = self._cordons.mark(self._eviction_events.explain(pilots))
             pilots = [pilot for pilot in found if pilot.group.backend == self.name]
             others = [pilot for pilot in found if pilot.group.backend != self.name and self._same_site(pilot)]
@@ -140,7 +142,6 @@ class ClusterBackend(Backend[S]):
                 pilots += inherited.in_our_flavors(
                     self.api.skew.corrected(self._legacy.read()), self.name, flavors
                 )
-            virtual = self.settings.virtual_kubelet
             cannot_drain = virtual.cannot_drain if virtual else self._patch_right.problem()
         # The service counts a renamed backend's pilots as ours, so the ceilings must allow for them.
         counted = pilots + [pilot for pilot in others if pilot.group.backend not in self.other_backends]

@@ -9,6 +9,8 @@ from provisioner_kubernetes import refusals
 from provisioner_kubernetes.api import Api, ApiError, Json
 from provisioner_kubernetes.draining import GRANT_PATCH
 from provisioner_kubernetes.manifests import Settings
+from provisioner_kubernetes.settings import KubernetesFlavor
+from provisioner_kubernetes.virtual import InterLink
 
 _ALL_VERBS = ("create", "get", "list", "watch", "delete")
 
@@ -24,6 +26,7 @@ class _Permission(NamedTuple):
 
 def findings(api: Api, settings: Settings, pods: Mapping[str, Json]) -> Iterator[Finding]:
     """`pods` has a pod of each flavor."""
+    yield from _virtual_kubelet(settings)
     try:
         server = api.credentials.access().server
     except BackendError as error:
@@ -51,6 +54,17 @@ def findings(api: Api, settings: Settings, pods: Mapping[str, Json]) -> Iterator
         else:
             remedy = "check the server's address and certificate authority in the kubeconfig, and the network"
             yield Finding(f"API server {server}", str(error), remedy)
+
+
+def _virtual_kubelet(settings: Settings) -> Iterator[Finding]:
+    if not (virtual := settings.virtual_kubelet):
+        return
+    if isinstance(virtual, InterLink) and settings.withdraw:
+        problem = "interLink reports a start minutes late, so a withdrawal can cancel a pilot that runs jobs"
+        yield Finding("withdraw", problem, "remove `withdraw`", warning=True)
+    tables = settings.flavors.values() or [KubernetesFlavor()]
+    cautions = (each for table in tables for each in virtual.cautions(settings.pod_settings(table)))
+    yield from (Finding("volumes", *each, warning=True) for each in dict.fromkeys(cautions))
 
 
 def _permissions(settings: Settings) -> Iterator[_Permission]:
@@ -147,6 +161,9 @@ def _token(api: Api, settings: Settings) -> Finding:
         keys = ", ".join(secret.get("data") or ["none"])
         problem = f"it has no token under the key {key!r}; its keys are: {keys}"
         return Finding(subject, problem, f"correct `token_secret_key`, or delete it and run: {create}")
+    if isinstance(settings.virtual_kubelet, InterLink) and (others := sorted(secret["data"].keys() - {key})):
+        problem = f"interLink also gives its other keys to the site and to the pilots: {', '.join(others)}"
+        return Finding(subject, problem, "put the token in a Secret of its own", warning=True)
     return Finding(subject)
 
 

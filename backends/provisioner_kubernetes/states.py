@@ -10,7 +10,7 @@ from provisioner.backend import Cause, Ending, Pilot, State, read_exit_record
 from provisioner_kubernetes import identity
 from provisioner_kubernetes.api import Json
 from provisioner_kubernetes.pod_settings import tolerated
-from provisioner_kubernetes.virtual import is_virtual
+from provisioner_kubernetes.virtual import InterLink, is_virtual, time_limit
 
 _NORMAL_WAITING = (None, "", "ContainerCreating", "PodInitializing")  # any other reason is an error
 _PREEMPTION = re.compile(r"Evicted|Preempting|OutOf.*|Node(Affinity|Lost|Shutdown|Ports)|Shutdown|Terminated")
@@ -26,6 +26,7 @@ _UNSCHEDULED = re.compile(
     r"0/(\d+) nodes are available: (.+?)\.?(?: (?:no new claims to deallocate, )?preemption: (.*))?"
 )
 _CORDON = {"key": "node.kubernetes.io/unschedulable", "effect": "NoSchedule"}
+REPORT_DELAY = 900  # for a virtual kubelet to report that a job has reached its time limit
 _TOKEN = re.compile(r"eyJ[\w-]{5,}\.[\w-]+\.[\w-]*")
 
 
@@ -41,6 +42,7 @@ class Handle(NamedTuple):
     virtual: bool | None = None  # whether the pod was made for a virtual kubelet; None for a Job alone
     ignores_cordon: bool = False
     installing: bool = False  # it has an init container that installs HTCondor, which has not succeeded
+    time_limit: int = 0  # of its Slurm job, while a virtual kubelet says that it runs
 
 
 def without_tokens(text: str) -> str:
@@ -77,6 +79,8 @@ def from_pod(pod: Json, *, gone: bool = False, virtual: bool = False) -> Pilot:
     owners = (owner for owner in meta.get("ownerReferences") or () if owner["kind"] == "Job")
     ignores_cordon = tolerated(_CORDON, pod["spec"].get("tolerations") or ())
     drainable = _is_drainable(pod["spec"])
+    limit = time_limit(pod) if epoch(state.get("running", {}).get("startedAt")) else 0
+    job = next(map(_ref, owners), None)
     pilot = replace(
         identity.read(pod),
         state=State.STARTING if placed else State.QUEUED,
@@ -85,7 +89,7 @@ def from_pod(pod: Json, *, gone: bool = False, virtual: bool = False) -> Pilot:
         started=started,
         node="" if virtual else node,  # avoiding a virtual node would exclude the whole site
         terminating="deletionTimestamp" in meta,
-        handle=Handle(_ref(meta), next(map(_ref, owners), None), is_virtual(pod), ignores_cordon, installing),
+        handle=Handle(_ref(meta), job, is_virtual(pod), ignores_cordon, installing, limit),
         image=_pilot_image(pod["spec"]),
         drainable=drainable,
         drain=(meta.get("annotations") or {}).get(identity.DRAIN, "")[:100] if drainable else "",
@@ -129,9 +133,25 @@ def with_earlier(pilot: Pilot, earlier: Pilot) -> Pilot:
     """Keeps what the earlier status of the same pod said, and the new one does not."""
     if earlier.ending and pilot.terminating:  # it had ended before it was deleted
         return replace(pilot, ending=earlier.ending)
+    if earlier.started and not pilot.started and isinstance(pilot.handle, Handle) and pilot.handle.virtual:
+        return replace(pilot, placed=earlier.placed, started=earlier.started)  # HPK drops it at the end
     # Before Kubernetes 1.32, the message of a back-off does not have the registry's error.
     if pilot.detail.startswith("ImagePullBackOff: Back-off") and earlier.detail.startswith("ErrImagePull"):
         return replace(pilot, detail=earlier.detail)
+    return pilot
+
+
+def with_limits(pilot: Pilot, queue_timeout: float, now: float) -> Pilot:
+    """A virtual kubelet may never notice that a Slurm job was cancelled, was killed or has lost its node."""
+    handle = pilot.handle
+    if pilot.ending or not (isinstance(handle, Handle) and handle.virtual):
+        return pilot
+    if pilot.started is None and now > pilot.created + queue_timeout:
+        return replace(pilot, stuck=True, detail="its Slurm job has not started within `queue_timeout`")
+    if pilot.started and handle.time_limit and now > pilot.started + handle.time_limit + REPORT_DELAY:
+        detail = "its Slurm job is past its time limit, and the virtual kubelet has reported no end"
+        ending = Ending(Cause.VANISHED, pilot.started + handle.time_limit, detail)
+        return replace(pilot, state=State.ENDED, ending=ending)
     return pilot
 
 
@@ -241,7 +261,12 @@ def _cause_without_record(pod: Json, terminated: Json) -> tuple[Cause, str]:
     status, code = pod["status"], terminated.get("exitCode")
     if (installer := _installer_end(pod)).get("exitCode") and not status.get("reason"):
         return Cause.FAILED, _installer_failure(installer)
-    if code == 0 and identity.NO_RECORD in (pod["metadata"].get("annotations") or {}):
+    annotations = pod["metadata"].get("annotations") or {}
+    # interLink gives code 0 to a cancelled job. It gives neither time if it took the code from the container.
+    unseen = epoch(terminated.get("finishedAt")) and not epoch(terminated.get("startedAt"))
+    if code == 0 and unseen and InterLink.flags_annotation in annotations:
+        return Cause.STUCK, "its Slurm job ended and was never seen to run; the site may have cancelled it"
+    if code == 0 and identity.NO_RECORD in annotations:
         return Cause.IDLE, ""
     if status.get("reason") or code is None:
         return Cause.FAILED, one_line(

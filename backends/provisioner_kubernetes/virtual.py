@@ -4,11 +4,14 @@ import base64
 import math
 import re
 from collections.abc import Iterator
-from typing import ClassVar
+from pathlib import PurePosixPath
+from typing import Annotated, ClassVar
 
-from provisioner.backend import Launch, Name, PilotSettings, Table, Text
+from pydantic import Field
+
+from provisioner.backend import Duration, Launch, Name, PilotSettings, Table, Text
 from provisioner_kubernetes.api import Json
-from provisioner_kubernetes.pod_settings import PodSettings, SlurmFlag
+from provisioner_kubernetes.pod_settings import PodSettings, SlurmFlag, patched
 
 # Set from the pilot's shape and life.
 _OUR_FLAGS = (
@@ -20,6 +23,8 @@ _OUR_FLAGS = (
 class VirtualKubelet(Table):
     flags: list[SlurmFlag] = []
     """Options for sbatch, such as "--partition=cpu". A flavor adds to them with `slurm_flags`."""
+    queue_timeout: Annotated[Duration, Field(ge=1)] = 24 * 3600
+    """A pod that has not started after this long is deleted, because Slurm may have dropped its job."""
 
     system: ClassVar[str]
     taint: ClassVar[str]
@@ -34,8 +39,8 @@ class VirtualKubelet(Table):
         raise NotImplementedError
 
     def own_flags(self, launch: Launch) -> list[str]:
-        # Neither system enforces activeDeadlineSeconds.
-        return [f"--time={math.ceil((launch.program.deadline + launch.program.grace) / 60)}"]
+        # Neither system enforces activeDeadlineSeconds. A requeued job would get that time again.
+        return ["--no-requeue", f"--time={math.ceil((launch.program.deadline + launch.program.grace) / 60)}"]
 
     def adapt(self, template: Json, launch: Launch, pod: PodSettings) -> None:
         spec = template["spec"]
@@ -75,6 +80,10 @@ class VirtualKubelet(Table):
             if volume.propagation != "None":
                 yield f"{self.system} ignores `propagation` at {volume.mount_path}; remove it"
 
+    def cautions(self, pod: PodSettings) -> Iterator[tuple[str, str]]:
+        """Settings that work only at some sites: each problem with its remedy."""
+        raise NotImplementedError
+
 
 class InterLink(VirtualKubelet):
     flavor: Text | None = None
@@ -99,6 +108,24 @@ class InterLink(VirtualKubelet):
         for volume in template["spec"]["volumes"]:
             if "hostPath" in volume:
                 volume["hostPath"]["type"] = "Directory"  # the plug-in crashes without one
+            if "secret" in volume:
+                # It becomes a file in a folder that is open to all. The job's account owns it.
+                volume["secret"]["defaultMode"] = 0o400
+            if volume["name"] == "token" and launch.program.token_path_env:
+                # Each key becomes a file of that name, whatever `items` says.
+                [item] = volume["secret"].pop("items")
+                path = PurePosixPath(launch.program.token_path).with_name(item["key"])
+                variable = {"name": launch.program.token_path_env, "value": str(path)}
+                container = template["spec"]["containers"][0]
+                container["env"] = patched(container["env"], [variable])
+
+    def cautions(self, pod: PodSettings) -> Iterator[tuple[str, str]]:
+        for volume in pod.volumes:
+            if volume.sub_path and (volume.secret or volume.config_map):
+                yield (
+                    f"interLink mounts every key at {volume.mount_path}, not only `sub_path`",
+                    "use a Secret or ConfigMap that has only that key",
+                )
 
     def problems(self, pod: PodSettings, pilot: PilotSettings, *, gpu: bool) -> Iterator[str]:
         yield from super().problems(pod, pilot, gpu=gpu)
@@ -123,6 +150,24 @@ class Hpk(VirtualKubelet):
     def selector(self) -> dict[str, str]:
         return {"kubernetes.io/hostname": self.node}
 
+    def adapt(self, template: Json, launch: Launch, pod: PodSettings) -> None:
+        super().adapt(template, launch, pod)
+        container = template["spec"]["containers"][0]
+        container["image"] = container["image"].removeprefix("docker://")  # HPK adds it
+
+    def cautions(self, pod: PodSettings) -> Iterator[tuple[str, str]]:
+        for volume in pod.volumes:
+            if volume.pvc:
+                yield (
+                    f"HPK crashes unless the claim {volume.pvc} is bound to a volume of the kind `local`",
+                    "use a `host_path` in the account's home",
+                )
+            elif volume.host_path and not re.match(r"/(home|tmp)(/|$)", volume.host_path):
+                yield (
+                    f"every pilot fails unless {volume.host_path} is in the account's home",
+                    "HPK can mount only what is there or in /tmp; move the data, or use the slurm backend",
+                )
+
     def problems(self, pod: PodSettings, pilot: PilotSettings, *, gpu: bool) -> Iterator[str]:
         yield from super().problems(pod, pilot, gpu=gpu)
         if gpu:
@@ -134,6 +179,8 @@ class Hpk(VirtualKubelet):
             yield "HPK ignores `node_affinity`; choose nodes with --constraint in `flags`"
         if "@sha256:" in (pilot.image or ""):
             yield "HPK strips the digest from an image's name; name the image by a tag"
+        if re.match(r"/|(?!docker:)\w+://", pilot.image or ""):
+            yield "HPK pulls only from a registry, and crashes if that fails; name an `image` in a registry"
         if "dnsConfig" in pod.pod_patch.get("spec", {}):
             yield "HPK refuses dnsConfig; remove it from `pod_patch`"
 
@@ -141,3 +188,11 @@ class Hpk(VirtualKubelet):
 def is_virtual(pod: Json) -> bool:
     annotations = pod["metadata"].get("annotations") or {}
     return InterLink.flags_annotation in annotations or Hpk.flags_annotation in annotations
+
+
+def time_limit(pod: Json) -> int:
+    """The seconds that the pod's Slurm job may run; 0 if it has none."""
+    annotations = pod["metadata"].get("annotations") or {}
+    flags = annotations.get(InterLink.flags_annotation) or annotations.get(Hpk.flags_annotation, "")
+    found = re.search(r"--time=(\d{1,9})( |$)", flags)
+    return int(found[1]) * 60 if found else 0

@@ -142,6 +142,15 @@ class PilotInventory:
         probes = sorted((p for p in pilots if p.purpose is Purpose.PROBE), key=lambda pilot: pilot.created)
         return {pilot.group: pilot.created for pilot in probes}
 
+    def _as_seen(self, pilot: Pilot) -> Pilot:
+        """A slow backend may take a short pilot for one that never started. The collector knows better."""
+        if not (pilot.ending and pilot.ending.cause is Cause.STUCK):
+            return pilot
+        last = self.active.get(pilot.name)
+        if last and last.state not in (State.QUEUED, State.STARTING):
+            return replace(pilot, ending=Ending(Cause.IDLE, pilot.ending.at))
+        return replace(pilot, ending=self.ended.get(pilot.name, pilot).ending)
+
     def update(self, snapshot: Snapshot, settings: Settings) -> "PilotInventory":
         active, ended, changed = {}, {}, []
         now, slots, busy = snapshot.now, snapshot.pool.slots, State.BUSY
@@ -149,7 +158,7 @@ class PilotInventory:
             for pilot in observation.pilots:
                 name = pilot.name
                 if pilot.ending:
-                    ended[name] = pilot
+                    ended[name] = self._as_seen(pilot)
                 elif (
                     (last := self.active.get(name))
                     and last.state is busy

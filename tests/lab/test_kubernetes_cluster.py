@@ -342,5 +342,11 @@ def test_virtual_kubelet_pods_are_bound_and_slurm_accepts_their_flags(sandbox, s
     pod = space.get("Pod", name)
     assert pod["spec"]["nodeName"] == site
     sent = pod["metadata"]["annotations"][annotation].split(" ")
-    assert sent == ["--account=physics", "--partition=gpu", "--time=2881", *["--gres=gpu:1"] * shape.gpus]
+    assert sent == [
+        "--account=physics",
+        "--partition=gpu",
+        "--no-requeue",
+        "--time=2881",
+        *["--gres=gpu:1"] * shape.gpus,
+    ]
     Slurm(sandbox.folder / "slurm").start().run("sbatch", "--test-only", *sent, "--wrap=true")
