@@ -227,7 +227,21 @@ class ClusterBackend(Backend[S]):
                 self._delete("pods", handle.pod, exact=exact)
             self._inventory.forget(pilot.name)
             if handle.job:
-                self._delete("jobs", handle.job, exact=exact and not handle.pod)
+                self._delete_job(handle.job, handle.pod, exact=exact)
+
+    def _delete_job(self, job: Ref, deleted_pod: Ref | None, *, exact: bool) -> None:
+        """What else the Job owns goes with it, unless that may be a live pod.
+
+        Kueue's Workload is such an object. As an orphan, it would hold its quota.
+        """
+        with self._until_closed():
+            if deleted_pod:
+                alone = not self._inventory.has_other_pod(job, deleted_pod)
+                self._delete("jobs", job, exact=False, with_pod=alone)
+            elif at_rest := self._inventory.job_at_rest(job):
+                self._delete("jobs", at_rest, exact=True, with_pod=True)
+            else:
+                self._delete("jobs", job, exact=exact)
 
     def drain(self, pilot: Pilot, reason: str) -> None:
         with self._until_closed():

@@ -7,7 +7,7 @@ from functools import partial
 from provisioner.backend import Pilot
 from provisioner_kubernetes.api import Api, ApiError, Json
 from provisioner_kubernetes.cache import Cache
-from provisioner_kubernetes.states import Handle, from_job, from_pod
+from provisioner_kubernetes.states import Handle, Ref, from_job, from_pod
 
 MAX_DELETED = 20_000
 
@@ -50,6 +50,19 @@ class Inventory:
             (pilot for pilot in self.caches["pods"].read() + self._jobs() if pilot.name == name), None
         )
 
+    def job_at_rest(self, job: Ref) -> Ref | None:
+        """The Job's version, if it is suspended or finished."""
+        handles = (pilot.handle for pilot in self._jobs() if isinstance(pilot.handle, Handle))
+        return next((each.job for each in handles if each.job_at_rest and _is_of(each, job)), None)
+
+    def has_other_pod(self, job: Ref, pod: Ref) -> bool:
+        """Whether the Job has made another pod, which has not ended."""
+        live = (pilot.handle for pilot in self.caches["pods"].read() if not pilot.ending)
+        return any(
+            isinstance(each, Handle) and _is_of(each, job) and each.pod and each.pod.uid != pod.uid
+            for each in live
+        )
+
     def forget(self, name: str) -> None:
         """We removed this pilot ourselves, so do not report its deletion."""
         with self._lock:
@@ -77,3 +90,7 @@ class Inventory:
         with self._lock:
             if len(self._deleted) < MAX_DELETED:
                 self._deleted[last.name] = replace(last, terminating=False, handle=handle)
+
+
+def _is_of(handle: Handle, job: Ref) -> bool:
+    return handle.job is not None and handle.job.uid == job.uid

@@ -16,6 +16,7 @@ _NORMAL_WAITING = (None, "", "ContainerCreating", "PodInitializing")  # any othe
 _PREEMPTION = re.compile(r"Evicted|Preempting|OutOf.*|Node(Affinity|Lost|Shutdown|Ports)|Shutdown|Terminated")
 # The kubelet's three messages for a pod that is over a limit of its own. A full node has another.
 _OVER_OWN_DISK = re.compile(r"storage usage exceeds|exceeded its local ephemeral storage|Usage of EmptyDir")
+_JOB_ENDS = ("Complete", "Failed", "FailureTarget")
 _OUT_OF_TIME = ("DeadlineExceeded", "SlurmJobTimeout")
 # The kubelet and containerd repeat the image's name, so that the registry's own words would be cut off.
 _REPEATED = re.compile(
@@ -43,6 +44,7 @@ class Handle(NamedTuple):
     ignores_cordon: bool = False
     installing: bool = False  # it has an init container that installs HTCondor, which has not succeeded
     time_limit: int = 0  # of its Slurm job, while a virtual kubelet says that it runs
+    job_at_rest: bool = False  # a Job alone that is suspended or finished, and so keeps no pod running
 
 
 def without_tokens(text: str) -> str:
@@ -159,22 +161,22 @@ def from_job(job: Json) -> Pilot:
     """The Job represents the pilot only while it has no pod."""
     meta, conditions = job["metadata"], _conditions(job)
     spec = job.get("spec", {}).get("template", {}).get("spec", {})
+    ends = [conditions[kind] for kind in _JOB_ENDS if conditions.get(kind, {}).get("status") == "True"]
     pilot = replace(
         identity.read(job),
         created=epoch(meta["creationTimestamp"]) or 0,
         detail="its Job has made no pod yet",
         terminating="deletionTimestamp" in meta,
-        handle=Handle(None, _ref(meta)),
+        handle=Handle(None, _ref(meta), job_at_rest=bool(ends or job.get("spec", {}).get("suspend"))),
         image=_pilot_image(spec),
         drainable=_is_drainable(spec),
     )
-    for kind in ("Complete", "Failed", "FailureTarget"):
-        if (end := conditions.get(kind, {})).get("status") == "True":
-            cause = Cause.PREEMPTED if end.get("reason") == "PodFailurePolicy" else Cause.VANISHED
-            at = epoch(end.get("lastTransitionTime")) or pilot.created
-            ending = Ending(cause, at, one_line("its pod is gone", end.get("message")))
-            return replace(pilot, state=State.ENDED, detail="", ending=ending)
-    return pilot
+    if not ends:
+        return pilot
+    cause = Cause.PREEMPTED if ends[0].get("reason") == "PodFailurePolicy" else Cause.VANISHED
+    at = epoch(ends[0].get("lastTransitionTime")) or pilot.created
+    ending = Ending(cause, at, one_line("its pod is gone", ends[0].get("message")))
+    return replace(pilot, state=State.ENDED, detail="", ending=ending)
 
 
 def _pilot_image(spec: Json) -> str:

@@ -3,9 +3,11 @@
 import json
 import secrets
 import threading
+from contextlib import suppress
 from dataclasses import replace
 
 import pytest
+import yaml
 
 from lab import node
 from lab.service import backend_settings
@@ -211,6 +213,33 @@ def test_a_resource_quota_is_a_ceiling_and_a_reason(space, connect, workload):
         assert (podless.state, podless.stuck) == (State.QUEUED, False)
         backend.remove(podless)
         wait_for(lambda: len(space.list("Job")) == 2, "the Job to go")
+
+
+@pytest.mark.parametrize("suspended", [True, False])
+def test_a_withdrawn_job_leaves_no_workload_behind(space, connect, suspended):
+    """A ConfigMap stands in for Kueue's Workload, which the Job owns in the same way."""
+    backend = connect(workload="job", node_selector={"no": "node"})
+    launch = example(backend)
+    name, job = launch.pilot.name, yaml.safe_load(backend.render(launch))
+    job["spec"]["suspend"] = suspended
+    space.apply(job)
+    owner = {
+        "apiVersion": "batch/v1",
+        "kind": "Job",
+        "name": name,
+        "uid": space.get("Job", name)["metadata"]["uid"],
+    }
+    space.apply(
+        {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name, "ownerReferences": [owner]}}
+    )
+
+    def removed():
+        with suppress(Changed):
+            backend.remove(seen(backend, name, lambda pilot: suspended or pilot.handle.pod))
+            return True
+
+    wait_for(removed, "its removal")
+    wait_for(lambda: name not in str(space.list("ConfigMap")), "the Workload to go", 30)
 
 
 def test_check_names_each_fault_with_its_remedy(sandbox, space, connect):

@@ -48,8 +48,10 @@ class Handler(BaseHTTPRequestHandler):
     def answer(self):
         url, server = urlsplit(self.path), self.server
         query, what = dict(parse_qsl(url.query)), url.path.rpartition("/")[2]
-        self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         method = "WATCH" if "watch" in query else self.command
+        if method == "DELETE":
+            server.deleted[what] = json.loads(body)
         server.requests.append((method, what, query.get("continue"), self.headers["Authorization"]))
         with suppress(OSError):
             if method == "WATCH":
@@ -93,6 +95,7 @@ class Handler(BaseHTTPRequestHandler):
 def server():
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.script, server.requests, server.events, server.done = {}, [], queue.Queue(), threading.Event()
+        server.deleted = {}  # the options, by the object's name
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
         yield server
@@ -322,6 +325,29 @@ def test_an_inherited_pod_and_a_job_without_a_pod_are_not_patched(server, backen
         with pytest.raises(Rejected, match="another provisioner's"):
             call(replace(legacy, inherited=True))
     assert not {"PATCH", "DELETE"} & {request[0] for request in server.requests}
+
+
+@pytest.mark.parametrize(
+    ("state", "pods", "policy", "exact"),
+    [
+        ({"spec": {"suspend": True}}, [], "Background", True),  # it waits for Kueue
+        ({"status": {"conditions": [{"type": "Failed", "status": "True"}]}}, [], "Background", True),
+        ({}, ["Pending"], "Background", False),
+        ({}, [], "Orphan", True),  # it may have just made its pod
+        ({}, ["Failed", "Running"], "Orphan", False),
+    ],
+)
+def test_a_jobs_kueue_workload_goes_with_it_and_a_live_pod_never_does(
+    server, backend, state, pods, policy, exact
+):
+    owned = [pod(f"pod-{number}", 3, phase=phase) for number, phase in enumerate(pods)]
+    for each in owned:
+        each["metadata"]["ownerReferences"] = [{"kind": "Job", "name": "job", "uid": "job"}]
+        each["metadata"]["annotations"] = {"pilot-provisioner/name": "job"}
+    server.script = {("GET", "pods"): [page(*owned)], ("GET", "jobs"): [page(pod("job", 2) | state)]}
+    backend.remove(backend.observe().pilots[0])
+    options = server.deleted["job"]
+    assert (options["propagationPolicy"], "resourceVersion" in options["preconditions"]) == (policy, exact)
 
 
 def test_a_pilot_is_cordoned_only_if_its_replacement_would_go_elsewhere(server, backend, monkeypatch):
