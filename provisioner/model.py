@@ -231,6 +231,7 @@ class Pilot:
     cordoned: bool = False  # its node takes no new work
     made_for: MadeFor = ANY_JOB
     pilot_image_failed: bool = False  # so the image or the user that it is made for is not to blame
+    holds_resources: bool = False  # it has ended, but frees its resources only when it is removed
 
 
 @dataclass(frozen=True)

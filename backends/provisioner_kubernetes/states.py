@@ -98,12 +98,16 @@ def from_pod(pod: Json, *, gone: bool = False, virtual: bool = False) -> Pilot:
     )
     # Wait for the final phase, which brings the reason. With a sidecar, that phase may never come.
     only_sidecars_left = "terminated" in state and len(statuses) > 1
-    if gone or only_sidecars_left or status.get("phase") in ("Succeeded", "Failed"):
+    over = gone or status.get("phase") in ("Succeeded", "Failed")
+    if over or only_sidecars_left:
         ending = _ending(pod, state.get("terminated") or {}, pilot)
         # A pilot that is made for a user alone has an image that the operator chose.
         ours = installing or not (started or pilot.made_for.image)
         failed = ours and ending.cause is Cause.FAILED
-        return replace(pilot, state=State.ENDED, ending=ending, pilot_image_failed=failed)
+        holds = not over and any("terminated" not in (item.get("state") or {}) for item in statuses)
+        return replace(
+            pilot, state=State.ENDED, ending=ending, pilot_image_failed=failed, holds_resources=holds
+        )
     if started:
         return pilot
     if not node:

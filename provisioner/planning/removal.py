@@ -116,7 +116,11 @@ def _ended(situation: Situation) -> Iterator[Pilot]:
             most = situation.settings.scaling.keep_failures
         else:
             kind, most = "worked" if ending.jobs_run else "idle", int(ending.cause in NORMAL_ENDS)
-        if kept[pilot.group, kind] < most and situation.now - ending.at < MAX_AGE:
+        if (
+            kept[pilot.group, kind] < most
+            and situation.now - ending.at < MAX_AGE
+            and not pilot.holds_resources
+        ):
             kept[pilot.group, kind] += 1
         else:
             yield pilot

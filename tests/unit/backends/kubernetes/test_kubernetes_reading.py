@@ -11,6 +11,7 @@ from provisioner_kubernetes.discovery import Node, discover
 from provisioner_kubernetes.quantities import amount
 from provisioner_kubernetes.quotas import ceilings
 from provisioner_kubernetes.states import Handle, Ref, from_pod
+from scenes import Scene
 
 AT = "2026-01-01T00:00:00Z"
 DISRUPTED = [{"type": "DisruptionTarget", "status": "True", "reason": "EvictionByEvictionAPI"}]
@@ -94,6 +95,19 @@ def test_why_a_pod_has_no_node(message, detail):
     pending = pod(conditions=[{"type": "PodScheduled", "status": "False", "message": message}])
     pending["spec"].pop("nodeName")
     assert from_pod(pending).detail == detail
+
+
+@pytest.mark.parametrize(
+    ("sidecar", "phase", "removed"),
+    [({"running": {}}, "Running", True), (exited(0), "Running", False), (exited(0), "Failed", False)],
+)
+def test_a_failed_pod_is_kept_for_its_log_unless_a_sidecar_holds_its_resources(sidecar, phase, removed):
+    failed = pod(exited(1), phase=phase)
+    failed["status"]["containerStatuses"].append({"name": "proxy", "state": sidecar})
+    scene, pilot = Scene(), from_pod(failed)
+    [name] = scene.ended(1, pilot.ending.cause, holds_resources=pilot.holds_resources)
+    assert scene.cycle().removed("ended") == ({name} if removed else set())
+    assert name in scene.evidence.failures.by_pilot
 
 
 def test_a_token_in_a_pilots_last_output_is_hidden():
