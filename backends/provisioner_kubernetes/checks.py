@@ -27,6 +27,7 @@ class _Permission(NamedTuple):
 def findings(api: Api, settings: Settings, pods: Mapping[str, Json]) -> Iterator[Finding]:
     """`pods` has a pod of each flavor."""
     yield from _virtual_kubelet(settings)
+    yield from _amd_gpus(pods)
     try:
         server = api.credentials.access().server
     except BackendError as error:
@@ -65,6 +66,19 @@ def _virtual_kubelet(settings: Settings) -> Iterator[Finding]:
     tables = settings.flavors.values() or [KubernetesFlavor()]
     cautions = (each for table in tables for each in virtual.cautions(settings.pod_settings(table)))
     yield from (Finding("volumes", *each, warning=True) for each in dict.fromkeys(cautions))
+
+
+def _amd_gpus(pods: Mapping[str, Json]) -> Iterator[Finding]:
+    for flavor, pod in pods.items():
+        limits = pod["spec"]["containers"][0]["resources"]["limits"]
+        if any(resource.startswith("amd.com/") for resource in limits):
+            yield Finding(
+                f"AMD GPUs of flavor {flavor}",
+                "its pilots find no GPU unless their image has ROCm, and the one of images/pilot has none",
+                "give the flavor an `image` with ROCm and HTCondor 25.8.2 or later,"
+                " or keep pilots off those nodes",
+                warning=True,
+            )
 
 
 def _permissions(settings: Settings) -> Iterator[_Permission]:

@@ -384,6 +384,14 @@ def test_a_bad_node_is_excluded_unless_that_would_stop_karpenter(server, backend
     assert count(server, "GET", "karpenter.sh") == 1
 
 
+def test_check_warns_that_amd_gpus_need_another_image(backend):
+    flavors = {vendor: {"gpu": f"{vendor}.com/gpu"} for vendor in ("amd", "nvidia")}
+    launches = [Launch(Pilot("p", Group("site", name, Shape(1, 64, 64, 1))), PROGRAM) for name in flavors]
+    with closing(make_backend({"type": "kubernetes", "kubeconfig": "unused", "flavors": flavors})) as gpus:
+        found = [(each.subject, each.warning) for each in gpus.check(launches) if "ROCm" in each.problem]
+    assert found == [("AMD GPUs of flavor amd", True)]
+
+
 def test_a_virtual_kubelet_cannot_drain_whatever_the_rights(server, backend):
     server.script["POST", REVIEWS] = [review(True)]
     with closing(make_backend({"type": "kubernetes", "kubeconfig": "unused", "hpk": {}})) as virtual:

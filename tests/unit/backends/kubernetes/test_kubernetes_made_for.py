@@ -101,7 +101,8 @@ def test_check_fails_if_the_cluster_gives_a_users_pod_an_fs_group(as_user):
         **{"call.return_value": {"spec": {"securityContext": {"fsGroup": 1}}}, "find.return_value": {"a": 1}}
     )
     settings = backend(HOMES + USERS if as_user else "").settings
-    found = [each for each in checks.findings(api, settings, {"default": {}}) if "fsGroup" in each.problem]
+    pods = {"default": {"spec": {"containers": [{"resources": {"limits": {}}}]}}}
+    found = [each for each in checks.findings(api, settings, pods) if "fsGroup" in each.problem]
     assert [each.warning for each in found] == [False] * as_user
 
 
