@@ -5,6 +5,7 @@ shuts the socket down instead. urllib3's pools do not give the socket, so it use
 """
 
 import http.client
+import re
 import socket
 import ssl
 import threading
@@ -13,6 +14,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple, Self
 from urllib.parse import unquote
+from urllib.request import getproxies
 
 import urllib3
 from urllib3.connection import HTTPConnection, HTTPSConnection, ProxyConfig
@@ -115,6 +117,17 @@ class HttpClient:
         except OSError as error:
             raise HttpError(f"the certificate authorities in {bundle} cannot be read: {error}") from None
         return cls(url, tls, proxy=requests.utils.select_proxy(url, found["proxies"]))
+
+    @staticmethod
+    def proxy_for(url: str) -> str | None:
+        """By HTTPS_PROXY, HTTP_PROXY and NO_PROXY, as kubectl reads them: loopback never has one."""
+        server = _parse(url, "the URL")
+        proxy = getproxies().get(str(server.scheme))
+        if not proxy or re.fullmatch(r"localhost|127(\.\d+){3}|\[::1\]", str(server.host)):
+            return None
+        import requests
+
+        return None if requests.utils.should_bypass_proxies(url, None) else proxy
 
     def request(
         self, method: str, path: str, headers: Mapping[str, str], body: bytes | None = None

@@ -45,6 +45,7 @@ class Api:
         self.skew = ClockSkew()
         self._lock = threading.Lock()
         self._client: tuple[tuple[object, ...], HttpClient] | None = None  # with what it was made from
+        self._route = ""  # for errors
 
     @property
     def namespace(self) -> str:
@@ -159,7 +160,7 @@ class Api:
         except HttpError as failure:
             problem = "did not answer in time" if failure.timed_out else f"cannot be reached: {failure}"
             reason = "TLS" if failure.bad_certificate else ""
-            raise ApiError(0, f"the API server at {access.server} {problem}", reason) from None
+            raise ApiError(0, f"the API server at {access.server}{self._route} {problem}", reason) from None
 
     def _client_for(self, access: Access) -> HttpClient:
         key = access.server, access.tls, access.server_name, access.proxy
@@ -168,7 +169,9 @@ class Api:
                 return self._client[1]
             if self._client:
                 self._client[1].close()
-            client = HttpClient(access.server, access.tls, tls_name=access.server_name, proxy=access.proxy)
+            proxy = HttpClient.proxy_for(access.server) if access.proxy is None else access.proxy
+            self._route = " (through a proxy; NO_PROXY can exempt it)" if proxy and not access.proxy else ""
+            client = HttpClient(access.server, access.tls, tls_name=access.server_name, proxy=proxy)
             self._client = key, client
             return client
 

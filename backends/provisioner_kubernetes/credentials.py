@@ -33,7 +33,7 @@ class Access:
     authorization: str = field(default="", repr=False)  # the header's value
     namespace: str = ""  # used if the settings name none
     server_name: str | None = None
-    proxy: str | None = field(default=None, repr=False)
+    proxy: str | None = field(default=None, repr=False)  # None: as the environment says; empty: none
 
 
 class Credentials(Protocol):
@@ -120,6 +120,7 @@ def _service_account() -> dict[str, Any]:
         "token": "Bearer " + read_text(IN_CLUSTER / "token"),
         "ssl_ca_cert": str(IN_CLUSTER / "ca.crt"),
         "namespace": read_text(IN_CLUSTER / "namespace").strip(),
+        "proxy": "",  # the pod's proxy variables are for servers outside its cluster
         "files": [str(IN_CLUSTER / "token"), str(IN_CLUSTER / "ca.crt")],
     }
 

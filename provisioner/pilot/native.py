@@ -15,6 +15,9 @@ _FILES_OF_TREE = ("etc/passwd", "etc/group", "etc/services", "etc/nsswitch.conf"
 _ASSUMED = {"CondorVersion": '"$CondorVersion: 23.9.6 2024-08-08 $"'}
 _METHODS = "box,https,gdrive,dav,davs,http,onedrive,data,ftp,file,s3,gs"
 _METHODS_OF_TREE = "https,dav,davs,http,data,ftp,file,s3,gs"
+_PROXY_VARIABLES = " ".join(
+    f"{kind}_proxy {kind.upper()}_PROXY" for kind in ("http", "https", "ftp", "all", "no")
+)
 _SYSTEM = {
     "OpSysAndVer": '"Debian13"',
     "OpSysMajorVer": "13",
@@ -41,6 +44,7 @@ def program(slot: SlotAttributes, spec: PilotSpec) -> Program:
     settings, job_image = spec.settings, spec.pilot.made_for.image
     grace = math.ceil(settings.grace_period)
     config = {**condor_config.addresses(spec), "STARTD_NAME": f"{spec.pilot.name}@$(FULL_HOSTNAME)"}
+    config["JOB_INHERITS_STARTER_ENVIRONMENT"] = f"$(JOB_INHERITS_STARTER_ENVIRONMENT) {_PROXY_VARIABLES}"
     # The remainder of the grace period is for killing a job, and for telling its schedd.
     env = condor_config.environment(slot, spec, config, vacate_time=max(grace // 3, grace - 20))
     env["PILOT_NAME"] = spec.pilot.name

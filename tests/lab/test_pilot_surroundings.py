@@ -29,20 +29,24 @@ def output(pilots, script, **commands):
 
 @pytest.mark.parametrize("uid", [10000, 54321], ids=["its own uid", "a uid with no name"])
 def test_environment(pilots, uid):
-    pilots.launch("plain", change=lambda _: {"user": uid})
+    env = {"HTTPS_PROXY": "http://127.0.0.1:1", "no_proxy": "a,b", "X509_USER_PROXY": "/pilots/own"}
+    pilots.launch("plain", backend={"env": env}, change=lambda _: {"user": uid})
     ad = pilots.slot("plain")
     assert (ad["Name"], ad["Machine"]) == ("slot1@plain", "plain")
 
     script = f"""
         [ "$HOME" = "$_CONDOR_SCRATCH_DIR" ] && echo $USER $LOGNAME `whoami`; locale charmap;
+        echo $HTTPS_PROXY $no_proxy $X509_USER_PROXY;
         for tool in {TOOLS}; do command -v $tool >/dev/null || echo no $tool; done;
         head -c 100M /dev/zero >/dev/shm/buffer && python -c "import sys; print(sys.executable)"
     """
     found = output(pilots, " ".join(script.split()), request_memory=256)
-    assert found == ["pilot pilot pilot", "UTF-8", "/usr/local/bin/python"]
-    own = '"HOME=/h USER=u PATH=/bin LANG=de_DE.UTF-8"'
-    script = "echo $HOME $USER $PATH; locale charmap; LC_ALL=en_US.UTF-8 locale charmap currency_symbol"
-    assert output(pilots, script, environment=own) == ["/h u /bin", "UTF-8", "UTF-8", "$"]
+    assert found == ["pilot pilot pilot", "UTF-8", "http://127.0.0.1:1 a,b", "/usr/local/bin/python"]
+    own = '"HOME=/h USER=u PATH=/bin LANG=de_DE.UTF-8 no_proxy=c"'
+    script = (
+        "echo $HOME $USER $PATH $no_proxy; locale charmap; LC_ALL=en_US.UTF-8 locale charmap currency_symbol"
+    )
+    assert output(pilots, script, environment=own) == ["/h u /bin c", "UTF-8", "UTF-8", "$"]
 
 
 def test_jobs_find_a_gpu_driver_that_is_mounted_as_on_gke(pilots, namespace, sandbox):

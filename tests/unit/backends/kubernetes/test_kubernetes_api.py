@@ -1,6 +1,7 @@
 """Faults that a real API server will not show on request, from a scripted one on loopback."""
 
 import json
+import os
 import queue
 import sys
 import threading
@@ -11,8 +12,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, urlsplit
 
 import pytest
+import requests
 
-from provisioner.backend import BackendError, Changed, NoCapacity, Refusal, Rejected
+from provisioner.backend import BackendError, Changed, HttpClient, NoCapacity, Refusal, Rejected
 from provisioner.model import Cause, Group, Launch, Pilot, Program, Shape
 from provisioner.testing import make_backend, wait_for
 from provisioner_kubernetes import credentials, draining
@@ -396,6 +398,42 @@ def test_a_virtual_kubelet_cannot_drain_whatever_the_rights(server, backend):
     server.script["POST", REVIEWS] = [review(True)]
     with closing(make_backend({"type": "kubernetes", "kubeconfig": "unused", "hpk": {}})) as virtual:
         assert virtual.observe().cannot_drain.startswith("HPK cannot")
+
+
+@pytest.fixture
+def proxy_variables(monkeypatch):
+    for name in list(os.environ):
+        if name.lower().endswith("_proxy"):
+            monkeypatch.delenv(name)
+    return monkeypatch.setenv
+
+
+def test_the_proxy_variables_apply_as_for_kubectl(proxy_variables):
+    proxy_variables("HTTPS_PROXY", "http://proxy.invalid")
+    proxy_variables("NO_PROXY", ".inside.invalid,10.0.0.0/8")
+    hosts = ["api.invalid", "192.0.2.1", "api.inside.invalid", "10.1.2.3", "127.0.0.1", "localhost", "[::1]"]
+    assert [host for host in hosts if HttpClient.proxy_for(f"https://{host}:6443")] == hosts[:2]
+    assert HttpClient.proxy_for("http://api.invalid") is None
+
+
+def test_the_api_server_is_reached_through_the_proxy_except_from_inside_its_cluster(
+    server, backend, proxy_variables, monkeypatch, tmp_path
+):
+    """The scripted server is the proxy. 127.1 is loopback too, but does not look like it."""
+    proxy_variables("HTTP_PROXY", server.url)
+    server.url = "http://127.1:1"
+    server.script["GET", "pods"] = [page(pod("a", 1))]
+    assert names(backend) == ["a"]
+    server.script["GET", "resourcequotas"] = [b"HTTP/1.1 200 OK\r\nX:"]
+    backend.api.timeout = 0.1
+    with pytest.raises(BackendError, match="through a proxy; NO_PROXY"):
+        backend.observe()
+
+    proxy_variables("KUBERNETES_SERVICE_HOST", "127.1")
+    monkeypatch.setattr(credentials, "IN_CLUSTER", tmp_path)
+    (tmp_path / "namespace").write_text("n")
+    (tmp_path / "ca.crt").symlink_to(requests.utils.DEFAULT_CA_BUNDLE_PATH)
+    assert FileCredentials(None, None, 60).access().proxy == ""
 
 
 def test_a_rotated_token_is_used_at_the_next_check(server, backend, tmp_path, monkeypatch):
