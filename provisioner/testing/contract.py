@@ -203,6 +203,7 @@ class BackendContract:
         assert ended.ending
         assert (ended.ending.cause, ended.ending.jobs_run, ended.ending.busy_seconds) == expected
         assert ended.group == pilot.group
+        assert ended.placed or not site.can_be_priced
         assert not site.token or site.token not in f"{ended} {backend.report(ended)}"
         self.clear(backend, pilot.name)
 

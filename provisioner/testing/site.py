@@ -21,6 +21,7 @@ class Site(ABC):
 
     token: str = ""  # the pool token, if the backend can read it: it must show in no output
     patience: float = 60  # the longest that a change may take to show in `observe`
+    can_be_priced: bool = False  # an ended pilot still says when it got its node
 
     @abstractmethod
     def settings(self) -> Mapping[str, Any]:

@@ -15,7 +15,7 @@ NAME = "pilot-provisioner/name"
 
 
 class KubernetesSite(Site):
-    token = "the-pool-token"
+    token, can_be_priced = "the-pool-token", True
 
     def __init__(self, namespace, workload):
         self.namespace, self.workload = namespace, workload

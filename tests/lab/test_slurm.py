@@ -38,7 +38,7 @@ until [ -e end ]; do sleep 0.05; [ ! -s "$PILOT_DRAIN_FILE" ] || cat "$PILOT_DRA
 
 
 class SlurmSite(Site):
-    token = TOKEN
+    token, can_be_priced = TOKEN, True
 
     def __init__(self, slurm):
         self.slurm, self.token_file = slurm, slurm.folder / "pool.token"

@@ -44,7 +44,7 @@ CALLS_IN_A_LAUNCH = 6  # sign in, list, create, declare, upload, submit
 
 
 class LanciumSite(Site):
-    token = TOKEN
+    token, can_be_priced = TOKEN, True
 
     def __init__(self, server, folder):
         self.server, self.token_file = server, folder / "pool.token"
