@@ -76,7 +76,9 @@ cgroup-v2: $(READY)  ## the demo and the tests of overruns, in a QEMU guest; nee
 programs:  ## those that the tests need on the host; the lab fetches its own
 	@dpkg -s $(PROGRAMS) >/dev/null 2>&1 || { apt-get update -q && \
 		mkdir -p $(dir $(NO_CLUSTER)) && echo 'create_main_cluster = false' > $(NO_CLUSTER) && \
-		DEBIAN_FRONTEND=noninteractive apt-get install -qy --no-install-recommends $(PROGRAMS); }
+		had_nginx=$$(ls /usr/sbin/nginx 2>/dev/null || true) && \
+		DEBIAN_FRONTEND=noninteractive apt-get install -qy --no-install-recommends $(PROGRAMS) && \
+		if [ -z "$$had_nginx" ]; then update-rc.d nginx disable && service nginx stop; fi; }
 
 $(READY): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \

@@ -17,7 +17,10 @@ from provisioner.reporting.viewer import OPERATOR, Viewer
 from provisioner.service.provisioner import Provisioner
 from provisioner.service.replies import Refusal
 
-KEEP_LISTS = 10  # seconds for which the same list is not asked of the schedds again
+# The same list is not asked of the schedds again for ten times as long as it took, within these seconds.
+KEEP_LISTS = (10, 60)
+
+_Question = tuple[str | None, Selection]
 
 
 async def look_up_job(
@@ -60,7 +63,7 @@ async def look_up_pilot(
 
 class JobLists:
     def __init__(self) -> None:
-        self._recent: dict[tuple[str | None, Selection], tuple[float, asyncio.Task[dict[str, Answer]]]] = {}
+        self._recent: dict[_Question, asyncio.Task[dict[str, Answer]]] = {}
 
     async def look_up(self, provisioner: Provisioner, cycle: Cycle, text: str, viewer: Viewer) -> JobList:
         """`text` is a job, a cluster or a user."""
@@ -71,19 +74,18 @@ class JobLists:
             if not (selection.user in own_names or viewer.is_user(selection.user)):
                 raise Refusal(403, f"you may see only your own jobs, which are those of {viewer.user}")
             selection = selection._replace(user=viewer.user)
-        now, key = time.monotonic(), (schedd, selection)
-        self._recent = {
-            other: (at, task)
-            for other, (at, task) in self._recent.items()
-            if now - at < KEEP_LISTS or not task.done()
-        }
-        if key not in self._recent:
-            self._recent[key] = (
-                now,
-                asyncio.create_task(provisioner.pool.look_up(schedd, list_jobs, selection)),
-            )
-        answers = await asyncio.shield(self._recent[key][1])
+        if (question := (schedd, selection)) not in self._recent:
+            self._recent[question] = asyncio.create_task(self._ask(provisioner, question))
+        answers = await asyncio.shield(self._recent[question])
         return await provisioner.runtime.run(partial(job_list, cycle, answers, schedd, viewer))
+
+    async def _ask(self, provisioner: Provisioner, question: _Question) -> dict[str, Answer]:
+        began, (shortest, longest) = time.monotonic(), KEEP_LISTS
+        try:
+            return await provisioner.pool.look_up(question[0], list_jobs, question[1])
+        finally:
+            keep = min(max(shortest, 10 * (time.monotonic() - began)), longest)
+            asyncio.get_running_loop().call_later(keep, self._recent.pop, question)
 
 
 def _is_session(job: Answer, global_id: str) -> bool:

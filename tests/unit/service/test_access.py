@@ -10,6 +10,7 @@ import tomlkit
 from typer.testing import CliRunner
 
 from cycles import FLAVOR, GROUP, Script, ended, families, jobs, running, schedd, served
+from lab.host import wait_for
 from provisioner.cli import app
 from provisioner.config.loading import SettingsError
 from provisioner.model import Cause, MadeFor, PoolView
@@ -19,9 +20,9 @@ from provisioner.pool.schedd import Job, NotMaterialized
 from provisioner.reasons import Why
 from provisioner.reporting import public
 from provisioner.reporting.job_list import MOST_ROWS, job_list, parse_selection
-from provisioner.reporting.report import ReasonRow, Status, from_json
+from provisioner.reporting.report import Status, from_json
 from provisioner.reporting.viewer import OPERATOR, Viewer
-from provisioner.service import identity
+from provisioner.service import explaining, identity
 from provisioner.service.replies import Incoming, Refusal
 
 HEADER, SECRET = "X-Forwarded-User", "0123456789abcdef"
@@ -182,7 +183,6 @@ def test_what_is_added_later_is_hidden(monkeypatch):
     monkeypatch.setitem(public.FIELDS, Later, "jobs")
     assert public.for_viewer(value, ALICE) == Later(3, "", (), None)
     assert public.own_detail("a_new_reason", "bob", ALICE) == ""
-    assert ReasonRow in public.FIELDS
     for kind, listed in public.FIELDS.items():
         assert set(listed.split()) <= {each.name for each in fields(kind)}
 
@@ -260,6 +260,11 @@ def test_only_a_users_own_jobs_and_pilots_are_explained(server, asked):
         assert ask(f"/jobs?q={text}")[1]["totals"] == {"idle": 5}
     assert asked == [Selection(ALICE.user), Selection(ALICE.user, 7)]  # the second was answered from memory
     assert ask("/jobs?q=7", OPERATOR)[1]["totals"] == {"held": 1, "idle": 5}
+
+
+def test_a_list_of_jobs_is_read_again_later(server, asked, monkeypatch):
+    monkeypatch.setattr(explaining, "KEEP_LISTS", (0, 0))
+    wait_for(lambda: server.routes.answer("/jobs?q=7").status == 200 and len(asked) > 1, "a second query")
 
 
 @pytest.mark.parametrize("with_secret", [True, False])
