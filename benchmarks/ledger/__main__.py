@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from contextlib import closing
 from datetime import UTC, datetime
+from functools import reduce
 from pathlib import Path
 
 import tomlkit
@@ -20,9 +21,10 @@ from lab import host
 from provisioner.config.loading import load
 from provisioner.ledger import tables
 from provisioner.ledger.answers import Hours
+from provisioner.ledger.backlog import _joined
 from provisioner.ledger.counting import DAY
 from provisioner.ledger.database import Database
-from provisioner.ledger.keeper import Keeper
+from provisioner.ledger.keeper import CYCLES_PER_WRITE, Keeper
 from provisioner.ledger.store import Ledger
 from provisioner.ledger.transactions import Transactions
 from provisioner.usage import HOUR, Period
@@ -57,10 +59,13 @@ def write_settings(file: Path, service: dict[str, str]) -> None:
 def an_hour_of_cycles(file: Path, start: float) -> float:
     """The mean CPU time that the service's thread spends on a cycle, with its hourly roll-up."""
     first, *others = year.cycles(start, HOUR)
+    gathered = [
+        reduce(_joined, others[n : n + CYCLES_PER_WRITE]) for n in range(0, len(others), CYCLES_PER_WRITE)
+    ]
     with closing(Keeper(load(file))) as keeper:
         keeper.resume(60)
         began = 0.0
-        for batch in (first, *others):
+        for batch in (first, *gathered):
             before = keeper.spent
             keeper.write(batch)
             while keeper.spent == before or keeper.state.written != batch.at:
@@ -127,7 +132,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
         file = Path(folder, "provisioner.toml")
         service = {"database": options.database, "database_password_file": options.password_file}
-        service["poll_interval"] = "1ms"  # an hour's cycles follow each other at once
+        service["poll_interval"] = "1ms"  # an hour's writes follow each other at once
         os.environ["PYTHONPYCACHEPREFIX"] = folder  # an installed command has its byte code
         os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
         write_settings(file, {key: value for key, value in service.items() if value})

@@ -24,8 +24,9 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 RETRY = 2.0  # seconds after a failure
-REFRESH = 20.0  # with nothing to write, the database is tried this often
-BURST = 50  # transactions. After these, batches are gathered, and written once in each poll interval
+REFRESH = 30.0  # with nothing to write, the database is tried this often
+BURST = 50  # transactions. After these, batches are gathered, for `CYCLES_PER_WRITE`
+CYCLES_PER_WRITE = 2  # half of a small transaction's CPU time does not depend on its size
 STALLED = 20.0  # a step that takes longer counts as a failure, until it ends
 
 
@@ -241,7 +242,7 @@ def _budgets(settings: Settings) -> dict[str, PeriodName]:
 
 
 def _pace(settings: Settings) -> float:
-    return min(settings.service.poll_interval, REFRESH)
+    return min(CYCLES_PER_WRITE * settings.service.poll_interval, REFRESH)
 
 
 def _in_period(spent: Spent, period: Period) -> Spent:
