@@ -19,6 +19,8 @@ PATIENCE = 60  # only a failing test waits this long
 class GivenPool:
     """Shows the pool of a snapshot, whose job classes already have their fits."""
 
+    slots_only = False
+
     def __init__(self):
         self.snapshot, self.sources = Snapshot(0), ()
 

@@ -173,7 +173,7 @@ class Stage:
 
     def settle(self) -> None:
         """After a fault, the service reads everything again and serves new jobs, with no help."""
-        everything = dict.fromkeys(("collector", "backend", *(schedd.name for schedd in self.schedds)), True)
+        everything = dict.fromkeys(("collector", "backend", "ledger", *(s.name for s in self.schedds)), True)
         wait_for(lambda: self.sources() == everything, "every source to be read")
         self.park()
         self.expect_served()

@@ -102,6 +102,7 @@ class Keeper:
                     "restore it or lower the budgets, and then restart the service",
                 )
             waiting = self._backlog.records + (size(self._writing) if self._writing else 0)
+            waiting = waiting or int(bool(self._backlog or self._writing))  # a batch may have only cursors
             return LedgerState(where, error, self._written, waiting)
 
     def read(self, query: "Callable[[Ledger], T]", timeout: float = 5) -> T:

@@ -42,6 +42,7 @@ class RunReader:
         self.complete_until: float = stored.get("complete_until", until)  # of the last that had a history
         self.running = {run.job: run for run in running}
         self.problem = ""  # why the last reading had no history
+        self._error = ""  # of a history, in the reading that is under way
         # None for a history that was turned off.
         self._marks: dict[Kind, Marks | None] = {kind: stored.get(kind, ()) for kind in ("history", "epochs")}
         self._overdue = dict.fromkeys(self._marks, 0)
@@ -64,7 +65,7 @@ class RunReader:
         now, lists_all = time.time(), self._readings % LIST_EVERY == 0
         seconds = max(0, now - (self._listed_at if lists_all else self.until)) + OVERLAP
         queue: Found = await call(job_runs.read_queue, schedd, pilots, seconds, lists_all)
-        self.problem, marks = NO_HISTORY, dict(self._marks)
+        self._error, marks = "", dict(self._marks)
         scans = {kind: await self._scan(call, schedd, kind, pilots, marks) for kind in self._marks}
 
         lost_until = {kind: self._lost_until(kind, scan) for kind, scan in scans.items()}
@@ -73,7 +74,8 @@ class RunReader:
             if lost := min(now, *lost_until.values()):
                 was_off = all(each is None for each in self._marks.values())
                 missing.append(Missing(self.complete_until, lost, NO_HISTORY if was_off else ROTATED))
-            self.complete_until, self.problem = now, ""
+            self.complete_until = now
+        self.problem = "" if any(scans.values()) else self._error or NO_HISTORY
         restarts = queue.restarts | (scans["history"].found.restarts if scans["history"] else {})
         if lost_until["epochs"]:
             missing += _one(self._unseen(restarts.values()), RESTARTED)
@@ -101,7 +103,7 @@ class RunReader:
                 )
         except PoolError as error:
             self._overdue[kind] += isinstance(error, Overdue)
-            self.problem = f"its history cannot be read: {error}"
+            self._error = f"its history cannot be read: {error}"
             return None
         self._overdue[kind], marks[kind] = 0, scan.marks if scan else None
         return scan

@@ -34,10 +34,15 @@ class Scene(StandInSchedd):
         return self
 
     def read(self):
+        self.problem = self.reader.problem
         runs, missing = asyncio.run(self.reader.read(self.call, SCHEDD, PILOTS))
         self.runs |= {(run.job, run.start - START): (run.pilot, run.end and run.end - START) for run in runs}
         self.missing += [(start - START, end - START, why) for start, end, why in missing]
         return runs
+
+    async def call(self, *arguments, **options):
+        assert self.reader.problem == self.problem, "a reading that is under way is no problem"
+        return await super().call(*arguments, **options)
 
     def restart(self):
         self.reader = RunReader(self.reader.until, self.reader.position, self.reader.running.values())

@@ -34,8 +34,6 @@ TOKEN = "eyJhbGciOiJIUzI1NiJ9.eyJzdWIiOiJwaWxvdCJ9." + "s" * 43
 
 
 class Pool(GivenPool):
-    slots_only = False
-
     def __init__(self, schedd):
         super().__init__()
         self.schedds = {"ap1": SCHEDD}
