@@ -68,6 +68,8 @@ ip link set lo up
 ip link add lab0 address 02:00:0a:58:00:01 type bridge
 ip address add "$ADDRESS/16" dev lab0
 ip link set lab0 up
+# Each pod's link would get an IPv6 address, and Chromium drops its requests whenever an address comes or goes.
+[[ ! -d /proc/sys/net/ipv6 ]] || echo 1 >/proc/sys/net/ipv6/conf/default/disable_ipv6
 # The API server listens on its Service's own address and port, so pods need no kube-proxy.
 ip address add "$API_SERVICE_ADDRESS/32" dev lo
 

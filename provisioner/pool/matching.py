@@ -76,7 +76,14 @@ def _shown(value: Any) -> str:
     return _short(" ".join(text.split()))  # a reason is one line
 
 
+def _decoded(escapes: re.Match[str]) -> str:
+    """HTCondor writes each byte of a character beyond ASCII in octal."""
+    text = bytes(int(code, 8) for code in re.findall(r"\d+", escapes[0])).decode(errors="surrogateescape")
+    return text if text and text.isprintable() else escapes[0]
+
+
 def _short(text: str) -> str:
+    text = re.sub(r"\\\\|(?:\\[23][0-7]{2})+", _decoded, text)
     text = re.sub(r"\b\d\.\d{15}E[+-]\d+", lambda real: str(float(real[0])), text)
     return text if len(text) <= _LONGEST_CLAUSE else text[:_LONGEST_CLAUSE] + "..."
 

@@ -10,6 +10,7 @@ from playwright.sync_api import Error, expect
 from queues import LEAVING
 
 from cycles import GROUP, Script, ended, jobs, running, schedd, served, slot
+from lab.host import wait_for
 from provisioner.model import Cause
 from provisioner.planning.results import Pause
 from provisioner.pool.job_listing import Alike, QueuePart
@@ -139,6 +140,10 @@ def test_it_follows_the_service_and_keeps_what_the_reader_is_doing(page, monkeyp
         expect(stale).to_have_count(0)
         page.get_by_role("link", name="Usage").click()
         expect(page.locator("main")).to_contain_text("The ledger is only in memory")
+        server.routes.table["/pilots"] = lambda _: Refusal(503, "the disk is full").reply
+        server.show(script.next(pilots=[ended("gone", script.now)]))
+        page.get_by_role("link", name="Pilots").click()
+        expect(page.locator("#ended")).to_contain_text(re.compile("The disk is full.*still keep.*gone"))
 
 
 def test_a_scientist_an_operator_and_a_provider_under_a_proxy_s_path(page, tmp_path):
@@ -169,7 +174,7 @@ def test_a_scientist_an_operator_and_a_provider_under_a_proxy_s_path(page, tmp_p
                 re.compile("3 jobs Cannot start here.*Zürich.*What you can doChange or drop the clause"),
             ]
         )
-        expect(page.locator("#usage .figure b")).to_contain_text(["16.0", "0", "8.0", "1.60"])
+        expect(page.locator("#usage .figure b")).to_contain_text(["16.0", "\u2013", "8.0", "1.60"])
         page.get_by_role("searchbox").fill(" 7.0 ")
         page.keyboard.press("Enter")
         expect(page.locator("h1")).to_have_text("Job ap1#7.0")
@@ -213,7 +218,7 @@ def test_a_scientist_an_operator_and_a_provider_under_a_proxy_s_path(page, tmp_p
         expect(page).to_have_url(f"{home}?view=usage&backend=k&since={date(0)}&until={date(1)}")
         page.reload()
         expect(page.locator(".figure b")).to_have_text(
-            ["at least 44.0", "at least 0", "at least 50%", "at least 4.40"]
+            ["at least 44.0", "\u2013", "at least 50%", "at least 4.40"]
         )
         assert [row[:3] for row in cells(page, "breakdown")] == [
             [ALICE, "36%", "16.0"],
@@ -283,15 +288,19 @@ def test_in_every_view_any_text_stays_text_and_fits_a_phone_in_light_and_dark(pa
             page.evaluate("document.body.innerHTML = '<b>'")
 
 
-def test_a_real_job_leads_to_its_pilot_after_that_has_gone(page, pool, service):
-    service.configure(LEAVING).start()
+def test_a_real_job_leads_to_its_pilot_which_stays_after_its_end(page, pool, service):
+    costs = {"price": {"cpu_hour": 100}, "budget": {"cost": 20_000}}
+    service.configure(LEAVING | {"backends": {"lab": costs}}).start()
     pool.submit("executable = /bin/sleep\narguments = 5\nqueue")
     pool.submit('executable = /bin/true\nrequirements = TARGET.Arch == "Zürich"\nqueue 2')
     page.goto(f"{service.url}/?view=jobs&q=alice")
     expect(page.locator("#queue li", has_text="Zürich")).to_contain_text("2 jobs Cannot start here")
+    wait_for(lambda: service.get("/pilots").json()["pilots"], "the pilot's end to be in the ledger")
+    page.reload()
     page.locator("#runs").get_by_role("link").nth(1).click()
     expect(page.locator("#timeline")).to_contain_text(re.compile("Got a node.*its first job.*Ended"))
     expect(page.locator("#runs")).to_contain_text("alice@")
     expect(page.locator("#log pre")).to_be_visible()
     page.get_by_role("link", name="lab", exact=True).click()
     expect(page.locator("#breakdown")).to_contain_text(re.compile("alice@.*Idle"))
+    expect(page.locator("#budgets")).to_contain_text(re.compile(r"[1-9][\d.]* of 20,000.00 spent"))

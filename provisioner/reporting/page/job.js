@@ -36,6 +36,7 @@ export function causeOf({ meaning, detail, reason, kind, owner, operator }) {
 
 function state(job, viewer) {
   const { size, submitter, last_pilot: last, waiting } = job;
+  const isRunning = job.status === "running" && !last; // its note is then from when it waited
   const cause = (row) =>
     el("li", { "data-key": row.reason },
       el("div", "heading", el("h3", "", waiting.length > 1 && `${count(row.jobs, "job")} `, stateTag("idle", row.kind)),
@@ -45,8 +46,8 @@ function state(job, viewer) {
   return [
     card("why", waiting.length ? "Why it waits" : "State",
       waiting.length > 1 && muted("It is one of several jobs that are alike. HTCondor chooses which of them start first."),
-      waiting.length ? el("ul", "items", waiting.map(cause)) : el("p", "", withCode(job.summary)),
-      facts([["HTCondor says", job.note]])),
+      waiting.length ? el("ul", "items", waiting.map(cause)) : el("p", "", isRunning ? "It is running." : withCode(job.summary)),
+      facts([["HTCondor says", !isRunning && job.note]])),
     (size || submitter || job.failed_starts || last) && card("about", "The job", facts([
       ["Requests", size && shape(size)],
       ["Declared run time", size?.duration_s && duration(size.duration_s)],

@@ -50,7 +50,7 @@ function endedCard(query, { viewer, status }) {
       data.more && el("p", "", link({ view: "pilots", failed, page: Number(page ?? 1) + 1 }, "Older pilots")),
       memoryNote(data),
     ]),
-    !answer.data && answer.error && status?.ended.length > 0 && [muted("The backends still keep these:"), endedTable(status.ended)]);
+    !answer.data && answer.error?.status >= 500 && status?.ended.length > 0 && [muted("The backends still keep these:"), endedTable(status.ended)]);
 }
 
 export function pilotsView(query, context) {
@@ -59,7 +59,7 @@ export function pilotsView(query, context) {
   return [
     heading("Pilots", form("Open a pilot", { view: "pilot" }, name, el("button", "", "Open"))),
     choices("Which pilots", [["All", { view: "pilots" }, !query.failed], ["Failed", { view: "pilots", failed: "yes" }, query.failed]]),
-    context.viewer.sees_all && !query.page && !query.failed
+    !query.page && !query.failed
       && (query.live ? when(ask("status", { pilots: "all" }), live) : context.status && live(context.status)),
     endedCard(query, context),
   ];

@@ -9,7 +9,7 @@ export const at = (share) => `${(100 * share).toFixed(2)}%`;
 export function axisTop(values, least) {
   const step = Math.max(least, Math.max(...values) / STEPS);
   const power = 10 ** Math.floor(Math.log10(step));
-  return STEPS * [1, 1.5, 2, 3, 5, 10].map((n) => n * power).find((n) => n >= step && (least < 1 || Number.isInteger(n)));
+  return STEPS * [1, 1.5, 2, 3, 4, 5, 6, 8, 10].map((n) => n * power).find((n) => n >= step && (least < 1 || Number.isInteger(n)));
 }
 
 // Shows `text` while the pointer is between the shares `from` and `to`.

@@ -36,21 +36,22 @@ function filters(query, usage, backends) {
 }
 
 function totals(usage) {
-  const least = () => usage.gaps.length > 0 && el("small", "", "at least ");
+  const least = (text) => [usage.gaps.length > 0 && !text.startsWith("<") && el("small", "", "at least "), text];
   const { used, idle } = usage;
   const amount = (measure, note) => {
     const { name, text } = MEASURES.get(measure);
-    return figure(name, [least(), text(held(usage, measure))], idle ? `${text(used[measure])} ${note}` : "claimed by jobs");
+    if (!held(usage, measure)) return figure(name, "–", measure === "cost" ? "nothing here had a price" : "none are recorded");
+    return figure(name, least(text(held(usage, measure))), idle ? `${text(used[measure])} ${note}` : "claimed by jobs");
   };
   const idleShare = (measure) => percent(idle[measure], held(usage, measure));
   return figures(
     amount("cpu_hours", "used by jobs"),
     amount("gpu_hours", "used by jobs"),
     idle
-      ? figure("Idle CPU hours", [usage.unknown.cpu_hours > 0 && least(), idleShare("cpu_hours")],
+      ? figure("Idle CPU hours", usage.unknown.cpu_hours > 0 ? least(idleShare("cpu_hours")) : idleShare("cpu_hours"),
         held(usage, "gpu_hours") ? `and ${idleShare("gpu_hours")} of GPU hours` : "held, and not used by a job")
-      : figure("Memory, GiB hours", [least(), hours(used.gib_hours)], "claimed by jobs"),
-    held(usage, "cost") ? amount("cost", "for jobs") : figure("Cost", "–", "nothing here had a price"),
+      : figure("Memory, GiB hours", least(hours(used.gib_hours)), "claimed by jobs"),
+    amount("cost", "for jobs"),
   );
 }
 
@@ -75,7 +76,7 @@ function breakdown(usage, query, measure) {
     ...[...usage.rows].sort((a, b) => held(b, measure) - held(a, measure)).map((row) => ({ ...row, key: `row ${row.name}`, label: named(row) })),
     others && { key: "others", label: el("i", "", "All others"), used: others },
     isPersonal && idle && { key: "idle", label: el("i", "", "Idle"), used: idle, tone: "plain" },
-    isPersonal && unknown?.cpu_hours >= 0.005 && { key: "unknown", label: el("i", "", "Use not known"), used: unknown, tone: "warn" },
+    isPersonal && unknown?.cpu_hours > 0 && { key: "unknown", label: el("i", "", "Use not known"), used: unknown, tone: "warn" },
   ].filter(Boolean);
   const share = (row) => el("div", "share", bar(held(row, measure) / held(usage, measure), row.tone), percent(held(row, measure), held(usage, measure)));
   const column = (name, key, text) => held(usage, key) > 0 && [name, "number", (row) => text(held(row, key))];
@@ -122,6 +123,7 @@ export function usageView(query, { status }) {
     when(days, (usage) => [isEmpty(usage) ? nothing(usage) : details(usage), gapsCard(usage)]),
     !user && status && budgetsCard(status.budgets.filter((row) => !backend || row.backend === backend)),
     days.data && memoryNote(days.data),
-    muted(withCode("A pilot holds its CPUs, memory and GPUs from when it gets a node until it ends. What no job claims of that is idle. `provisioner report --csv` gives these figures as a file.")),
+    muted("A pilot holds its CPUs, memory and GPUs from when it gets a node until it ends. What no job claims of that is idle. ",
+      "Its use is not known in a gap, or in the last minutes. ", withCode("`provisioner report --csv` gives these figures as a file.")),
   ];
 }

@@ -534,3 +534,8 @@ def test_pilots_that_lack_the_container_attributes_show_that_apptainer_does_not_
     found = fit(f'ProjectName = "p"; {job}', needs, real, pilot={"containers": "auto", **profile})
     assert "Apptainer does not work on these nodes" in found.detail
     assert "containers =" not in found.detail
+
+
+@pytest.mark.parametrize("text", ["Zürich 博", r"a\\303\\274", r"\374", r"\342\200\256"])
+def test_a_failed_clause_shows_its_letters_and_keeps_other_bytes_as_escapes(text):
+    assert fit(needs=f'TARGET.Arch == "{text}"').detail == f'TARGET.Arch == "{text}" is false'
