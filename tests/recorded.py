@@ -62,4 +62,6 @@ def recorded(folder, *, pilots=(), runs=(), service=None, **backend):
     samples = [Sample(now - age, idle_jobs=2, busy=1) for age in ages]
     cursors = dict.fromkeys([schedd, Source("backend", "k"), Source("backend", "cloud")], Cursor(now))
     ledger.write(Batch(now, pilots, runs, cursors, prices, [gap], samples))
-    return Script(step=1, service={"database": path, **(service or {})}, **backend)
+    script = Script(step=1, service={"database": path, **(service or {})}, **backend)
+    script.now = now  # its cycles follow the last sample, however long the writing took
+    return script

@@ -107,6 +107,8 @@ def _user(name: str, viewer: Viewer, ledger: "Ledger") -> str:
         if not viewer.is_user(name) and name != viewer.user.rpartition("@")[0]:
             raise Refusal(403, "you may see only your own jobs and usage")
         name = viewer.user
+    if ledger.runs(name, limit=1):  # much cheaper than listing all users
+        return name
     users = ledger.users()
     meant = [user for user in users if canonical(name) in (canonical(user), user.rpartition("@")[0])]
     if len(meant) > 1 and "@" not in name:

@@ -43,7 +43,8 @@ function draw(samples, start, end) {
     svg("polyline", { class: "line ink-demand", points: points(some, (s) => s.idle_jobs / jobsTop).join(" ") }),
   ]);
   const [ends, starts] = [[start, ...runs.map((some) => some.at(-1).time)], [...runs.map((some) => some[0].time), end]];
-  const gaps = ends.map((from, i) => [from, starts[i]]).filter(([from, to], i) => to > (i ? runs[i - 1].at(-1).nextBy : from));
+  const dues = [start + samples[0].nextBy - samples[0].time, ...runs.map((some) => some.at(-1).nextBy)];
+  const gaps = ends.map((from, i) => [from, starts[i]]).filter(([, to], i) => to > dues[i]);
   const tips = [...new Map(samples.map((sample) => [Math.min(TIPS - 1, Math.floor(TIPS * x(sample.time))), sample]))];
   const name = end - start > 2 * 86400 ? day : end - start > 300 ? clock : (time) => new Date(1000 * time).toLocaleTimeString("en-GB");
   return plot(
