@@ -15,6 +15,7 @@ from provisioner.ledger.rows import Progress
 from provisioner.usage import Amounts, Period, PeriodName, Spent
 
 LONGEST_SILENCE = 600  # seconds with no write, before a report calls that a gap
+MOST_GAPS = 20  # of runs without a pilot; more are shown as one
 LAST_TIME = 250_000_000_000  # in the year 9892
 
 _TOTALS, _PILOTS = tables.totals.c, tables.pilots.c
@@ -128,12 +129,27 @@ def _gaps(
     query = query.where(c.end > period.start, c.start < period.end, c.start < c.end)
     gaps = [Gap(service, 0, progress.began if progress else now, "the ledger had not begun")]
     gaps += [Gap(Source(kind, name), *rest) for kind, name, *rest in connection.execute(query)]
+    if progress:
+        gaps += _without_pilots(connection, Period(max(period.start, progress.began), period.end))
     if progress and now - progress.written > LONGEST_SILENCE:
         gaps.append(Gap(service, progress.written, now, "nothing has been recorded since then"))
     for gap in gaps:
         gap = gap._replace(start=max(gap.start, period.start), end=min(gap.end, period.end))
         if gap.start < gap.end and gap.concerns(backend):
             yield gap
+
+
+def _without_pilots(connection: Connection, period: Period) -> list[Gap]:
+    """A run counts only within its pilot. So these count nothing, until their pilots are written."""
+    c = tables.runs.c
+    query = select(c.start, c.counted_until).where(tables.NO_PILOT, c.counted_until > period.start)
+    found = connection.execute(query.where(c.start < period.end))
+    times = united([Period(max(start, period.start), end) for start, end in found])
+    if len(times) > MOST_GAPS:
+        times = [Period(times[0].start, times[-1].end)]
+    return [
+        Gap(Source("service"), *each, "jobs ran on pilots that the ledger does not have") for each in times
+    ]
 
 
 _SHAPE = [_PILOTS[name] for name in rows.SPAN_COLUMNS[2:]]

@@ -23,6 +23,8 @@ def _counting() -> list[Column[float]]:
     ]
 
 
+NO_PILOT = text("backend = ''")  # of a run
+
 # One row. See `Progress`.
 progress = Table("progress", metadata, *_columns(Double, "began written horizon"))
 
@@ -54,6 +56,7 @@ runs = Table(
     Index("runs_by_end", "counted_until"),
     Index("runs_by_pilot", "pilot"),
     Index("runs_by_user", "user", "start"),
+    Index("runs_without_pilot", "counted_until", sqlite_where=NO_PILOT, postgresql_where=NO_PILOT),
     Index("open_runs", "schedd", sqlite_where=text('"end" IS NULL'), postgresql_where=text('"end" IS NULL')),
 )
 

@@ -188,7 +188,7 @@ def _write_gaps(connection: Connection, batch: Batch, now: Progress, prices: Pri
         key = clean(gap.source._asdict() | {"start": gap.start})
         known = connection.execute(select(tables.gaps).filter_by(**key)).first()
         if not known or known.written <= batch.at:
-            rest = {"end": max(gap.start, gap.end), "why": gap.why, "written": batch.at}
+            rest = {"end": max(gap.start, min(gap.end, batch.at)), "why": gap.why, "written": batch.at}
             rows.store(connection, tables.gaps, [key | clean(rest) | {"horizon": (known or now).horizon}])
     after, sums = unknown_time.in_gaps(connection, since), Sums(prices)
     for periods, others, sign in ((after, before, 1), (before, after, -1)):

@@ -33,6 +33,7 @@ class PilotRecords:
         self._active: Mapping[str, ActivePilot] = {}  # those whose records are up to date
         self._ended: set[str] = set()  # likewise
         self._vanished: dict[str, tuple[PilotRecord, float]] = {}  # each with the latest time of its end
+        self._last_run_ended: dict[str, float] = {}  # by open pilot
 
     def has_ended(self, name: str) -> bool:
         """Whether the end of a listed pilot has been given, or was in the ledger already."""
@@ -108,7 +109,8 @@ class PilotRecords:
             cause = ending.cause if ending else Cause.VANISHED if record.started else Cause.WITHDRAWN
             record = record._replace(ended=gone, cause=cause, detail=ending.detail if ending else "")
             if backend not in read_at or gone - seen > 2 * cycle.settings.service.poll_interval + 5:
-                record = record._replace(ended=max(seen, record.placed or 0))
+                last_run = min(self._last_run_ended.get(name, 0), gone)
+                record = record._replace(ended=max(seen, record.placed or 0, last_run))
                 self._vanished[name] = record, gone
                 gaps[backend] = Gap(Source("backend", backend), seen, gone, VANISHED)
             changes.pilots.append(record)
@@ -124,8 +126,13 @@ class PilotRecords:
     def prolonged(self, runs: Iterable[JobRun], now: float) -> list[PilotRecord]:
         """The vanished pilots that these runs show to have lived after they were last seen."""
         self._vanished = {name: each for name, each in self._vanished.items() if now - each[1] < REMEMBERED}
+        ends = self._last_run_ended = {
+            name: at for name, at in self._last_run_ended.items() if name in self.open
+        }
         changed = {}
         for run in runs:
+            if run.end and run.pilot in self.open:
+                ends[run.pilot] = max(run.end, ends.get(run.pilot, 0))
             if run.end and run.pilot in self._vanished:
                 record, gone = self._vanished[run.pilot]
                 if (end := min(run.end, gone)) > (record.ended or 0):

@@ -160,12 +160,9 @@ def _samples(cycle: Cycle) -> list[Sample]:
 
 
 def _prices(cycle: Cycle, ended: Sequence[Pilot]) -> dict[FlavorId, Price]:
-    """Also of the flavors that have left the settings, and still have pilots."""
+    """Also of the old names of renamed flavors. A flavor that is gone keeps its last price."""
     pilots = cycle.evidence.pilots
     examples = (*ended, *(members[-1].pilot for members in pilots.by_group.values()))
     flavors = {pilot.group.flavor_id: pilots.flavor_of(pilot) for pilot in examples}
     flavors |= {flavor.id: flavor.id for flavor in cycle.snapshot.flavors}
-    settings = cycle.settings
-    return {
-        old: settings.policy(new).price for old, new in flavors.items() if new.backend in settings.backends
-    }
+    return {old: cycle.settings.policy(new).price for old, new in flavors.items() if new in pilots.revisions}

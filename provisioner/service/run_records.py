@@ -20,6 +20,7 @@ CYCLES_BETWEEN = 4  # poll intervals between a schedd's readings,
 LONGEST_INTERVAL = 60  # but no more seconds than this
 NEW_SCHEDD = 60  # it may have run jobs for so long before it was listed
 UNKNOWN_PILOTS = 2 * 86400  # the pilots of an unread backend may be so old
+RECENT = 600  # a schedd that was read so shortly before a stop was still in use
 RETIRED = 3600  # a schedd that was not read for so much longer than another may be gone for good
 
 UNREAD = "its jobs have not been read since then"
@@ -32,6 +33,7 @@ class _Followed:
     reader: RunReader
     reading: sources.Source[None]
     began: float = -math.inf  # the last reading, by the monotonic clock
+    was_read: bool = False  # until the last leader stopped. True only in the first cycle after that
     has_gap: bool = True  # the ledger may have one that starts at the reader's `complete_until`
 
 
@@ -39,10 +41,12 @@ class RunRecords:
     def __init__(self, unfinished: Unfinished, write: Write) -> None:
         self._write, self._unknown_jobs = write, UnknownJobs(unfinished.runs)
         self._schedds: dict[str, _Followed] = {}
+        stopped = max((cursor.until for cursor in unfinished.cursors.values()), default=0)
         for source, cursor in unfinished.cursors.items():
             if source.kind == "schedd":
                 running = (run for run in unfinished.runs if run.schedd == source.name)
                 self._follow(source.name, RunReader(*cursor, running))
+                self._schedds[source.name].was_read = stopped - cursor.until < RECENT
 
     def _follow(self, name: str, reader: RunReader) -> None:
         self._schedds[name] = _Followed(reader, sources.Source("schedd", name))
@@ -91,9 +95,10 @@ class RunRecords:
         now, active = cycle.snapshot.now, cycle.evidence.pilots.active
         newest = max((each.reader.until for each in self._schedds.values()), default=0)
         for name, each in self._schedds.items():
-            reader = each.reader
+            reader, was_read, each.was_read = each.reader, each.was_read, False
             if now - reader.until > 2 * max(interval, reader.least_interval) and (
                 name in pool.schedds
+                or was_read
                 or (not cycle.snapshot.pool.ok and newest - reader.until < RETIRED)
                 or any(run.pilot in active for run in reader.running.values())
             ):

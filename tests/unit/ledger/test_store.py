@@ -227,6 +227,22 @@ class Behaviour:
             ledger.write(batch(24 * days))
         assert [rows_in(ledger, table) for table in (tables.pilots, tables.totals, tables.gaps)] == [0, 0, 0]
 
+    def test_runs_on_a_pilot_that_it_does_not_have_are_a_gap_until_it_has(self, ledger):
+        def gaps():
+            return [(gap.start, gap.end) for gap in ledger.usage(Period(T, T + DAY), now=at(9)).gaps]
+
+        ledger.write(batch(0))
+        ledger.write(batch(9, run("1.0", 1, 3), run("2.0", 2, 4), run("3.0", 6, 7)))
+        assert (cpu_hours(ledger), gaps()) == ({}, [(at(1), at(4)), (at(6), at(7))])
+        ledger.write(batch(9, pilot("p", 0, 8)))
+        assert (cpu_hours(ledger), gaps()) == ({"alice@lab": 5, "idle": 27}, [])
+
+    def test_a_gap_ends_no_later_than_its_batch(self, ledger):
+        ledger.write(batch(0))
+        ledger.write(batch(2, Gap(SCHEDD, at(1), 9e9, "from a forged time"), pilot("p", 0)))
+        ledger.write(batch(10, pilot("p", 0, 10)))
+        assert cpu_hours(ledger) == {"idle": 36, "unknown": 4}
+
     def test_recent_pilots_and_runs_are_listed_newest_first(self, ledger):
         pilots = [pilot("a", 0, 5, cause="idle"), pilot("b", 1, backend="other"), pilot("c", 2)]
         runs = [run("1.0", 0, 1, pilot="a"), run("1.0", 2, pilot="c"), run("2.0", 1, None, "bob@lab", "b")]

@@ -169,6 +169,36 @@ async def test_an_unread_backend_loses_no_pilot_and_a_later_start_time_shortens_
     assert (world.seconds(), world.gaps(), world.ledger.pilots()[0].ended) == ([0, 200, 0], [], None)
 
 
+async def test_a_pilot_that_vanishes_while_its_backend_is_unread_keeps_its_recorded_jobs(world):
+    [name] = await world.pilots(1)
+    with world.site.failing(BackendError("down"), "observe"):
+        world.schedd.start(1, name)
+        world.now += 1000
+        world.schedd.complete(1)
+        await world.cycle(500)
+    world.site.delete(name)
+    await world.cycle(500)
+    assert (world.seconds(), world.gaps()) == ([1000, 0, 0], [(0, 2000, pilot_records.VANISHED)])
+
+
+async def test_a_schedd_that_is_not_listed_after_an_outage_leaves_one_gap(world):
+    await world.pilots(1)
+    for _ in range(2):
+        world.start()
+        world.process.pool.schedds.clear()
+        await world.cycle(5 * HOUR)
+        await world.cycle(HOUR)
+        assert (world.seconds()[2], world.gaps()) == (5 * HOUR, [(0, 5 * HOUR, run_records.UNREAD)])
+
+
+async def test_the_pilots_of_a_removed_flavor_keep_its_price(world):
+    await world.pilots(1, flavors={"default": {"price": {"cpu_hour": 10}}})
+    world.start(flavors={"other": {"pilot": {"image": "pilot:2"}}})
+    for _ in range(2):
+        await world.cycle(HOUR)
+    assert world.usage().total.cost == pytest.approx(20)
+
+
 async def test_the_time_of_an_unread_schedd_is_unknown_until_it_is_read(world):
     [name] = await world.pilots(1)
     world.schedd.error = PoolError("refused")

@@ -43,6 +43,10 @@ def upgrade() -> None:
     op.create_index("runs_by_pilot", "runs", ["pilot"])
     op.create_index("runs_by_user", "runs", ["user", "start"])
     is_open = text('"end" IS NULL')
+    no_pilot = text("backend = ''")
+    op.create_index(
+        "runs_without_pilot", "runs", ["counted_until"], sqlite_where=no_pilot, postgresql_where=no_pilot
+    )
     op.create_index("open_runs", "runs", ["schedd"], sqlite_where=is_open, postgresql_where=is_open)
     op.create_table(
         "totals",
