@@ -113,7 +113,8 @@ class Recorder:
     def may_remove(self, pilot: Pilot) -> bool:
         """Whether the ledger has all that it needs of an ended pilot, or has kept it waiting for too long."""
         state = self._keeper.state
-        if state.error and pilot.ending and time.time() - pilot.ending.at > KEPT_FOR_THE_LEDGER:
+        is_old = pilot.ending and time.time() - pilot.ending.at > KEPT_FOR_THE_LEDGER
+        if state.error and (is_old or pilot.holds_resources):
             return True
         return bool(
             self._records

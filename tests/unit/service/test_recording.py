@@ -262,11 +262,13 @@ async def test_a_budget_holds_in_the_first_cycle(world, role):
 
 
 async def test_a_broken_ledger_is_reported_and_keeps_ended_pilots_for_an_hour(world):
-    [name] = await world.pilots(1)
+    name, with_sidecar = await world.pilots(2)
     with sqlite3.connect(world.path) as other:
         other.execute("ALTER TABLE pilots RENAME TO moved")
     world.now += 15
     world.site.finish(name, ENDED, 0)
+    world.site.finish(with_sidecar, ENDED, 0)
+    world.site.stored[with_sidecar].update(holds_resources=True)
     report = make_report(await world.cycle())
     [source] = [each for each in report.sources if each.kind == "ledger"]
     assert (source.ok, world.site.pilots()) == (False, [name])
@@ -278,7 +280,7 @@ async def test_a_broken_ledger_is_reported_and_keeps_ended_pilots_for_an_hour(wo
     other.close()
     await until(lambda: not world.process.ledger.state.error)
     assert not (await world.cycle()).warnings
-    assert (world.ledger.pilots()[0].cause, world.seconds()) == ("preempted", [0, 15, 0])
+    assert (world.ledger.pilots()[0].cause, world.seconds()) == ("preempted", [0, 30, 0])
 
 
 async def test_an_ended_pilot_is_removed_after_its_log_is_read_and_no_cycle_waits_for_that(world):
