@@ -301,14 +301,17 @@ def test_held_jobs_are_cleared_and_a_failed_prolog_is_a_failure_of_its_node(sand
     scontrol("create", "partition=closed", "nodes=all")
     flavors = {
         "held": {},
-        "unrun": {"partition": "batch", "setup": "rm claim; exit 42"},  # as if it was held before it ran
+        "unrun": {"setup": "rm claim; exit 42"},  # as if it was held before it ran
         "barred": {"partition": "closed", "sbatch_options": ["--hold"]},
-        "requeued": {"partition": "batch", "setup": "exit 42"},
+        "requeued": {"setup": "exit 42"},
         "unlucky": {"partition": "batch"},
     }
     backend = site.backend(flavors=flavors)
     for name in ("held", "unrun", "barred", "requeued"):
         backend.launch(site.launch(name, name))
+    for name in ("unrun", "requeued"):  # as a site's job_submit plug-in can
+        scontrol("update", f"job={site.field(name, 'i')}", "requeue=1")
+        site.release(name)
     scontrol("hold", site.field("held", "i"))
     scontrol("update", "partition=closed", "allowgroups=root")
     scontrol("release", site.field("barred", "i"))
