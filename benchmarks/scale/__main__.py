@@ -7,6 +7,7 @@ from benchmarks.scale import launches
 from benchmarks.scale.cycles import Cycles
 from benchmarks.scale.million import million
 from benchmarks.scale.results import Results
+from benchmarks.scale.usage import usage
 from lab.host import LabError
 from lab.sandbox import Sandbox
 
@@ -15,6 +16,7 @@ PARTS: dict[str, Callable[[Sandbox, Results, float], None]] = {
     "rate": launches.rate,
     "cycles": lambda sandbox, results, size: Cycles(sandbox, results, size).run(),
     "million": million,
+    "usage": usage,
 }
 
 

@@ -76,6 +76,11 @@ def copy_of(pod: Object, name: str) -> Object:
     return dict(json.loads(text.replace(metadata["name"], name)))
 
 
+def pilot_name(number: int) -> str:
+    """Of the form that the service gives."""
+    return "default-" + f"{number:012}".translate(str.maketrans("0123456789", "abcdefghij"))
+
+
 def add_pilots(pool: Pool, namespace: Namespace, pilot: tuple[Object, str], count: int) -> list[str]:
     """The pods are bound to a node that has no kubelet, and are given the real one's status.
 
@@ -83,7 +88,7 @@ def add_pilots(pool: Pool, namespace: Namespace, pilot: tuple[Object, str], coun
     """
     pod, ad = pilot
     pod["spec"]["nodeName"] = namespace.add_node("made-up")
-    names = [f"copy-{number}" for number in range(count)]
+    names = [pilot_name(number) for number in range(count)]
 
     def make(name: str) -> None:
         cluster.request("POST", namespace.path("Pod"), json=copy_of(pod, name))
