@@ -14,15 +14,16 @@ run() {
     find_starter
     find_account
     [ "$private" -ge "$only_private" ] || exit 13
-    # The path of a socket must be short.
-    sockets=$(mktemp -d /tmp/session.XXXXXX) || exit 1
+    # The path of a socket must be short. As the host in a URL, it must also be in lower case.
+    sockets=/tmp/session.$(random_hex 6)
+    mkdir -m 700 "$sockets" || exit 1
     cp "$0" "$sockets/job.sh"
     choose_directory
     echo $$ >"$sockets/pid"
     echo $((started + $3)) >"$sockets/end"
     echo "$started" >"$sockets/started"
     echo "$PWD" >"$sockets/directory"
-    od -An -N24 -tx1 /dev/urandom | tr -d ' \n' >"$sockets/token"
+    random_hex 24 >"$sockets/token"
     describe >"$sockets/place"
     trap 'finish 0' TERM INT
     trap : USR1
@@ -40,6 +41,10 @@ run() {
         sleep 3 &
         wait $! # a signal ends this at once
     done
+}
+
+random_hex() {
+    od -An -N"$1" -tx1 /dev/urandom | tr -d ' \n'
 }
 
 find_starter() {
@@ -126,7 +131,10 @@ serve_jupyter() {
 serve_hub() {
     . "$state/start"
     : >"$state/start"
-    cd "$sockets" || exit 1 # the hub's address is the relative path of a socket
+    # The hub does not know where its socket is in the job.
+    hub=http+unix://%2Ftmp%2F${sockets##*/}%2Fhub
+    export JUPYTERHUB_API_URL="$hub${JUPYTERHUB_API_URL#http+unix://hub}"
+    export JUPYTERHUB_ACTIVITY_URL="$hub${JUPYTERHUB_ACTIVITY_URL#http+unix://hub}"
     jupyter_with "$@"
 }
 

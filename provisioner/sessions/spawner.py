@@ -58,7 +58,7 @@ class PilotSpawner(Spawner):  # type: ignore[misc]
 
     @default("hub_connect_url")
     def _default_hub_connect_url(self) -> str:
-        return "http+unix://hub"
+        return "http+unix://hub"  # job.sh puts in the path of the socket
 
     @default("notebook_dir")
     def _default_notebook_dir(self) -> str:

@@ -107,6 +107,10 @@ def test_a_class_uses_the_hub(sandbox, pool, namespace, service):
         token = (ap.homes / "grace/token").read_text()
         assert token not in json.dumps(pool.jobs()) + node.run("ps", "-eww", "-o", "args") + hub.log()
 
+        # Terminals start in the server's own directory.
+        run_cell(page, "os.readlink(f'/proc/{os.getppid()}/cwd') == os.environ['HOME'] and 'home'", "'home'")
+        assert "200 POST /hub/api/users/grace/activity" in hub.log()
+
         hub.stop()
         assert ap.processes("grace") == {}
         hub.start()

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import time
+from urllib.parse import unquote, urlsplit
 
 import pytest
 
@@ -86,6 +87,18 @@ def test_a_server_that_fails_leaves_its_log(job):
 def test_a_missing_server_has_its_own_exit_code(job):
     job.run("hub").call("enter", stdin="set -- no-such-server\n")
     assert job.process.wait() == 127
+
+
+def test_a_hubs_server_runs_in_the_users_directory_and_finds_the_hubs_socket(job):
+    """Jupyter's terminals start in the server's directory."""
+    job.run("hub", server='echo "$JUPYTERHUB_API_URL" "$JUPYTERHUB_ACTIVITY_URL" >urls')
+    sockets = (job.scratch / ".session").resolve()
+    start = "export JUPYTERHUB_API_URL=http+unix://hub/api JUPYTERHUB_ACTIVITY_URL=http+unix://hub/api/a"
+    job.call("enter", stdin=f"{start}; set -- jupyter-lab\n")
+    assert job.process.wait() == 0
+    urls = map(urlsplit, (job.out / "urls").read_text().split())
+    found = [(unquote(url.hostname), url.path) for url in urls]
+    assert found == [(f"{sockets}/hub", "/api"), (f"{sockets}/hub", "/api/a")]
 
 
 def test_a_job_that_must_be_private_does_not_start_under_a_shared_account(job):
