@@ -263,14 +263,14 @@ def test_an_eviction_before_the_container_starts_is_no_failure(site):
 class LenientSlurm(Slurm):
     """As Slurm is by default: it takes a job that its partition will never run.
 
-    Its prolog fails for the job `unlucky`, and it holds a job that exits with 42.
+    Its prolog fails once the file `broken` exists, and it holds a job that exits with 42.
     """
 
     def _configure(self):
         super()._configure()
         settings = self.folder / "slurm.conf"
         prolog = self.folder / "prolog"
-        prolog.write_text('#!/bin/sh\n[ "$SLURM_JOB_NAME" != unlucky ]\n')
+        prolog.write_text(f"#!/bin/sh\n[ ! -e {self.folder}/broken ]\n")
         prolog.chmod(0o755)
         more = f"Prolog={prolog}\nRequeueExitHold=42\n"
         settings.write_text(settings.read_text().replace("EnforcePartLimits=ALL\n", more))
@@ -313,15 +313,15 @@ def test_held_jobs_are_cleared_and_a_failed_prolog_is_a_failure_of_its_node(sand
         scontrol("update", f"job={site.field(name, 'i')}", "requeue=1")
         site.release(name)
     scontrol("hold", site.field("held", "i"))
+    barred = site.field("barred", "i")  # squeue will hide it
     scontrol("update", "partition=closed", "allowgroups=root")
-    scontrol("release", site.field("barred", "i"))
+    scontrol("release", barred)
 
     def stuck():
         found = {pilot.name: pilot for pilot in backend.observe().pilots if pilot.stuck}
-        return len(found) == 3 and "JobHeld" not in found["barred"].detail and found
+        return len(found) == 3 and "permitted to use" in found["barred"].detail and found
 
     pilots = wait_for(stuck, "Slurm's reasons")
-    assert "permitted to use this partition" in pilots["barred"].detail
     assert site.field("unrun", "T") == "SPECIAL_EXIT"
     requeued = ended(backend, "requeued")
     assert (requeued.ending.detail, site.field("requeued", "T")) == ("exit code 42", "SPECIAL_EXIT")
@@ -329,6 +329,7 @@ def test_held_jobs_are_cleared_and_a_failed_prolog_is_a_failure_of_its_node(sand
         backend.remove(pilot)
     assert site.pilots() == []
 
+    (site.slurm.folder / "broken").touch()
     backend.launch(site.launch("unlucky", "unlucky"))
     unlucky = ended(backend, "unlucky")
     assert (unlucky.ending.cause, unlucky.node, unlucky.started) == (Cause.FAILED, "lab", None)
