@@ -11,6 +11,7 @@ from contextlib import closing
 from datetime import UTC, datetime
 from functools import reduce
 from pathlib import Path
+from unittest.mock import patch
 
 import tomlkit
 from sqlalchemy import func, select
@@ -129,7 +130,7 @@ def main() -> int:
     parser.add_argument("--password-file")
     parser.add_argument("--no-cycle", action="store_true", help="do not measure a cycle, which needs the lab")
     options, results = parser.parse_args(), Results()
-    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder, patch.dict(os.environ):
         file = Path(folder, "provisioner.toml")
         service = {"database": options.database, "database_password_file": options.password_file}
         service["poll_interval"] = "1ms"  # an hour's writes follow each other at once
