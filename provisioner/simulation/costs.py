@@ -16,6 +16,8 @@ class Costs:
 
     def add(self, pilot: Pilot, end: float) -> None:
         """Call it when a pilot that had a node ends."""
+        if pilot.group.backend not in self.settings.backends:  # it was renamed, so no price is known
+            return
         per_hour = self._per_hour(pilot)
         self.total += per_hour.cost * (end - (pilot.placed or end)) / HOUR
         for period, hours in self._hours(pilot, end):
