@@ -114,7 +114,8 @@ class AccessPoint:
         become = () if user == "root" else ("setpriv", f"--reuid={user}", f"--regid={user}", "--clear-groups")
         env = self.environment | {"HOME": str(self.homes / user), "TERM": "xterm"}
         enter = [shutil.which("nsenter") or "nsenter", *node.enter()[1:]]
-        return subprocess.Popen([*enter, *become, *map(str, command)], env=env, **options)
+        signals = ("env", "--default-signal")  # a test run in the background would pass on an ignored SIGINT
+        return subprocess.Popen([*enter, *signals, *become, *map(str, command)], env=env, **options)
 
     def session(self, user: str, *arguments: str, **options: Any) -> subprocess.Popen[Any]:
         return self.start(

@@ -5,7 +5,17 @@ from statistics import fmean
 
 import pytest
 from pilot_launcher import job
-from queues import NOWHERE, backend, jobs, let_cycles_pass, name, pilots, reasons, wait_for_history
+from queues import (
+    NOWHERE,
+    backend,
+    jobs,
+    let_cycles_pass,
+    name,
+    pilots,
+    reasons,
+    wait_for_history,
+    wait_for_reasons,
+)
 from test_service_draining import UNTIL_TOLD, busy_pilots, end_job, ending, requests
 
 from lab.host import wait_for
@@ -168,8 +178,7 @@ def test_a_larger_job_starts_when_the_first_drained_pilot_has_finished_its_job(p
     wait_for(lambda: pool.slots("GLIDEIN_ToRetire <= time()"), "the pilot to take no more jobs")
     let_cycles_pass(service, 3)
     assert (reason, list(requests(namespace))) == ("fair_share", [drained])
-    report = service.status()
-    assert reasons(report) == {"fair_share": 6, "quota.pilots": 1}
+    report = wait_for_reasons(service, fair_share=6, **{"quota.pilots": 1})
     assert [(row["name"], row["cpus"]) for row in report["submitters"]] == [
         ("alice@lab", {"demand": 6, "held": 3, "share": 1.5}),
         ("bob@lab", {"demand": 2, "held": 0, "share": 1.5}),

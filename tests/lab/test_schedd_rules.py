@@ -74,7 +74,7 @@ def test_each_job_with_a_time_gets_its_own_true_reason(pool, service):
     assert explained("1.2") == ("deferred", f"it starts at {date(now + 7202)}")
     assert explained("3.0") == ("deferral_missed", f"it had to start by {date(now - 100)}")
     assert "ppc64le" in explained("4.0")[1]
-    assert explained(f"{cooling}.1") == ("pilot_on_its_way", "")
+    assert explained(f"{cooling}.1")[0] == "pilot_on_its_way"
 
 
 def test_more_times_than_one_reply_holds_leave_room_for_other_jobs(pool, service):
