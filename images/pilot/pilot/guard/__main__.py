@@ -128,10 +128,10 @@ class Guard:
         others = [job for job in self._jobs.running if job is not starting]
         in_use = {job.uid for job in others} | {0}
         for job in gone:
+            if processes.OWNER_UID:  # HTCondor can lose a detached process of a job that shares its account
+                self._jobs.send(job, signal.SIGKILL)
             if job.uid == os.getuid():
                 continue
-            if processes.OWNER_UID:  # HTCondor loses a detached process, unless its job has its own account
-                self._jobs.send(job, signal.SIGKILL)
             if job.uid not in in_use:  # the next job of this slot has the same account
                 subprocess.run(["ipcrm", "--all"], user=job.uid, stderr=subprocess.DEVNULL, check=False)
         held = [job for job in gone if job.over_since]
