@@ -149,16 +149,21 @@ def test_a_slurm_pilot_drains_and_the_last_releases_can_only_be_evicted(pool, se
     flavors = {"one": {"shapes": [{"cpus": 1, "memory": "1Gi", "disk": "1Gi"}]}}
     hpc = table(slurm, pool, image, "slurm", flavors=flavors)
     service.configure({"service": {"name": "both"}, "backends": {"lab": None, "hpc": hpc}})
-    for count, code in enumerate((release.environment(), {}), 1):
-        gate.submit(1)
-        started = service.command("run", "--once", env=os.environ | code)
-        assert started.returncode == 0, started.stderr
-        wait_for(lambda count=count: busy(pool) == {"slurm": count}, "the job to run")
-
     backend = make_backend(hpc, "hpc", "both")
 
     def observed():
         return sorted(backend.observe().pilots, key=lambda pilot: pilot.created)
+
+    def pilots_after_a_cycle(code):
+        started = service.command("run", "--once", env=os.environ | code)
+        assert started.returncode == 0, started.stderr
+        return len(observed())
+
+    for count, code in enumerate((release.environment(), {}), 1):
+        gate.submit(1)
+        # Just after a claim, a cycle takes an idle job for the one that is starting, and launches nothing.
+        wait_for(lambda count=count, code=code: pilots_after_a_cycle(code) == count, "a new pilot")
+        wait_for(lambda count=count: busy(pool) == {"slurm": count}, "the job to run")
 
     service.configure({"backends": {"hpc": {"drain": True}}}).start()
     wait_for(lambda: pool.slots("PartitionableSlot && GLIDEIN_ToRetire <= time()"), "a pilot to retire")
