@@ -43,10 +43,9 @@ def longest_stay(policy: FlavorPolicy) -> float:
     return policy.backend.start_timeout + policy.pilot.longest_run + policy.pilot.grace_period
 
 
-def hours(seconds: float, budget: Budget, now: float) -> tuple[float, float]:
-    """How much of so many seconds from now can fall into this period, and into any later one."""
-    left = Period.around(now, budget.per).end - now
-    return min(seconds, left) / HOUR, min(seconds, LONGEST_PERIOD[budget.per]) / HOUR
+def within_periods(seconds: float, budget: Budget, period: Period, now: float) -> tuple[float, float]:
+    """How many of so many seconds from now can fall into this period, and into any later one."""
+    return min(seconds, period.end - now), min(seconds, LONGEST_PERIOD[budget.per])
 
 
 def _balance(
@@ -64,10 +63,11 @@ def _balance(
     for pilot in _own(backend, (each.pilot for each in pilots.active.values())):
         flavor = pilots.flavor_of(pilot)
         left = _time_left(pilots.active[pilot.name], settings.policy(flavor), now)
+        in_this_period, in_a_later_one = within_periods(left, budget, period, now)
         sums = seconds[flavor, pilot.group.shape]
         sums[0] += _held(pilot, since, now)
-        sums[1] += min(left, period.end - now)
-        sums[2] += min(left, LONGEST_PERIOD[budget.per])
+        sums[1] += in_this_period
+        sums[2] += in_a_later_one
         sums[3] += HOUR * bool(pilot.placed or pilot.started)
     totals = [recorded.amounts if recorded else Amounts(), Amounts(), Amounts(), Amounts()]
     for (flavor, shape), sums in seconds.items():

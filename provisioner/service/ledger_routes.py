@@ -8,6 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, get_args
 
 from provisioner.ledger.answers import Dimension, LedgerError
+from provisioner.ledger.counting import DAY
 from provisioner.ledger.keeper import Keeper
 from provisioner.model import FAILURES, Cause
 from provisioner.reporting import past
@@ -20,7 +21,6 @@ from provisioner.usage import HOUR, Period
 if TYPE_CHECKING:  # SQLAlchemy is slow to import
     from provisioner.ledger.store import Ledger
 
-DAY = 24 * HOUR
 LONGEST_TEXT = 300
 LONGEST_PERIOD_DAYS = 3660
 PILOTS_ON_A_PAGE = 50

@@ -7,6 +7,7 @@ from provisioner.planning import budgets
 from provisioner.planning.limits import Limit, Scope, Wanted
 from provisioner.planning.situation import Situation
 from provisioner.reasons import Reason, Why
+from provisioner.usage import HOUR
 
 _PARTS = 10**9  # limits count in whole numbers
 
@@ -21,7 +22,8 @@ def limits(situation: Situation, wanted: Wanted) -> Iterator[Limit]:
         return
     policy, per = situation.settings.policy(group.flavor_id), balance.budget.per
     per_hour = policy.price.per_hour(group.shape)
-    hours = budgets.hours(budgets.longest_stay(policy), balance.budget, situation.now)
+    stay = budgets.within_periods(budgets.longest_stay(policy), balance.budget, balance.period, situation.now)
+    hours = [seconds / HOUR for seconds in stay]
     for name, limit in balance.budget.limits.items():
         about = f"the budget of backend {backend} ({name} = {limit:.10g} per {per})"
         unspent = limit - getattr(balance.spent, name), limit
