@@ -52,6 +52,7 @@ class Service:
         folder.mkdir(exist_ok=True)
         self.settings_file = folder / "provisioner.toml"
         self.log_file = folder / "provisioner.log"
+        self.program = PROGRAM
         self.process: subprocess.Popen[bytes] | None = None
         self.settings: dict[str, Any] = {
             "service": {"poll_interval": "1s", "listen": f"127.0.0.1:{new_port()}"},
@@ -129,7 +130,7 @@ class Service:
     def _line(self, *arguments: str) -> list[str]:
         if not self.settings_file.exists():
             self.configure()
-        return [str(PROGRAM), *arguments, "-c", str(self.settings_file)]
+        return [str(self.program), *arguments, "-c", str(self.settings_file)]
 
     def _running(self) -> subprocess.Popen[bytes]:
         if self.process is None:

@@ -26,7 +26,7 @@ class _Permission(NamedTuple):
 
 def findings(api: Api, settings: Settings, pods: Mapping[str, Json]) -> Iterator[Finding]:
     """`pods` has a pod of each flavor."""
-    yield from _virtual_kubelet(settings)
+    yield from _virtual_kubelet(settings, pods)
     yield from _amd_gpus(pods)
     try:
         server = api.credentials.access().server
@@ -57,7 +57,7 @@ def findings(api: Api, settings: Settings, pods: Mapping[str, Json]) -> Iterator
             yield Finding(f"API server {server}", str(error), remedy)
 
 
-def _virtual_kubelet(settings: Settings) -> Iterator[Finding]:
+def _virtual_kubelet(settings: Settings, pods: Mapping[str, Json]) -> Iterator[Finding]:
     if not (virtual := settings.virtual_kubelet):
         return
     if isinstance(virtual, InterLink) and settings.withdraw:
@@ -66,6 +66,10 @@ def _virtual_kubelet(settings: Settings) -> Iterator[Finding]:
     tables = settings.flavors.values() or [KubernetesFlavor()]
     cautions = (each for table in tables for each in virtual.cautions(settings.pod_settings(table)))
     yield from (Finding("volumes", *each, warning=True) for each in dict.fromkeys(cautions))
+    for image in dict.fromkeys(pod["spec"]["containers"][0]["image"] for pod in pods.values()):
+        if settings.hpk and "://" in image:
+            problem = f"HPK cannot pull {image}, and crashes unless that image is already in its cache"
+            yield Finding("image", problem, "name an `image` in a Docker registry", warning=True)
 
 
 def _amd_gpus(pods: Mapping[str, Json]) -> Iterator[Finding]:

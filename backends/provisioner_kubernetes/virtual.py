@@ -179,7 +179,7 @@ class Hpk(VirtualKubelet):
             yield "HPK ignores `node_affinity`; choose nodes with --constraint in `flags`"
         if "@sha256:" in (pilot.image or ""):
             yield "HPK strips the digest from an image's name; name the image by a tag"
-        if re.match(r"/|(?!docker:)\w+://", pilot.image or ""):
+        if (pilot.image or "").startswith("/"):
             yield "HPK pulls only from a registry, and crashes if that fails; name an `image` in a registry"
         if "dnsConfig" in pod.pod_patch.get("spec", {}):
             yield "HPK refuses dnsConfig; remove it from `pod_patch`"

@@ -12,10 +12,14 @@ from provisioner.config.pilot import PilotSettings
 from provisioner.config.values import LOCAL_PATH
 
 
-def revision(pilot: PilotSettings, job_filter: str, backend: Policy, flavor: Policy) -> str:
+def revision(
+    pilot: PilotSettings, job_filter: str, backend: Policy, flavor: Policy, *, with_paths: bool = False
+) -> str:
+    """`with_paths` gives the digest of version 0.1.0, which included the paths of local files."""
     # Defaults are left out, so that an upgrade which adds a key changes no revision.
+    context = None if with_paths else LOCAL_PATH
     tables = [
-        table.model_dump(exclude_defaults=True, exclude={"pilot", *table.planning_keys}, context=LOCAL_PATH)
+        table.model_dump(exclude_defaults=True, exclude={"pilot", *table.planning_keys}, context=context)
         for table in (backend, flavor)
     ]
     # The list of job images decides which pilots are started, and changes none of them.

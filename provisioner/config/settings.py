@@ -179,6 +179,11 @@ class FlavorPolicy:
     job_filter: str  # the pool's, the backend's and the flavor's
     revision: str  # changes with any setting that changes its pilots
 
+    @cached_property
+    def old_revision(self) -> str:
+        """What version 0.1.0 stored with the pilots of these same settings."""
+        return revision(self.pilot, self.job_filter, self.backend, self.flavor, with_paths=True)
+
     @property
     def paused(self) -> bool:
         return self.backend.paused or self.flavor.paused or self.drain

@@ -1,4 +1,4 @@
-"""Pilots that carry the old name of a backend count on the backend that now lists them."""
+"""Pilots that carry a backend's old name, or an older version's revision, are given the present one."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,6 +9,19 @@ from provisioner.config.settings import Settings
 from provisioner.model import Ceiling, FlavorId, Observation, Pilot
 from provisioner.reasons import Reason
 from provisioner.service.pending import on_backend
+
+
+def with_present_revisions(observation: Observation, settings: Settings) -> Observation:
+    """So that an upgrade makes no pilot outdated."""
+    policies = [settings.policy(flavor.id) for flavor in observation.flavors]
+    present = {each.old_revision: each.revision for each in policies if each.old_revision != each.revision}
+    if not present:
+        return observation
+
+    def renewed(pilots: Sequence[Pilot]) -> tuple[Pilot, ...]:
+        return tuple(replace(p, revision=present[p.revision]) if p.revision in present else p for p in pilots)
+
+    return replace(observation, pilots=renewed(observation.pilots), others=renewed(observation.others))
 
 
 def adopt(

@@ -13,7 +13,7 @@ from provisioner.planning import Plan
 from provisioner.planning.results import Removal
 from provisioner.runtime import Runtime, Term
 from provisioner.service import second_instance
-from provisioner.service.adoption import adopt, successor
+from provisioner.service.adoption import adopt, successor, with_present_revisions
 from provisioner.service.backend_reader import BackendReader
 from provisioner.service.call_log import CallLog
 from provisioner.service.launcher import Launcher
@@ -88,7 +88,10 @@ class BackendSet:
             named = readers.get(pilot.group.backend)
             return named is not None and (pilot.name in pending_names or named.may_hold(pilot))
 
-        readings = {name: reader.observation() for name, reader in readers.items()}
+        readings = {
+            name: with_present_revisions(reader.observation(), self._settings)
+            for name, reader in readers.items()
+        }
         observations = adopt(readings, self._settings, has_owner)
         for name in filter(self._detector.warns_about, readers):
             warnings = (*observations[name].warnings, second_instance.WARNING)

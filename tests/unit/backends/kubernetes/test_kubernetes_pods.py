@@ -190,7 +190,6 @@ def test_the_architecture_is_known_only_where_the_settings_fix_it(text, expected
         ("hpk = {}\nflavors.a.gpu = 'nvidia.com/gpu'", "no GPU support"),
         ("hpk = {}\npilot.image = 'a@sha256:0'", "strips the digest"),
         ("hpk = {}\npilot.image = '/images/pilot.sif'", "only from a registry"),
-        ("hpk = {}\npilot.image = 'oras://example.org/pilot:1'", "only from a registry"),
         ("hpk = {}\nnamespace = 'kube-system'", "refuses pods in kube-system"),
     ],
 )

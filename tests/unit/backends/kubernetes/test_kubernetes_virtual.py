@@ -140,6 +140,13 @@ def test_hpk_gets_an_image_without_the_scheme_that_it_adds(connect):
     assert connect(hpk={}).template(launch)["spec"]["containers"][0]["image"] == "example.org/pilot:1"
 
 
+@pytest.mark.parametrize(("scheme", "warns"), [("oras://", True), ("docker://", False), ("", False)])
+def test_check_warns_of_an_image_that_hpk_can_take_only_from_its_cache(connect, scheme, warns):
+    launch = Launch(LAUNCH.pilot, replace(PROGRAM, image=f"{scheme}example.org/pilot:1"))
+    first = next(iter(connect(hpk={}).check([launch])))
+    assert (first.warning and "in its cache" in first.problem) == warns
+
+
 def test_check_warns_of_what_works_only_at_some_sites(server, connect):
     def warnings(keys=("token",), **settings):
         server.script["GET", "pilot-token"] = [
