@@ -2,5 +2,5 @@ apiVersion: v2
 name: pilot-provisioner
 description: Starts HTCondor pilots, as many as waiting jobs can use
 type: application
-version: 0.1.0
-appVersion: 0.1.0
+version: 0.2.0
+appVersion: 0.2.0

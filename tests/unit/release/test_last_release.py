@@ -12,10 +12,12 @@ from contextlib import closing
 import either_version
 import pytest
 import tomlkit
+import yaml
 
 from engines import Process
 from lab import host, release
 from lab.lancium import Lancium
+from paths import ROOT
 from provisioner.backend import make_backend
 from provisioner.config.loading import load
 from provisioner.model import FlavorId
@@ -49,6 +51,16 @@ def released(source, plug_in):
         return json.loads(host.run(*line, env=os.environ | {"PYTHONPATH": str(plug_in)}))
 
     return call
+
+
+def test_this_version_has_a_higher_number(source):
+    """From a wheel or a git URL, pip installs nothing over a version with the same number."""
+    old, new = (
+        tomlkit.loads((top / "pyproject.toml").read_text())["project"]["version"] for top in (source, ROOT)
+    )
+    assert [*map(int, new.split("."))] > [*map(int, old.split("."))]
+    chart = yaml.safe_load((ROOT / "deploy/chart/Chart.yaml").read_text())
+    assert chart["version"] == chart["appVersion"] == new
 
 
 def test_its_public_names_take_the_same_arguments(released):
