@@ -294,7 +294,7 @@ WORDING: dict[str, Wording] = {
         Kind.UNSERVED,
         "The job's container image is not one that pilots may run in.",
         owner="Name an allowed image, or ask the pool's administrator to allow this one.",
-        operator="Add a pattern to `pilot.job_images` if you trust the image's authors with the pool token.",
+        operator="Add a pattern to `pilot.job_images` if you trust its authors with the pilots' token.",
     ),
     Reason.IMAGE_FAILING: Wording(
         Kind.UNSERVED,

@@ -20,7 +20,7 @@ persistence:
   storageClass: ""  # default: the cluster's
   existingClaim: ""  # a claim of yours, in place of a new one
 
-# Read the pool and report, but do not start or remove pilots.
+# Read the pool and report, but do not start, drain or remove pilots.
 dryRun: false
 
 # For OpenShift, which refuses a fixed uid. For the pilots, also set `cluster_assigns_uid` in the settings.

@@ -59,15 +59,16 @@ def _user_modes(settings: Settings) -> Iterator[Finding]:
             policy = settings.policy(flavor)
             if policy.flavor.as_user:
                 can = "cannot" if policy.pilot.separate_users else "can"
-                mode = f"jobs run as their user, who {can} get the pool token"
+                mode = f"jobs run as their user, who {can} get the pilots' token"
                 mode += f" (separate_users = {str(policy.pilot.separate_users).lower()})"
             elif policy.pilot.separate_users:
-                mode = "each job has its own account, and cannot get the pool token (separate_users = true)"
+                mode = "each job has its own account, and cannot get the pilots' token"
+                mode += " (separate_users = true)"
             else:
-                mode = "jobs share one account, and can get the pool token (separate_users = false)"
+                mode = "jobs share one account, and can get the pilots' token (separate_users = false)"
             yield Finding(f"flavor {flavor}: {mode}")
             if policy.pilot.job_images:
-                yield Finding(f"flavor {flavor}: the authors of all `job_images` can get the pool token")
+                yield Finding(f"flavor {flavor}: the authors of all `job_images` can get the pilots' token")
 
 
 def _old_images(cycle: Cycle) -> Iterator[Finding]:

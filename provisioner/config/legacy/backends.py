@@ -153,7 +153,7 @@ def lancium(work: Conversion, env: Env) -> None:
         _LANCIUM, "url", f"https://{FILL_IN}/api/v1", "give the API's address, which lcli had built in"
     )
     out.put_to_do(_LANCIUM, "api_key_file", "lancium.key", "save the account's API key in this file")
-    out.put_to_do(_LANCIUM, "token_file", "pilot.token", "save the pilots' pool token in this file")
+    out.put_to_do(_LANCIUM, "token_file", "pilot.token", "save the pilots' token in this file")
     _quota(work, _LANCIUM, 400)
     for table, sizes in (("cpu", [(16, 0), (48, 0)]), ("gpu", [(12, 4), (48, 16)])):
         shapes = [

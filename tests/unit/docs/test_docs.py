@@ -18,3 +18,10 @@ def test_links(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    listed = set(
+        re.findall(r"\]\(docs/([\w-]+\.md)", (ROOT / "README.md").read_text().partition("## Doc")[2])
+    )
+    assert listed == {page.name for page in ROOT.glob("docs/*.md")}

@@ -116,6 +116,6 @@ def test_check_says_whether_each_flavors_jobs_can_get_the_token(tmp_path):
         "backends": {"k": {"type": "kubernetes", "flavors": flavors}},
     }
     _, shared, separate = check_offline(validate(document, tmp_path / "provisioner.toml"))
-    assert shared.subject.startswith("flavor k/open: jobs share one account, and can get the pool token")
+    assert shared.subject.startswith("flavor k/open: jobs share one account, and can get the pilots' token")
     assert separate.subject.startswith("flavor k/safe: each job has its own account, and cannot get")
     assert not (shared.problem or separate.problem)
