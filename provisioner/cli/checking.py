@@ -24,7 +24,10 @@ def check(
     offline: Annotated[bool, typer.Option("--offline", help="Only validate the settings.")] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Validate the settings, then test every connection, credential and right."""
+    """Test the settings, and every connection and right.
+
+    Each failure comes with its remedy. Nothing is changed.
+    """
     try:
         settings = load(config)
     except SettingsError as error:
@@ -58,14 +61,18 @@ def check(
 
 def render(
     config: SettingsOption = DEFAULT_SETTINGS,
-    backend: Annotated[str | None, typer.Option(help="Default: the first that has such a flavor.")] = None,
-    flavor: Annotated[str | None, typer.Option(help="Default: the first that holds the job.")] = None,
-    cpus: Annotated[int, typer.Option(min=1)] = 1,
-    memory: Annotated[str, typer.Option(help="Such as 4Gi.")] = "0",
-    disk: str = "0",
-    gpus: Annotated[int, typer.Option(min=0)] = 0,
+    backend: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Default: the first that has such a flavor.")
+    ] = None,
+    flavor: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Default: the first that holds the job.")
+    ] = None,
+    cpus: Annotated[int, typer.Option(metavar="N", min=1, help="The job's CPUs.")] = 1,
+    memory: Annotated[str, typer.Option(metavar="SIZE", help="Its memory, such as 4Gi.")] = "0",
+    disk: Annotated[str, typer.Option(metavar="SIZE", help="Its disk.")] = "0",
+    gpus: Annotated[int, typer.Option(metavar="N", min=0, help="Its GPUs.")] = 0,
     image: Annotated[
-        str, typer.Option(help="The job's container image, which `job_images` must allow.")
+        str, typer.Option(metavar="NAME", help="Its container image, which `job_images` must allow.")
     ] = "",
     as_json: JsonOption = False,
 ) -> None:

@@ -20,7 +20,9 @@ SettingsOption = Annotated[
     typer.Option("--config", "-c", metavar="FILE", envvar="PROVISIONER_CONFIG", help="The settings file."),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-UrlOption = Annotated[str | None, typer.Option(help="A running service, such as http://127.0.0.1:9410.")]
+UrlOption = Annotated[
+    str | None, typer.Option(metavar="ADDRESS", help="A running service, such as http://127.0.0.1:9410.")
+]
 
 
 class Failure(Exception):

@@ -59,9 +59,9 @@ def drain(
     config: SettingsOption = DEFAULT_SETTINGS,
     as_json: JsonOption = False,
 ) -> None:
-    """Ask pilots to take no new job, and to end when their jobs have.
+    """Ask pilots to finish their jobs and end.
 
-    A pilot is chosen if it matches all the options. The service need not run.
+    They take no new job. A pilot is chosen if it matches all the options. The service need not run.
     """
     names = tuple(name.strip() for name in pilots or ())
     backend, flavor, node = (text and text.strip() for text in (backend, flavor, node))

@@ -24,7 +24,9 @@ Explanation = JobExplanation | PilotExplanation
 
 
 def explain(
-    job: Annotated[str | None, typer.Argument(help="cluster.proc, or schedd#cluster.proc")] = None,
+    job: Annotated[
+        str | None, typer.Argument(metavar="JOB", help="Such as 1234.0, or ap1.example.org#1234.0.")
+    ] = None,
     pilot: Annotated[str | None, typer.Option(metavar="NAME", help="Explain a pilot instead.")] = None,
     config: SettingsOption = DEFAULT_SETTINGS,
     url: UrlOption = None,

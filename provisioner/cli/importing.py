@@ -20,10 +20,11 @@ class Profile(StrEnum):
 def import_config(
     files: Annotated[
         list[Path],
-        typer.Argument(metavar="FILE...", help="INI files. A later file overrides an earlier one."),
+        typer.Argument(metavar="FILE", help="INI files. A later file overrides an earlier one."),
     ],
     collector: Annotated[
-        list[str] | None, typer.Option(help="The old Deployment's CONDOR_HOST. May be repeated.")
+        list[str] | None,
+        typer.Option(metavar="HOST", help="The old Deployment's CONDOR_HOST. May be repeated."),
     ] = None,
     namespace: Annotated[str, typer.Option(help="The old Deployment's K8S_NAMESPACE.")] = "",
     cvmfs_mounts: Annotated[str, typer.Option(help="The old Deployment's CVMFS_MOUNTS.")] = "",

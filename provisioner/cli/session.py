@@ -40,10 +40,10 @@ PortOption = Annotated[int | None, typer.Option(min=1024, max=65535, help="Jupyt
 @app.command()
 def start(
     jupyter: Annotated[bool, typer.Option("--jupyter", help="Start JupyterLab, not a shell.")] = False,
-    cpus: Annotated[int, typer.Option(metavar="N")] = 1,
-    memory: Annotated[str, typer.Option(metavar="SIZE")] = "2Gi",
-    disk: Annotated[str, typer.Option(metavar="SIZE")] = "4Gi",
-    gpus: Annotated[int, typer.Option(metavar="N")] = 0,
+    cpus: Annotated[int, typer.Option(metavar="N", help="CPU cores.")] = 1,
+    memory: Annotated[str, typer.Option(metavar="SIZE", help="It ends if it uses more memory.")] = "2Gi",
+    disk: Annotated[str, typer.Option(metavar="SIZE", help="It ends if it uses more disk.")] = "4Gi",
+    gpus: Annotated[int, typer.Option(metavar="N", help="GPUs.")] = 0,
     image: Annotated[str | None, typer.Option(help="A container image to work in.")] = None,
     duration: Annotated[str, typer.Option("--time", metavar="DURATION", help="It ends after this.")] = "4h",
     idle_timeout: Annotated[

@@ -84,7 +84,7 @@ def simulate(
     ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Run the planner on a workload, with no pool or cluster."""
+    """Try settings on a workload, with no pool or cluster."""
     from provisioner.simulation import runs
 
     if plot and (plot.suffix.lower() != ".svg" or not plot.parent.is_dir()):
