@@ -1,5 +1,7 @@
 """The `provisioner` command. Exit 0 is success, 2 bad usage or settings, 1 any other failure."""
 
+import atexit
+import gc
 import os
 import sys
 from importlib import import_module
@@ -9,8 +11,6 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from provisioner.cli.common import Failure
-from provisioner.config.loading import SettingsError
 from provisioner.errors import error_text
 from provisioner.text import printable
 
@@ -74,6 +74,12 @@ def _options(
 
 
 def main() -> None:
+    # By default, garbage collection during the imports and at the exit takes a fifth of a short command.
+    gc.set_threshold(10_000)
+    atexit.register(gc.freeze)
+    from provisioner.cli.common import Failure
+    from provisioner.config.loading import SettingsError
+
     try:
         app(prog_name="provisioner")
     except Exception as error:
