@@ -15,6 +15,7 @@ from provisioner.config.settings import Settings
 from provisioner.config.values import parse_size
 from provisioner.model import Flavor, Shape
 from provisioner.reporting.report import PilotType, to_json
+from provisioner.service import instances, reloading
 from provisioner.service.check import check_offline, check_online
 from provisioner.service.launches import example_launch
 
@@ -30,6 +31,7 @@ def check(
     """
     try:
         settings = load(config)
+        reloading.refuse_changes(config, settings, reloading.published())
     except SettingsError as error:
         if as_json:
             rows: list[dict[str, str | None]] = [
@@ -38,7 +40,7 @@ def check(
             ]
             print_json({"ok": False, "checks": rows})
         raise
-    findings = list(check_offline(settings))
+    findings = [*check_offline(settings), *instances.clashes(config, settings)]
     if offline:  # the files that the settings name need not be on this machine
         findings = [replace(each, warning=True) for each in findings]
     else:

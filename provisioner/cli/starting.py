@@ -12,8 +12,8 @@ _STARTER = """\
 # Settings for pilot-provisioner. `provisioner check` tests them; docs/settings.md has every key.
 
 [service]
-name = "default"              # marks this provisioner's pilots
-listen = "127.0.0.1:9410"     # status page and metrics
+name = {name}  # marks this provisioner's pilots
+listen = {listen}  # status page and metrics
 
 [pool]
 collectors = [{collector}]
@@ -36,9 +36,11 @@ def init(
     collector: Annotated[str, typer.Option(help="The pool's central manager.")] = "cm.example.org",
     namespace: Annotated[str, typer.Option(help="Where pilots run.")] = "pilots",
     image: Annotated[str, typer.Option(help="The pilot image.")] = "registry.example.org/pilot:1",
+    name: Annotated[str, typer.Option(help="Marks this service's pilots.")] = "default",
+    listen: Annotated[str, typer.Option(help="The address of the status page.")] = "127.0.0.1:9410",
 ) -> None:
     """Print starter settings."""
-    values = {"collector": collector, "namespace": namespace, "image": image}
+    values = {"collector": collector, "namespace": namespace, "image": image, "name": name, "listen": listen}
     print(
         _STARTER.format(**{key: json.dumps(text, ensure_ascii=False) for key, text in values.items()}), end=""
     )

@@ -42,7 +42,7 @@ def report(
     if as_json and as_csv:
         raise Failure("choose one of --json and --csv", 2)
     period, dimensions = _period(since, until, time.time()), _dimensions(by or ["user"])
-    database = Database.of_command(load(config).service)
+    database = Database.of_command(load(config))
     if database.is_in_memory:
         raise Failure(f"the ledger is only in the service's memory, where its page shows it; {KEEP_IT}")
     from provisioner.ledger.store import Ledger

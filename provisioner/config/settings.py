@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema, model_validator
 
@@ -28,6 +28,7 @@ from provisioner.model import FlavorId
 
 AUTO_IDLE_TIMEOUT = 300
 AUTO_FIRST_BURST = 20
+UNIT = "pilot-provisioner"
 
 
 def _listen(text: str) -> str:
@@ -211,6 +212,16 @@ class Settings(Table):
     scaling: ScalingSettings = ScalingSettings()
     users: UserSettings | None = None
     backends: dict[Name, BackendSettings]  # type: ignore[type-arg]  # each has its own flavor model
+    _unit: str = UNIT
+
+    def model_post_init(self, context: Any, /) -> None:
+        if (folder := (context or {}).get("base")) and folder.name.startswith(f"{UNIT}@"):
+            self._unit = folder.name
+
+    @property
+    def unit(self) -> str:
+        """The systemd unit that would run with these settings. An instance's are in /etc/UNIT@NAME."""
+        return self._unit
 
     @cached_property
     def _policies(self) -> dict[FlavorId, FlavorPolicy]:

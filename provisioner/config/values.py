@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -76,8 +77,9 @@ def local_path(path: Path, info: ValidationInfo) -> Path:
             f"{str(path)!r} names an unknown user's home directory; write the full path"
         ) from None
     loaded = os.environ.get("CREDENTIALS_DIRECTORY")  # by systemd's LoadCredential
-    if loaded and len(path.parts) == 1 and (loaded / path).is_file():
-        return loaded / path
+    with suppress(OSError):  # systemd closes that directory to the first command of a reload
+        if loaded and len(path.parts) == 1 and (loaded / path).is_file():
+            return loaded / path
     return base / path
 
 

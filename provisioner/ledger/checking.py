@@ -12,7 +12,7 @@ from provisioner.ledger.database import COMMAND_WAIT, KEEP_IT, Database
 
 
 def check_ledger(settings: Settings) -> Iterator[Finding]:
-    database = Database.of_command(settings.service)
+    database = Database.of_command(settings)
     if not database.is_in_memory:
         try:
             _try(database)

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from provisioner import files
 from provisioner.config.database import MEMORY, is_url
-from provisioner.config.settings import ServiceSettings
+from provisioner.config.settings import ServiceSettings, Settings
 from provisioner.ledger.answers import LedgerError
 
 FILE_NAME = "ledger.db"
-UNIT_STATE_DIRECTORY = Path("/var/lib/pilot-provisioner")  # of systemd/pilot-provisioner.service
+STATE_DIRECTORIES = Path("/var/lib")  # of systemd's units
 COMMAND_WAIT = 15.0  # seconds
 KEEP_IT = "to keep it, set [service] database, or start the service with this version's systemd unit"
 
@@ -27,11 +27,12 @@ class Database(NamedTuple):
         return cls(str(Path(directory, FILE_NAME).absolute())) if directory else cls()
 
     @classmethod
-    def of_command(cls, settings: ServiceSettings) -> "Database":
-        """A shell lacks the service's $STATE_DIRECTORY, so a command also looks in that of our unit."""
-        if not settings.database and not os.environ.get("STATE_DIRECTORY") and UNIT_STATE_DIRECTORY.is_dir():
-            return cls(str(UNIT_STATE_DIRECTORY / FILE_NAME))
-        return cls.of_service(settings)
+    def of_command(cls, settings: Settings) -> "Database":
+        """A shell lacks the service's $STATE_DIRECTORY, so a command also looks in that of its unit."""
+        directory = STATE_DIRECTORIES / settings.unit
+        if not settings.service.database and not os.environ.get("STATE_DIRECTORY") and directory.is_dir():
+            return cls(str(directory / FILE_NAME))
+        return cls.of_service(settings.service)
 
     @property
     def is_in_memory(self) -> bool:

@@ -231,7 +231,7 @@ def read_spent(settings: Settings, now: float) -> dict[str, Spent]:
     from provisioner.ledger.store import Ledger
 
     try:
-        ledger = Ledger(Database.of_command(settings.service))
+        ledger = Ledger(Database.of_command(settings))
         with Deadline(COMMAND_WAIT):
             return ledger.spent(budgets, now)
     except NoLedger:

@@ -16,7 +16,7 @@ from provisioner.errors import error_text
 from provisioner.ledger.database import Database
 from provisioner.reporting.making import make_report
 from provisioner.reporting.report import Report
-from provisioner.service import systemd
+from provisioner.service import reloading, systemd
 from provisioner.service.early_cycles import EarlyCycles, is_unfinished
 from provisioner.service.leader import Election
 from provisioner.service.provisioner import Provisioner
@@ -28,7 +28,6 @@ log = logging.getLogger(__name__)
 FIRST_WAIT_TIMEOUT = 5
 LONGEST_WAIT_TIMEOUT = 2
 STALL = 60  # the service is unhealthy if no cycle completes for this long plus three poll intervals
-_NEED_A_RESTART = ("name", "listen", "log_format", "leader_election")
 
 
 class Daemon:
@@ -84,6 +83,7 @@ class Daemon:
         tasks = [asyncio.create_task(work) for work in (stop.wait(), self._poll(), self._watchdog())]
         if self.election:
             tasks.append(asyncio.create_task(self.election.run(self._wake)))
+        reloading.publish(self.provisioner.settings)
         systemd.notify("READY=1")
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -168,13 +168,8 @@ class Daemon:
         self._reload_wanted = False
         systemd.notify("RELOADING=1", f"MONOTONIC_USEC={int(self._monotonic() * 1e6)}")
         try:
-            settings, old = load(self.path), self.provisioner.settings.service
-            if fixed := [
-                key for key in _NEED_A_RESTART if getattr(settings.service, key) != getattr(old, key)
-            ]:
-                raise SettingsError(
-                    self.path, [f"[service] {key}: changing it takes a restart" for key in fixed]
-                )
+            settings = load(self.path)
+            reloading.refuse_changes(self.path, settings, reloading.fixed(self.provisioner.settings))
             await self.provisioner.reconfigure(settings)
         except SettingsError as error:
             self.reload_error = "; ".join(error.problems)

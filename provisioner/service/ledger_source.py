@@ -31,7 +31,7 @@ class ReadOnlyLedger:
         self.reconfigure(settings)
 
     def reconfigure(self, settings: Settings) -> None:
-        self._settings, self._database = settings, Database.of_command(settings.service)
+        self._settings, self._database = settings, Database.of_command(settings)
         self.spent: Mapping[str, Spent] = {}
         self.state = LedgerState(self._database.where)
 

@@ -24,7 +24,7 @@ MARCH = ("--since", "2026-03-10", "--until", "2026-03-11")
 @pytest.fixture(autouse=True)
 def no_state_directory(monkeypatch, tmp_path):
     monkeypatch.delenv("STATE_DIRECTORY", raising=False)
-    monkeypatch.setattr(database, "UNIT_STATE_DIRECTORY", tmp_path / "unit")
+    monkeypatch.setattr(database, "STATE_DIRECTORIES", tmp_path)
 
 
 @pytest.fixture
@@ -154,10 +154,10 @@ def test_it_finds_the_units_ledger_says_if_there_is_none_and_makes_none(report, 
     assert list(tmp_path.iterdir()) == [file]
     file.write_text(tomlkit.dumps(document()))
     assert "only in the service's memory" in report(code=1).err
-    (tmp_path / "unit").mkdir()
+    (tmp_path / "pilot-provisioner").mkdir()
     assert Database.of_service(load(file).service).is_in_memory
     with monkeypatch.context() as systemd:
-        systemd.setenv("STATE_DIRECTORY", f"{tmp_path}/unit:/other")
+        systemd.setenv("STATE_DIRECTORY", f"{tmp_path}/pilot-provisioner:/other")
         write_example(Ledger(Database.of_service(load(file).service)))
     assert "alice@lab" in report(*MARCH).out
 
