@@ -9,7 +9,7 @@ PROGRAMS := chromium fonts-dejavu-core git nginx openssl postgresql systemd
 # The tests start their own PostgreSQL. This file keeps the package from making and starting one.
 NO_CLUSTER := /etc/postgresql-common/createcluster.d/pilot-provisioner-tests.conf
 
-.PHONY: demo demo-jupyter test quick unit lint lab-images lab-test bench bench-efficiency bench-fair-share bench-ledger bench-pilot-start bench-planning bench-session-start bench-simulator mutants chaos cgroup-v2 programs constraints
+.PHONY: demo demo-jupyter test quick unit lint lab-images lab-test bench bench-efficiency bench-fair-share bench-ledger bench-pilot-start bench-planning bench-session-start bench-simulator mutants chaos cgroup-v2 install-check programs constraints
 
 demo: $(READY)  ## real jobs in real pilots; needs root
 	$(BIN)/python -m lab demo
@@ -74,6 +74,9 @@ chaos: $(READY)  ## faults, with jobs flowing; needs root, and the lab to itself
 
 cgroup-v2: $(READY)  ## the demo and the tests of overruns, in a QEMU guest; needs root, and is slow
 	$(BIN)/python -m lab guest
+
+install-check: $(READY)  ## follows docs/install.md in clean Debian trees, from a wheel and a git URL; needs root
+	$(BIN)/python -m lab run $(BIN)/python -m lab.install_check $(OPTIONS)
 
 programs:  ## those that the tests need on the host; the lab fetches its own
 	@dpkg -s $(PROGRAMS) >/dev/null 2>&1 || { apt-get update -q && \

@@ -1,21 +1,16 @@
-"""What an operator does: install, check, run under systemd, reload and stop."""
+"""What an operator does: check, reload and stop."""
 
 import json
 import os
 import shutil
 import socket
-import subprocess
-import sys
 from pathlib import Path
 
-import pytest
 from queues import NOWHERE, backend, jobs, let_cycles_pass, pilots, settled_pilots, wait_for_reasons
 
-from lab import host, node
+from lab import node
 from lab.daemons import new_port
 from lab.host import wait_for
-
-ROOT = Path(__file__).parents[2]
 
 
 def failures(service, changes=None):
@@ -125,40 +120,3 @@ def test_under_systemd_it_notifies_reloads_and_stops_cleanly(sandbox, pool, name
     assert "Traceback" not in service.log()
     assert pool.read_token_file.read_text().strip() not in service.log()
     assert len(pilots(namespace)) == 3
-
-
-def test_systemd_accepts_the_unit_and_finds_it_hardened(tmp_path):
-    if not shutil.which("systemd-analyze"):
-        pytest.fail("install systemd, for systemd-analyze")
-    unit = tmp_path / "pilot-provisioner.service"
-    text = (ROOT / "systemd" / unit.name).read_text()
-    unit.write_text(text.replace("/opt/pilot-provisioner/bin", str(Path(sys.executable).parent)))
-    (tmp_path / f"{unit.name}.d").mkdir()
-    shutil.copy(ROOT / "systemd" / "credentials.conf", tmp_path / f"{unit.name}.d")
-    result = subprocess.run(["systemd-analyze", "verify", unit], capture_output=True, text=True, check=False)
-    assert (result.returncode, result.stdout + result.stderr) == (0, "")
-    host.run("systemd-analyze", "security", "--offline=true", "--threshold=20", unit)
-
-
-@pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_it_runs_when_installed_outside_the_checkout(tmp_path, pool, namespace, service, origin):
-    source = f"git+file://{ROOT}"
-    if origin == "wheel":
-        host.run(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT)
-        [source] = tmp_path.glob("*.whl")
-    host.run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
-    pip = (
-        sys.executable,
-        "-m",
-        "pip",
-        "--python",
-        tmp_path / "venv/bin/python",
-        "install",
-        "-q",
-        "--no-compile",
-    )
-    host.run(*host.host_network(), *pip, "-c", ROOT / "constraints.txt", source, timeout=400)
-    pool.submit(jobs(2))
-    service.configure(backend(**NOWHERE))
-    host.run(tmp_path / "venv/bin/provisioner", "run", "--once", "-c", service.settings_file, cwd=tmp_path)
-    assert len(pilots(namespace)) == 2
