@@ -12,6 +12,7 @@ from lab.host import LabError, wait_for
 
 USER = "bob"
 """The ordinary account that submits."""
+DAEMONS = {"slurmctld": "slurmctld -D -i", "slurmd": "slurmd -D"}
 
 
 def sealed(folder: Path) -> list[str]:
@@ -29,8 +30,9 @@ class Slurm:
     It keeps no accounts, and confines no job with cgroups.
     """
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, more: str = "") -> None:
+        """`more` is added to slurm.conf."""
+        self.folder, self._more = folder, more
         self.home = folder / USER
 
     def start(self) -> "Slurm":
@@ -45,12 +47,12 @@ class Slurm:
             export SLURM_CONF=$PWD/slurm.conf
             munged --force --key-file=$PWD/munge.key --socket=$PWD/munge --pid-file=$PWD/munge.pid \
                 --seed-file=$PWD/munge.seed --log-file=$PWD/munge.log
-            slurmctld -D -i &
-            slurmd -D &
-            exec tini -- sleep infinity"""
+            {DAEMONS["slurmctld"]} &
+            {DAEMONS["slurmd"]} &
+            exec tini -- sh -c 'sh; sleep infinity'"""
         with (self.folder / "log").open("w") as log:
             self._process = subprocess.Popen(
-                [*sealed(self.folder), "sh", "-ec", script], stdin=subprocess.DEVNULL, stdout=log, stderr=log
+                [*sealed(self.folder), "sh", "-ec", script], stdin=subprocess.PIPE, stdout=log, stderr=log
             )
         try:
             wait_for(lambda: (self.folder / "munge.pid").exists(), "munged", 60)
@@ -68,6 +70,38 @@ class Slurm:
 
     def run(self, *command: str, user: str = USER, **options: Any) -> str:
         return host.run(*self.prefix(user), *command, **options)
+
+    def signal(self, daemon: str, name: str) -> None:
+        """Send a signal, such as "STOP", to "slurmctld" or "slurmd"."""
+        self._beside_daemons(f"kill -{name} $(cat {daemon}.pid)")
+
+    def stop(self, daemon: str, name: str = "KILL") -> None:
+        self._beside_daemons(
+            f"pid=$(cat {daemon}.pid); kill -{name} $pid; while [ -e /proc/$pid/exe ]; do sleep 0.1; done"
+        )
+
+    def start_again(self, daemon: str) -> None:
+        self._beside_daemons(f"rm -f {daemon}.pid; {DAEMONS[daemon]} &")
+        wait_for((self.folder / f"{daemon}.pid").read_text, f"{daemon} to start", 60)
+
+    def kill_jobs(self, *, with_slurmstepd: bool = False) -> None:
+        """SIGKILL for all processes of the running jobs. They are stopped first, so that none can react."""
+        self._beside_daemons(f"""
+            exec 2>/dev/null
+            pids=$(scontrol listpids | awk '$1 + 0 > 1 {{ print $1 }}')
+            parents=$(for pid in $pids; do awk '/^PPid/ && $2 > 1 {{ print $2 }}' /proc/$pid/status; done)
+            pids=$(for pid in $parents $pids; do
+                {"" if with_slurmstepd else "grep -q slurmstepd /proc/$pid/comm ||"} echo $pid; done)
+            kill -STOP $pids; kill -KILL $pids""")
+
+    def _beside_daemons(self, script: str) -> None:
+        """Run it in the cluster's own process namespace, where the pid files are valid."""
+        done = self.folder / "done"
+        assert self._process.stdin
+        self._process.stdin.write(f"({script}\n) </dev/null; touch {done}\n".encode())
+        self._process.stdin.flush()
+        wait_for(done.exists, f"`{script}`", 60)
+        done.unlink()
 
     def backend_settings(self, token_file: Path) -> dict[str, Any]:
         return {
@@ -117,4 +151,5 @@ PartitionName=batch Default=YES
 PartitionName=gpu
 PartitionName=short MaxTime=10
 PartitionName=waiting State=DOWN
+{self._more}
 """)

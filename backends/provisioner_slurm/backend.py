@@ -37,7 +37,10 @@ from provisioner_slurm.settings import SlurmSettings
 
 ENDINGS_PER_CYCLE = 200
 # Errors of sbatch after which the job may exist anyway, and errors that mean "try again later".
-_UNANSWERED = re.compile(r"timed out|Unable to contact|Zero Bytes|[Cc]onnection|Communication|Unexpected m")
+_UNANSWERED = re.compile(
+    r"timed out|Unable to contact|Zero Bytes|[Cc]onnection|[Cc]ommunication|Unexpected m"
+    r"|Message (send|receive)|standby mode|Protocol authentication|Broken pipe"
+)
 _FULL = re.compile(r"(Max|Grp)Submit|temporarily un|partition not available|queue full")
 
 
@@ -57,7 +60,7 @@ class SlurmBackend(Backend[SlurmSettings]):
         with self._deadline():
             records = self._list()
             own = {folder: record for folder, record in records.items() if folder.backend == self.name}
-            self._needs_cleanup = self._needs_cleanup or any(record.half_made for record in own.values())
+            self._needs_cleanup = self._needs_cleanup or bool(self._to_clear(records))
             listed = {folder: record for folder, record in own.items() if not record.half_made}
             listed |= {
                 folder: record for folder, record in records.items() if record.is_on_this_cluster_or_ended
@@ -75,10 +78,12 @@ class SlurmBackend(Backend[SlurmSettings]):
         finished = [folder for folder, record in records.items() if not record.live_job]
         known = self._ended
         known = {folder: known[folder] for folder in finished if folder in known}
-        for folder, (code, output) in self._read_exits(
-            [each for each in finished if each not in known]
+        for folder, (claim, code, output) in self._read_exits(
+            [f for f in finished if f not in known]
         ).items():
-            known[folder] = ended(pilots[folder], records[folder], code, output)
+            record = records[folder]
+            record.files["claim"] = claim  # a job may start and end while squeue waits
+            known[folder] = ended(pilot_of(folder, record), record, code, output)
         self._ended = known
         self._requeued = {folder for folder, record in records.items() if record.requeued}
         for folder in finished:  # until its exit has been read, it is not supply, and it is not removed
@@ -121,12 +126,19 @@ printf %s {quote(batch_script(launch, self.settings, folder))} >job.sh
         if not self._needs_cleanup:
             return
         with self._deadline():
-            for folder, record in self._list().items():
-                if folder.backend == self.name and record.half_made:
-                    with suppress(Changed):
-                        self._withdraw(folder)
+            for folder in self._to_clear(self._list()):
+                with suppress(Changed):
+                    self._withdraw(folder)
             self._run(f"rm -rf {self._root}/.trash-*")  # left by removals that were interrupted
         self._needs_cleanup = False
+
+    def _to_clear(self, records: dict[Folder, Record]) -> list[Folder]:
+        """Launches and withdrawals that were cut short."""
+        return [
+            folder
+            for folder, record in records.items()
+            if record.half_withdrawn or (record.half_made and folder.backend == self.name)
+        ]
 
     def remove(self, pilot: Pilot) -> None:
         folder = self._folder_of(pilot)
@@ -252,50 +264,57 @@ partition=$(echo "$said" | sed -n 's/.* in partition //p')
     def _delete_command(self, folder: Folder) -> str:
         # The rename is atomic. With `rm` alone, a job could start just after the `claim` file is deleted.
         path, trash = self._path(folder), f"{self._root}/.trash-{folder.pilot}"
-        move = f"mkdir -p {self._root}; rm -rf {trash}; mv {path} {trash}"
+        move = f"mkdir -p {self._root}; rm -rf {trash}; mv {path} {trash} || [ ! -d {path} ]"
         return f"if [ -d {path} ]; then {move}; fi; rm -rf {trash}"
 
     def _list(self) -> dict[Folder, Record]:
         """The pilots of all the service's backends that use this state folder."""
-        # Files are read first: if squeue then does not know a job whose id we have, the job has ended.
+        # Pilots are made and removed while squeue waits for the controller, so the order matters. The signs
+        # of a job come before it: if squeue then does not know the job, it has ended. The folders come
+        # after it: each job that it shows has its identity by then, unless its folder has been removed.
         script = f"""\
+in_folders() (if [ -d {self._service_root} ]; then cd {self._service_root}; ls . >/dev/null; "$@"; fi)
+show() {{ for file; do printf '%s\\n' */*/$file; done | xargs grep -sH . || true; }}
+folders() {{ show identity drain; printf '%s\\n' */*/; }}
 if [ -d {self._root} ]; then ls {self._root}/. >/dev/null; fi
-if [ -d {self._service_root} ]; then
-  cd {self._service_root}; ls . >/dev/null
-  for folder in */*/; do echo "$folder"; done
-  printf '%s\\n' */*/identity */*/id */*/claim */*/exit */*/drain | xargs grep -sH . || true
-fi
-{SQUEUE}"""
+in_folders show id claim exit
+{SQUEUE}
+in_folders folders"""
         return parse_listing(self._run(script), self._service_root)
 
-    def _read_exits(self, folders: list[Folder]) -> dict[Folder, tuple[str, str]]:
-        """The exit line and the end of the output of ended pilots."""
+    def _read_exits(self, folders: list[Folder]) -> dict[Folder, tuple[str, str, str]]:
+        """The claim, the exit line and the end of the output of ended pilots."""
         if not (paths := {self._path(folder): folder for folder in folders[:ENDINGS_PER_CYCLE]}):
             return {}
         # NUL separates the fields. It is removed from the output, so no pilot can forge another's.
         script = f"""\
 for path in {" ".join(paths)}; do
   cd $path 2>/dev/null || continue
-  printf '%s\\0%s\\0' $path "$(cat exit 2>/dev/null || true)"
+  printf '%s\\0' $path "$(cat claim 2>/dev/null || true)" "$(cat exit 2>/dev/null || true)"
   tail -c 8192 output 2>/dev/null | tr -d '\\000'; printf '\\0'
 done"""
         parts = self._run(script).split("\0")
-        rows = zip(parts[0::3], parts[1::3], parts[2::3], strict=False)
-        return {paths[path]: (code, output) for path, code, output in rows}
+        rows = zip(parts[0::4], parts[1::4], parts[2::4], parts[3::4], strict=False)
+        return {paths[path]: (claim, code, output) for path, claim, code, output in rows}
 
     def _withdraw(self, folder: Folder) -> None:
         """scancel alone could hit a job that has just started. The `claim` file prevents that."""
-        name, path = folder.pilot, self._path(folder)
+        name, path, waiting = folder.pilot, self._path(folder), f" ({'|'.join(WAITING)})$"
+        # scancel fails if the job has just started, or if another withdrawal has cancelled it.
         script = f"""\
-jobs=$({self._squeue_command(name)})
-jobs=$(echo "$jobs" | awk '$3 == "{path}" {{ print $1, $2 }}')
-if echo "$jobs" | grep -qvE '^$| ({"|".join(WAITING)})$'; then echo changed; exit 0; fi
-if [ -d {path} ]; then
-  (set -C; echo withdrawn >{path}/claim) 2>/dev/null || [ -e {path}/claim ] ||
-    {{ echo "cannot write in {path}" >&2; exit 1; }}
-  if grep -q started {path}/claim; then echo changed; exit 0; fi
+find_jobs() {{
+  jobs=$({self._squeue_command(name)}) || exit
+  jobs=$(echo "$jobs" | awk '$3 == "{path}" {{ print $1, $2 }}')
+}}
+find_jobs
+if echo "$jobs" | grep -qvE '^$|{waiting}'; then echo changed; exit 0; fi
+(set -C; echo withdrawn >{path}/claim) 2>/dev/null || [ -e {path}/claim ] || [ ! -d {path} ] ||
+  {{ echo "cannot write in {path}" >&2; exit 1; }}
+if grep -qs started {path}/claim; then echo changed; exit 0; fi
+if [ -n "$jobs" ] && ! scancel --state=PENDING $(echo "$jobs" | cut -d' ' -f1); then
+  find_jobs
+  if echo "$jobs" | grep -qE '{waiting}'; then exit 1; fi
 fi
-if [ -n "$jobs" ]; then scancel --state=PENDING $(echo "$jobs" | cut -d' ' -f1); fi
 {self._delete_command(folder)}"""
         if self._run(script).strip() == "changed":
             raise Changed(f"pilot {name} has started")

@@ -102,18 +102,29 @@ def batch_script(launch: Launch, settings: SlurmSettings, folder: str) -> str:
     return f"""\
 #!/bin/bash
 folder={quote(folder)}
+# The pilot was removed before this job started, and Slurm has made its folder again for the output.
+[[ -e $folder/identity ]] || {{ echo withdrawn >"$folder/claim"; exit 0; }}
 # This job and a withdrawal both try to make this file. Only one can.
 (set -C; echo "started $(date +%s) $SLURMD_NODENAME" >"$folder/claim") || exit 0
+delete() {{ chmod -R u+rwX "$1"; rm -rf "$1"; }}
 finish() {{
   echo "$? $(date +%s)${{stage:+ $stage}}" >"$folder/exit"
   rm -f "$folder/token"
-  [[ -z $work ]] || {{ chmod -R u+rwX "$work"; rm -rf "$work"; }} 2>/dev/null
+  exec 9>&-
+  [[ -z $work ]] || delete "$work" 2>/dev/null
 }}
 work= stage={INSTALLING if other else ""}
 trap finish EXIT
 trap 'exit 143' TERM
 {options.setup}
-work=$(mktemp -d -p {scratch} pilot.XXXXXXXX) && mkdir "$work/scratch" "$work/tmp" || exit
+# A job that was killed has left its folder, with a copy of the token. A job that runs has locked its own.
+# The lock may be known only on its node, so the folder has the node's name.
+stem=pilot.$SLURM_CLUSTER_NAME.$SLURMD_NODENAME
+for old in {scratch}/"$stem".????????; do
+  [[ -O $old && ! -L $old && -f $old/lock ]] && {{ flock -n 9 9>>"$old/lock" && delete "$old"; }} 2>/dev/null
+done
+work=$(mktemp -d -p {scratch} "$stem.XXXXXXXX") && mkdir "$work/scratch" "$work/tmp" || exit
+exec 9>"$work/new" && flock -n 9 2>/dev/null && mv "$work"/{{new,lock}}
 # A site's default mounts could show the state folder to the pilot's jobs.
 unset {{APPTAINER,SINGULARITY}}_{{BIND,BINDPATH,MOUNT}}
 {_install(other, launch, settings) if other else ""}{container} &

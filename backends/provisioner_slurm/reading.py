@@ -9,7 +9,7 @@ from urllib.parse import parse_qsl
 
 from provisioner.backend import Cause, Ending, Pilot, State, read_exit_record, read_identity
 
-SQUEUE = "squeue --me --all --noheader --states=all --format='job|%i|%T|%V|%S|%N|%Z|%r'"
+SQUEUE = "squeue --me --all --noheader --states=all --format='job|%i|%T|%V|%S|%e|%N|%Z|%r'"
 NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]*"
 INSTALLING = "installing"  # in the file `exit`: the job ended before it came to the other image
 
@@ -51,6 +51,7 @@ class Job(NamedTuple):
     state: str
     submitted: str
     started: str
+    ended: str
     node: str
     reason: str
 
@@ -61,6 +62,7 @@ class Record:
 
     files: dict[str, str] = field(default_factory=dict)
     jobs: list[Job] = field(default_factory=list)
+    has_folder: bool = False
 
     @property
     def live_job(self) -> Job | None:
@@ -79,6 +81,14 @@ class Record:
         return not (self.jobs or self.files.get("id") or self.files.get("claim", "").startswith("started"))
 
     @property
+    def half_withdrawn(self) -> bool:
+        """Its job waits, and can start no container: scancel was lost, or sbatch was carried out late."""
+        job = self.live_job
+        return bool(job and job.state in WAITING) and (
+            not self.has_folder or self.files.get("claim") == "withdrawn"
+        )
+
+    @property
     def is_on_this_cluster_or_ended(self) -> bool:
         """Two clusters may share the state folder, and squeue shows the jobs of only one."""
         return bool(self.jobs or self.files.get("exit"))
@@ -88,17 +98,16 @@ def parse_listing(text: str, root: str) -> dict[Folder, Record]:
     """`root` is the service's folder."""
     records: dict[Folder, Record] = defaultdict(Record)
     for line in text.split("\n"):
-        if match := re.fullmatch(rf"({NAME})/({NAME})/(?:(\w+):(.*))?", line):
-            records[Folder(match[1], match[2])].files[match[3] or ""] = match[4] or ""
+        if match := re.fullmatch(rf"({NAME})/({NAME})/", line):
+            records[Folder(match[1], match[2])].has_folder = True
+        elif match := re.fullmatch(rf"({NAME})/({NAME})/(\w+):(.*)", line):
+            records[Folder(match[1], match[2])].files[match[3]] = match[4]
         elif match := re.fullmatch(
-            rf"job\|(\d+)\|(\w+)\|(.*?)\|(.*?)\|(.*?)\|{re.escape(root)}/({NAME})/({NAME})\|(.*)", line
+            rf"job\|(\d+)\|(\w+)\|(.*?)\|(.*?)\|(.*?)\|(.*?)\|{re.escape(root)}/({NAME})/({NAME})\|(.*)", line
         ):
-            folder = Folder(match[6], match[7])
-            job = Job(match[1], match[2], match[3], match[4], match[5], match[8])
-            # Slurm remembers an ended job for some minutes after we have removed its folder.
-            if folder in records or job.state not in _CAUSES:
-                records[folder].jobs.append(job)
-    return dict(records)
+            records[Folder(match[7], match[8])].jobs.append(Job(*match.group(1, 2, 3, 4, 5, 6, 9)))
+    # Slurm remembers an ended job for some minutes after we have removed its folder.
+    return {folder: record for folder, record in records.items() if record.has_folder or record.live_job}
 
 
 def _number(text: str) -> float | None:
@@ -124,6 +133,8 @@ def pilot_of(folder: Folder, record: Record) -> Pilot:
         return pilot
     if job.state in WAITING:
         stuck = job.state in _HELD or bool(_NEVER_STARTS.fullmatch(job.reason))
+        if record.half_withdrawn:
+            return replace(pilot, terminating=True, detail=f"Slurm job {job.id}: to be cancelled")
         return replace(pilot, stuck=stuck, detail=f"Slurm job {job.id}: {job.reason}")
     placed = _number(job.started) or started or time.time()
     return replace(
@@ -139,9 +150,11 @@ def pilot_of(folder: Folder, record: Record) -> Pilot:
 
 def ended(pilot: Pilot, record: Record, exit_line: str, output: str) -> Pilot:
     code, at_text, stage, *_ = *exit_line.split(" "), "", ""
-    at = _number(at_text) or time.time()
-    state, node = (record.jobs[0].state, record.jobs[0].node) if record.jobs else ("", "")
+    job = record.jobs[0] if record.jobs else None
+    state, node = (job.state, job.node) if job else ("", "")
     cause = _CAUSES.get(state)
+    at = _number(at_text) or (_number(job.ended) if job and state in _CAUSES else None) or time.time()
+    at = max(at, pilot.started or 0)  # the node's clock and the controller's may differ
     ending = read_exit_record(output, at)
     # The pilot can outlive a job that the kernel killed, and still gets this state.
     if state == "OUT_OF_MEMORY" and (not ending or ending.cause in (Cause.FAILED, Cause.SIGTERM)):
@@ -152,7 +165,9 @@ def ended(pilot: Pilot, record: Record, exit_line: str, output: str) -> Pilot:
             ending or Ending(Cause.FAILED, at), cause=Cause.FAILED, detail=detail, overrun="memory"
         )
     elif ending:
-        if ending.cause is Cause.SIGTERM and cause:  # Slurm knows who sent it
+        # Slurm knows who sent the signal. It may send it to all processes at once, which can crash the pilot.
+        was_taken = ending.cause is Cause.FAILED and state in ("PREEMPTED", "NODE_FAIL")
+        if cause and (ending.cause is Cause.SIGTERM or was_taken):
             ending = replace(ending, cause=cause)
     elif record.files.get("claim") == "withdrawn" or (state == "CANCELLED" and not (pilot.started or node)):
         ending = Ending(Cause.WITHDRAWN, at)

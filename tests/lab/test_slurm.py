@@ -1,5 +1,6 @@
 """The Slurm backend against real Slurm and real rootless Apptainer."""
 
+import shutil
 import stat
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -250,6 +251,31 @@ def test_withdrawal_and_start_cannot_both_win(site):
     site.release("p2")
     assert ended(backend, "p2").ending.cause is Cause.WITHDRAWN
     assert "ran" not in (site.folders / "p2/output").read_text()
+
+    # sbatch was so late that the folder is gone. Slurm makes it again, for the job's output.
+    backend.launch(site.launch("p3"))
+    shutil.rmtree(site.folders / "p3")
+    site.release("p3")
+    assert ended(backend, "p3").ending.cause is Cause.WITHDRAWN
+
+
+def test_a_new_pilot_deletes_the_working_directory_of_a_killed_one_and_no_other(site):
+    backend = site.backend(partition="batch")
+
+    def working_directories():
+        return {path.parents[1] for path in site.slurm.home.glob("pilot.*/scratch/running")}
+
+    backend.launch(site.launch("killed"))
+    [killed] = wait_for(working_directories, "the first container")
+    site.slurm.kill_jobs()
+    ended(backend, "killed")
+    assert killed.exists()
+    backend.launch(site.launch("running"))
+    [running] = wait_for(lambda: working_directories() - {killed}, "the second container")
+    assert not killed.exists()
+    backend.launch(site.launch("short", command=("true",)))
+    ended(backend, "short")
+    assert working_directories() == {running}
 
 
 def test_an_eviction_before_the_container_starts_is_no_failure(site):

@@ -92,7 +92,7 @@ def test_a_damaged_identity_still_gives_a_pilot(stored):
 @given(st.sampled_from(["PENDING", "RUNNING", "FAILED", "CANCELLED", "NEW"]), *[words] * 6)
 @example("RUNNING", "9" * 400, "", "", "", "", "")
 def test_slurms_listing(state, submitted, started, identity, claim, exit_line, noise):
-    job = f"job|7|{state}|{submitted}|{started}|n1|/r/b/p|{noise}"
+    job = f"job|7|{state}|{submitted}|{started}|{started}|n1|/r/b/p|{noise}"
     records = reading.parse_listing(f"b/p/\nb/p/identity:{identity}\nb/p/claim:{claim}\n{job}\n{noise}", "/r")
     assert ("b", "p") in records
     for folder, record in records.items():

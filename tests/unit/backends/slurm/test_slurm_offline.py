@@ -2,11 +2,12 @@
 
 import os
 import shlex
+import shutil
 from pathlib import Path
 
 import pytest
 
-from provisioner.backend import BackendError, Cause, Group, Launch, Pilot, Program, Shape, State
+from provisioner.backend import BackendError, Cause, Group, Launch, Pilot, Program, Refusal, Shape, State
 from provisioner.config.loading import SettingsError, validate
 from provisioner.testing import make_backend
 from provisioner_slurm.reading import Folder, ended, parse_listing, pilot_of
@@ -71,7 +72,9 @@ def test_the_operators_gres_and_excluded_nodes_add_to_the_pilots_own(gpus, gres)
 
 def test_a_pending_job_is_stuck_only_if_waiting_will_not_help():
     def is_stuck(reason):
-        [record] = parse_listing(f"site/p/\njob|7|PENDING|10|N/A||/root/site/p|{reason}\n", "/root").values()
+        [record] = parse_listing(
+            f"site/p/\njob|7|PENDING|10|N/A|N/A||/root/site/p|{reason}\n", "/root"
+        ).values()
         return pilot_of(Folder("site", "p"), record).stuck
 
     never = [
@@ -99,8 +102,8 @@ def test_a_pending_job_is_stuck_only_if_waiting_will_not_help():
 
 
 def read(state, claim):
-    listing = f"site/p/\nsite/p/id:7\n{claim}\njob|7|{state}|10|20|n1|/root/site/p|None\n"
-    listing += "job|8|RUNNING|1|2|n2|/root-2/site/p|None\n"
+    listing = f"site/p/\nsite/p/id:7\n{claim}\njob|7|{state}|10|20|40|n1|/root/site/p|None\n"
+    listing += "job|8|RUNNING|1|2|3|n2|/root-2/site/p|None\n"
     [record] = parse_listing(listing, "/root").values()
     return pilot_of(Folder("site", "p"), record), record
 
@@ -110,6 +113,9 @@ def read(state, claim):
     [
         ("PREEMPTED", SIGTERM, Cause.PREEMPTED),
         ("PREEMPTED", "", Cause.PREEMPTED),
+        ("PREEMPTED", SIGTERM.replace("sigterm", "failed"), Cause.PREEMPTED),
+        ("PREEMPTED", SIGTERM.replace("sigterm", "drained"), Cause.DRAINED),
+        ("NODE_FAIL", SIGTERM.replace("sigterm", "failed"), Cause.VANISHED),
         ("TIMEOUT", SIGTERM, Cause.DEADLINE),
         ("NODE_FAIL", "", Cause.VANISHED),
         ("OUT_OF_MEMORY", "", Cause.FAILED),
@@ -121,6 +127,10 @@ def test_slurms_state_tells_why_a_pilot_ended(state, output, cause):
     assert record.live_job is None
     assert ended(pilot, record, "", output).ending.cause is cause
     assert ended(pilot, record, "", output).ending.overrun == ("memory" if state == "OUT_OF_MEMORY" else "")
+
+
+def test_a_pilot_that_could_not_note_its_end_has_the_time_that_slurm_gives():
+    assert ended(*read("NODE_FAIL", "site/p/claim:started 21 n1"), "", "").ending.at == 40
 
 
 @pytest.mark.parametrize("state", ["RUNNING", "SUSPENDED", "COMPLETING", "NEW_IN_SLURM_30"])
@@ -162,7 +172,7 @@ def test_another_backends_pilot_is_listed_only_if_this_cluster_knows_it_or_it_ha
         (old / name).mkdir(parents=True)
         for file, text in files.items():
             (old / name / file).write_text(f"{text}\n")
-    (tmp_path / "squeue").write_text(f"#!/bin/sh\necho 'job|7|PENDING|10|N/A||{old}/queued|Priority'")
+    (tmp_path / "squeue").write_text(f"#!/bin/sh\necho 'job|7|PENDING|10|N/A|N/A||{old}/queued|Priority'")
     (tmp_path / "squeue").chmod(0o755)
     prefix = ["env", f"PATH={tmp_path}:{os.environ['PATH']}"]
     backend = make_backend({**TABLE, "state_dir": str(tmp_path), "command_prefix": prefix})
@@ -181,7 +191,7 @@ def test_another_backends_pilot_is_listed_only_if_this_cluster_knows_it_or_it_ha
 @pytest.fixture
 def local(tmp_path):
     """Makes backends on this host, whose sbatch accepts every job and whose squeue shows it as pending."""
-    pending = f'for f in {tmp_path}/contract/site/*; do echo "job|7|PENDING|10|N/A||$f|Priority"; done'
+    pending = f'for f in {tmp_path}/contract/site/*; do echo "job|7|PENDING|10|N/A|N/A||$f|Priority"; done'
     for name, script in {"sbatch": "echo 7", "squeue": pending, "token": "secret"}.items():
         (tmp_path / name).write_text(script if name == "token" else f"#!/bin/sh\n{script}")
         (tmp_path / name).chmod(0o700)
@@ -218,3 +228,76 @@ def test_a_pilot_of_an_older_service_gets_no_request(local, tmp_path):
     assert (pilot.image, pilot.drainable) == ("", False)
     local().drain(pilot, "operator")
     assert local().observe().pilots == (pilot,)
+
+
+def replace_command(path, script):
+    path.write_text(f"#!/bin/sh\ncd {path.parent}\n{script}")
+    path.chmod(0o700)
+
+
+def test_what_happens_while_squeue_waits_is_read_whole(local, tmp_path):
+    backend, site = local(), tmp_path / "contract/site"
+    pilot = launched(backend)
+    for name in ("removed", "brief"):
+        shutil.copytree(site / "p", site / name)
+    (site / "p").rename(tmp_path / "p")
+    meanwhile = f"""mv p {site}; rm -r {site}/removed
+        echo started 20 n1 >{site}/brief/claim; echo 0 30 >{site}/brief/exit
+        echo 'job|7|PENDING|10|N/A|N/A||{site}/p|Priority'
+        echo 'job|8|CANCELLED|10|20|30|n1|{site}/brief|None'"""
+    replace_command(tmp_path / "squeue", meanwhile)
+    pilots = {each.name: each for each in backend.observe().pilots}
+    assert pilots.keys() == {"p", "brief"}
+    assert pilots["p"] == pilot  # without its flavor, no flavor's quota would count it
+    assert (pilots["brief"].started, pilots["brief"].ending.cause) == (20, Cause.SIGTERM)
+
+
+@pytest.mark.parametrize("fault", ["scancel was lost", "sbatch was late"])
+def test_a_queued_job_that_can_start_no_container_is_no_supply_and_is_cancelled(local, tmp_path, fault):
+    backend, folder = local(), tmp_path / "contract/site/p"
+    pilot = launched(backend)
+    backend.maintain()
+    listed = f"job|7|PENDING|10|N/A|N/A||{folder}|Priority"
+    replace_command(
+        tmp_path / "squeue", f"case $* in *--name*) echo 7 PENDING {folder};; *) echo '{listed}'; esac"
+    )
+    if fault == "scancel was lost":
+        replace_command(tmp_path / "scancel", "exit 1")
+        with pytest.raises(BackendError):
+            backend.remove(pilot)
+    else:
+        shutil.rmtree(folder)
+    assert [each.terminating for each in backend.observe().pilots] == [True]
+    replace_command(tmp_path / "scancel", 'echo "$@" >cancelled')
+    backend.maintain()
+    assert (tmp_path / "cancelled").read_text() == "--state=PENDING 7\n"
+    assert not folder.exists()
+
+
+@pytest.mark.parametrize("now", ["", "7 RUNNING $folder"])
+def test_a_job_that_leaves_the_queue_just_before_scancel_is_no_error(local, tmp_path, now):
+    pilot, folder = launched(local()), tmp_path / "contract/site/p"
+    listing = f"folder={folder}; if [ -e asked ]; then echo {now}; else echo 7 PENDING $folder; fi"
+    replace_command(tmp_path / "squeue", listing)
+    replace_command(tmp_path / "scancel", "touch asked; echo Invalid job id specified >&2; exit 1")
+    local().remove(pilot)
+    assert not folder.exists()
+
+
+@pytest.mark.parametrize(
+    "said",
+    [
+        "Unable to contact slurm controller (connect failure)",
+        "Message receive failure",
+        "Slurm backup controller in standby mode",
+        "Controller is in standby mode, try a different controller",
+        "Protocol authentication error",
+        "Process is shutting down and closing all communications",
+    ],
+)
+def test_a_controller_that_is_not_working_has_rejected_nothing(local, tmp_path, said):
+    replace_command(tmp_path / "sbatch", f"echo 'Batch job submission failed: {said}' >&2; exit 1")
+    with pytest.raises(BackendError) as error:
+        launched(local())
+    assert said in str(error.value)
+    assert not isinstance(error.value, Refusal)
