@@ -69,7 +69,7 @@ mutants: $(READY)  ## how many deliberate faults in the planner its tests find; 
 	$(BIN)/pip install -q -c constraints.txt -e '.[mutation]'
 	$(BIN)/python -m benchmarks.mutants
 
-chaos: $(READY)  ## faults, with jobs flowing; needs root, and the lab to itself
+chaos: $(READY)  ## faults, with jobs flowing; needs root, and the lab to itself unless OPTIONS="--backend slurm"
 	$(BIN)/python -m lab run $(BIN)/python -m benchmarks.chaos $(OPTIONS)
 
 cgroup-v2: $(READY)  ## the demo and the tests of overruns, in a QEMU guest; needs root, and is slow

@@ -9,7 +9,8 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from benchmarks import processes
-from benchmarks.chaos.stage import DEADLINE, Stage, require
+from benchmarks.chaos.kubernetes_stage import KubernetesStage
+from benchmarks.chaos.stage import DEADLINE, require
 from lab import cluster, node, proxy
 from lab.host import RUN, wait_for
 from lab.proxy import Request
@@ -35,7 +36,7 @@ def _limits_its_requests(fault: proxy.Fault) -> str:
     return f"{rate:.1f} refused requests a second"
 
 
-def _refuse_creates(stage: Stage, spoil: proxy.Spoiler, reason: str) -> str:
+def _refuse_creates(stage: KubernetesStage, spoil: proxy.Spoiler, reason: str) -> str:
     size = "request_cpus = $(Process) % 4 + 1\nrequest_memory = 1024 * pow(2, $(Process) / 4)"
     with stage.proxy.inject(spoil, _is_create) as fault:
         stage.park(GROUPS, size=size)
@@ -45,15 +46,15 @@ def _refuse_creates(stage: Stage, spoil: proxy.Spoiler, reason: str) -> str:
     return figure
 
 
-def creates_get_429(stage: Stage) -> str:
+def creates_get_429(stage: KubernetesStage) -> str:
     return _refuse_creates(stage, proxy.refuse(429, retry_after=1), "no_capacity")
 
 
-def creates_get_500(stage: Stage) -> str:
+def creates_get_500(stage: KubernetesStage) -> str:
     return _refuse_creates(stage, proxy.refuse(500), "launch_failed")
 
 
-def _unread(stage: Stage) -> None:
+def _unread(stage: KubernetesStage) -> None:
     """An unread backend gets no launches."""
     stage.expect_unread("backend")
     time.sleep(DEADLINE)  # until then, a call that began earlier may still send its request
@@ -65,13 +66,13 @@ def _unread(stage: Stage) -> None:
     require(all(map(_is_read, stage.proxy.requests[sent:])), "an unread backend was sent a change")
 
 
-def reads_get_500(stage: Stage) -> str:
+def reads_get_500(stage: KubernetesStage) -> str:
     with stage.proxy.inject(proxy.refuse(500), _is_read) as fault:
         _unread(stage)
         return _limits_its_requests(fault)
 
 
-def watch_and_list_get_410(stage: Stage) -> None:
+def watch_and_list_get_410(stage: KubernetesStage) -> None:
     """The watch expires, and so does the list that follows it, after its first page."""
     with (
         stage.proxy.inject(proxy.refuse(410), lambda request: "continue=" in request.target, 1) as fault,
@@ -85,13 +86,13 @@ def watch_and_list_get_410(stage: Stage) -> None:
         wait_for(expired, "the second page of a list")
 
 
-def replies_trickle(stage: Stage) -> None:
+def replies_trickle(stage: KubernetesStage) -> None:
     with stage.proxy.inject(proxy.trickle):
         _unread(stage)
     stage.proxy.end_watches()
 
 
-def create_replies_are_lost(stage: Stage) -> None:
+def create_replies_are_lost(stage: KubernetesStage) -> None:
     """Of the retries too, so the service is never told that the pod was made."""
     with stage.proxy.inject(proxy.lose_reply, _is_create):
         stage.park(3)
@@ -99,7 +100,7 @@ def create_replies_are_lost(stage: Stage) -> None:
         stage.cycles(4)
 
 
-def create_is_late(stage: Stage) -> None:
+def create_is_late(stage: KubernetesStage) -> None:
     """The server carries it out after the service has given up on it."""
     with stage.proxy.inject(proxy.delay, _is_create):
         stage.park()
@@ -107,14 +108,14 @@ def create_is_late(stage: Stage) -> None:
         stage.cycles(1)
 
 
-def connections_are_cut(stage: Stage) -> str:
+def connections_are_cut(stage: KubernetesStage) -> str:
     with stage.proxy.inject(proxy.hang_up) as fault:
         stage.proxy.end_watches()
         _unread(stage)
         return _limits_its_requests(fault)
 
 
-def fill_resource_quota(stage: Stage) -> None:
+def fill_resource_quota(stage: KubernetesStage) -> None:
     quota = {"metadata": {"name": "full"}, "spec": {"hard": {"pods": str(stage.parked)}}}
     stage.namespace.apply({"apiVersion": "v1", "kind": "ResourceQuota", **quota})
     wait_for(lambda: (stage.namespace.get("ResourceQuota", "full") or {})["status"], "the quota to count")
@@ -127,7 +128,7 @@ def fill_resource_quota(stage: Stage) -> None:
     stage.namespace.delete("ResourceQuota", "full")
 
 
-def rotate_cluster_token(stage: Stage) -> None:
+def rotate_cluster_token(stage: KubernetesStage) -> None:
     """The token in use stops working before the new one is written."""
     stage.sign_in(stage.secrets[-1][::-1])
     _unread(stage)
@@ -170,16 +171,16 @@ def _killed() -> Iterator[None]:
         wait_for(lambda: cluster.request("GET", "/readyz"), "the API server to start again")
 
 
-def _outage(stage: Stage, outage: AbstractContextManager[None]) -> None:
+def _outage(stage: KubernetesStage, outage: AbstractContextManager[None]) -> None:
     stage.park(2)
     time.sleep(stage.random.uniform(0, 0.5))
     with outage:
         _unread(stage)
 
 
-def freeze_api_server(stage: Stage) -> None:
+def freeze_api_server(stage: KubernetesStage) -> None:
     _outage(stage, _frozen())
 
 
-def kill_api_server(stage: Stage) -> None:
+def kill_api_server(stage: KubernetesStage) -> None:
     _outage(stage, _killed())

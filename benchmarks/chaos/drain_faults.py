@@ -53,6 +53,6 @@ def roll_out_settings(stage: Stage) -> None:
         stage.feed(JOBS)
         _pilot_in_pool(stage)
         stage.service.reload({"backends": {BACKEND: {"flavors": {"real": change}}}})
-    wait_for(lambda: not stage.ledger.live("real"), "the closed flavor's pilots to end", 180)
+    wait_for(lambda: not stage.watch.live("real"), "the closed flavor's pilots to end", 180)
     stage.service.reload({"backends": {BACKEND: {"flavors": {"real": {"drain": None}}}}})
     _all_completed(stage)

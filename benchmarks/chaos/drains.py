@@ -5,11 +5,10 @@ import re
 import threading
 from collections import defaultdict
 from contextlib import suppress
+from typing import Any
 
-from lab import host, node
-from lab.cluster import Namespace
 from lab.pool import Schedd
-from lab.service import BACKEND, backend_settings
+from lab.service import BACKEND
 from provisioner.backend import BackendError, DrainReason
 from provisioner.testing import make_backend
 
@@ -19,14 +18,11 @@ _EVENT_NAMES = {"001": "started", "004": "evicted", "005": "ended", "007": "shad
 
 
 class RandomDrains:
-    """It bypasses the proxy, as `provisioner drain` on another host would."""
+    """It bypasses the service's faults, as `provisioner drain` on another host would."""
 
-    def __init__(self, namespace: Namespace, seed: int) -> None:
+    def __init__(self, table: dict[str, Any], seed: int) -> None:
         self.asked: list[str] = []
-        direct = namespace.kubeconfig.with_suffix(".direct")
-        host.write_secret(direct, node.kubeconfig(namespace.account_token(), namespace.name))
-        settings = backend_settings(namespace) | {"kubeconfig": str(direct), "timeout": "5s"}
-        self._backend = make_backend(settings, name=BACKEND, service="default")
+        self._backend = make_backend(table | {"timeout": "5s"}, name=BACKEND, service="default")
         self._random, self._closed = random.Random(seed), threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
 
@@ -49,7 +45,7 @@ class RandomDrains:
 
     def _run(self) -> None:
         while not self._closed.wait(self._random.uniform(0, LONGEST_GAP)):
-            with suppress(BackendError):  # the API server may be down
+            with suppress(BackendError):  # the API server or the controller may be down
                 self.ask()
 
 

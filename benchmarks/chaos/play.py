@@ -3,18 +3,23 @@
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from typing import TypeVar
 
 from benchmarks.chaos import cluster_faults as cluster
 from benchmarks.chaos import drain_faults as drain
 from benchmarks.chaos import process_faults as process
+from benchmarks.chaos import slurm_faults as slurm
+from benchmarks.chaos.kubernetes_stage import KubernetesStage
+from benchmarks.chaos.slurm_stage import SlurmStage
 from benchmarks.chaos.stage import Stage
 from lab.sandbox import Sandbox
 
-Fault = Callable[[Stage], str | None]
+S = TypeVar("S", bound=Stage)
+Fault = Callable[[S], str | None]
 """Breaks something, checks the service meanwhile, and repairs it. It may return a figure."""
 
 # These touch only their own sandbox, so they can run beside other tests.
-SHORT: tuple[Fault, ...] = (
+SHORT: tuple[Fault[KubernetesStage], ...] = (
     process.kill_service,
     process.freeze_workers,
     process.freeze_schedd,
@@ -29,7 +34,7 @@ SHORT: tuple[Fault, ...] = (
     cluster.fill_resource_quota,
     cluster.rotate_cluster_token,
 )
-FULL: tuple[Fault, ...] = (
+FULL: tuple[Fault[KubernetesStage], ...] = (
     *SHORT,
     process.freeze_service,
     process.kill_workers,
@@ -45,14 +50,36 @@ FULL: tuple[Fault, ...] = (
     drain.drain_by_command,
     drain.roll_out_settings,
 )
+SLURM_SHORT: tuple[Fault[SlurmStage], ...] = (
+    slurm.kill_service_in_sbatch,
+    slurm.replies_are_slow,
+    slurm.scancel_is_lost,
+    slurm.restart_controller,
+    slurm.preempt_cancel_at_once,
+)
+SLURM_FULL: tuple[Fault[SlurmStage], ...] = (
+    *SLURM_SHORT,
+    slurm.freeze_controller,
+    slurm.controller_loses_state,
+    slurm.squeue_replies_are_lost,
+    slurm.sbatch_replies_are_lost,
+    slurm.sbatch_is_late,
+    slurm.scancel_replies_are_lost,
+    slurm.restart_slurmd,
+    slurm.set_node_down,
+    slurm.crash_node,
+    slurm.preempt_cancel_with_grace,
+    slurm.preempt_requeue_at_once,
+    slurm.preempt_requeue_with_grace,
+)
 
 
-def play(sandbox: Sandbox, faults: Sequence[Fault], seed: int) -> None:
+def play(sandbox: Sandbox, kind: type[S], faults: Sequence[Fault[S]], seed: int) -> None:
     """Raises at the first broken promise."""
-    with closing(Stage(sandbox, seed)) as stage:
+    with closing(kind(sandbox, seed)) as stage:
         stage.open()
         for fault in stage.random.sample(faults, len(faults)):
-            print(f"{fault.__name__.replace('_', ' '):26}", end="", flush=True)
+            print(f"{fault.__name__.replace('_', ' '):28}", end="", flush=True)
             stage.feed()
             began = time.monotonic()
             figure = fault(stage) or ""
@@ -64,11 +91,11 @@ def play(sandbox: Sandbox, faults: Sequence[Fault], seed: int) -> None:
             )
         stage.finish()
         print(
-            f"All {stage.submitted} jobs completed, on {stage.ledger.made('real')} pilots, at most"
-            f" {stage.ledger.peaks['real']} at once. Each of {stage.parked} parked jobs had exactly one pod."
+            f"All {stage.submitted} jobs completed, on {stage.watch.made('real')} pilots, at most"
+            f" {stage.watch.peaks['real']} at once. Each of {stage.parked} parked jobs had exactly one pilot."
         )
         print(
             f"{len(stage.drains.asked)} pilots were asked to drain at random moments. Causes of all endings:"
-            f" {dict(stage.ledger.causes())}. No job was evicted or started twice, except"
-            f" {len(stage.disturbed())} of the {len(stage.excused)} whose schedd crashed or hung."
+            f" {dict(stage.causes())}. No job was evicted or started twice, except"
+            f" {len(stage.disturbed())} of the {len(stage.excused)} whose schedd or node had a fault."
         )

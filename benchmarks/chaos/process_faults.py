@@ -6,6 +6,7 @@ import time
 from contextlib import suppress
 
 from benchmarks import processes
+from benchmarks.chaos.kubernetes_stage import KubernetesStage
 from benchmarks.chaos.stage import POLL_SECONDS, Stage, require
 from lab import host, proxy
 from lab.host import wait_for
@@ -15,7 +16,7 @@ WITHDRAWAL = 6  # cycles: more than `withdraw_after`, so a wrong withdrawal woul
 FREEZE_SECONDS = 6  # longer than every deadline, so all have passed when the process resumes
 
 
-def kill_service(stage: Stage) -> None:
+def kill_service(stage: KubernetesStage) -> None:
     """In the middle of a burst of launches."""
     workers = stage.workers()
     with stage.proxy.inject(proxy.lose_reply, lambda request: request.is_create, 1) as fault:
@@ -103,7 +104,7 @@ def freeze_collector(stage: Stage) -> None:
     stage.pool.resume("collector")
 
 
-def rotate_pool_tokens(stage: Stage) -> None:
+def rotate_pool_tokens(stage: KubernetesStage) -> None:
     """The old one is revoked, and the schedd restarted so that no session of it is left."""
     old = stage.random.randbytes(4).hex()
     stage.excuse_jobs(stage.second)
@@ -137,7 +138,7 @@ def slow_job(stage: Stage) -> None:
     stage.pool.condor("condor_rm", str(cluster))
 
 
-def step_clock(stage: Stage) -> None:
+def step_clock(stage: KubernetesStage) -> None:
     """An hour ahead, then an hour behind, each time with a refusal's pause running."""
     for ahead in (3600, -3600, 0):
         with stage.proxy.inject(proxy.refuse(400), lambda request: request.is_create):

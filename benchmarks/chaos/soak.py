@@ -6,7 +6,8 @@ from contextlib import closing
 from typing import NamedTuple
 
 from benchmarks import processes
-from benchmarks.chaos.stage import Stage, require
+from benchmarks.chaos.kubernetes_stage import KubernetesStage
+from benchmarks.chaos.stage import require
 from lab.host import wait_for
 from lab.sandbox import Sandbox
 
@@ -24,31 +25,31 @@ class Sample(NamedTuple):
     children: float
 
 
-def _sample(stage: Stage) -> Sample:
+def _sample(stage: KubernetesStage) -> Sample:
     family = [stage.pid, *stage.workers()]
     counts = (sum(processes.count(each, folder) for each in family) for folder in ("fd", "task"))
     return Sample(sum(map(processes.memory_mib, family)), next(counts), next(counts), len(family) - 1)
 
 
-def _cycles(stage: Stage) -> int:
+def _cycles(stage: KubernetesStage) -> int:
     """A lower bound, since a cycle lists the quotas once at most."""
     return sum("/resourcequotas" in request.target for request in stage.proxy.requests)
 
 
-def _churn(stage: Stage, number: int) -> None:
+def _churn(stage: KubernetesStage, number: int) -> None:
     """Classes, pods and a slot ad that the service has never seen."""
     new = f"+Parked = {number} * {CLASSES} + $(Process)\nqueue {CLASSES}"
     cluster = stage.pool.submit(f"executable = /bin/true\n{new}")
-    wait_for(lambda: len(stage.ledger.live("parked")) == CLASSES, "the pods")
+    wait_for(lambda: len(stage.watch.live("parked")) == CLASSES, "the pods")
     slot = {"Name": "slot1@made-up", "PilotService": "default", "PilotName": f"gone-{number}"}
     stage.pool.advertise(slot | {"Start": f"/Expr(TARGET.Parked =?= -{number + 1})/"})
     stage.pool.condor("condor_rm", str(cluster))
-    wait_for(lambda: not stage.ledger.live("parked"), "the pods to be withdrawn")
+    wait_for(lambda: not stage.watch.live("parked"), "the pods to be withdrawn")
 
 
 def soak(sandbox: Sandbox, cycles: int, seed: int) -> None:
     samples: list[tuple[int, Sample]] = []
-    with closing(Stage(sandbox, seed)) as stage:
+    with closing(KubernetesStage(sandbox, seed)) as stage:
         stage.service.configure({"service": {"poll_interval": "1ms"}})
         stage.start_service()
         deadline = time.monotonic() + 60 + cycles / 2

@@ -1,24 +1,24 @@
-"""A pool with two schedds, a service behind the proxy, and what must hold whatever happens to them.
+"""A pool with two schedds, a service with one backend, and what must hold whatever happens to them.
 
-Real jobs flow through pilots of the flavor `real`, under a tight quota. *Parked* jobs get pods that no node
+Real jobs flow through pilots of the flavor `real`, under a tight quota. *Parked* jobs get pilots that no node
 takes, so the right number of those is always known: one for each job, made once and never withdrawn.
 Real pilots are asked to drain all the while: by the service when they are idle, and at random moments.
 """
 
-import json
 import os
 import random
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Sized
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from benchmarks import processes
 from benchmarks.chaos.drains import EVENTS, RandomDrains, job_events
-from benchmarks.chaos.ledger import Ledger
-from lab import host, node
+from lab import host
+from lab.daemons import Config
 from lab.host import wait_for
 from lab.pool import Schedd
-from lab.proxy import Proxy
 from lab.sandbox import Sandbox
 from lab.service import BACKEND
 
@@ -35,10 +35,9 @@ SETTINGS = {
     "backends": {
         BACKEND: {
             "timeout": f"{DEADLINE}s",
-            "memory_headroom": "128Mi",
             "flavors": {
                 "real": {"job_filter": "Parked is undefined", "quota": {"pilots": QUOTA}},
-                "parked": {"job_filter": "Parked isnt undefined", "node_selector": {"lab/nowhere": "true"}},
+                "parked": {"job_filter": "Parked isnt undefined"},
             },
         }
     },
@@ -54,17 +53,33 @@ def require(condition: object, problem: str) -> None:
         raise Broken(problem)
 
 
-class Stage:
+class Watch(Protocol):
+    """Follows the pilots in the backend's own system, past the service and the faults. Names are flavors'."""
+
+    quotas: dict[str, int]
+    peaks: Counter[str]
+    broken: list[str]
+
+    def live(self, name: str) -> Sized: ...
+
+    def made(self, name: str) -> int: ...
+
+    def close(self) -> None: ...
+
+
+class Stage(ABC):
+    watch: Watch
+    drains: RandomDrains
+    htcondor: Config = HTCONDOR
+    job_lines = ""  # more lines for each real job's submit file
+
     def __init__(self, sandbox: Sandbox, seed: int) -> None:
         self.random = random.Random(seed)
-        self.pool = sandbox.pool(HTCONDOR)
+        self.pool = sandbox.pool(self.htcondor)
         self.second = self.pool.add_schedd("ap2")  # the one that faults hit
         self.schedds = (self.pool.schedd, self.second)
         self.namespace = sandbox.namespace(self.pool)
-        self.service = sandbox.service(self.pool, self.namespace).configure(SETTINGS)
-        self.proxy, self.ledger = Proxy(), Ledger(self.namespace)
-        self.ledger.quotas["real"] = QUOTA
-        self.drains = RandomDrains(self.namespace, seed)
+        self.service = sandbox.service(self.pool, self.namespace)
         self.submitted = self.parked = 0
         self.excused: set[str] = set()
         self.secrets = [self.pool.read_token_file.read_text(), self.pool.pilot_token_file.read_text()]
@@ -72,30 +87,36 @@ class Stage:
         self.temporary.mkdir()
         self._clock = sandbox.folder / "clock"
         self.set_clock(0)
-        self.sign_in(self.namespace.account_token())
+
+    @abstractmethod
+    def causes(self) -> Counter[str]:
+        """Of the real pilots' endings."""
+
+    @abstractmethod
+    def stored(self) -> str:
+        """What the backend's system shows of the pilots. No token may be in it."""
+
+    def expect_nothing_left(self) -> None:  # noqa: B027
+        """Of the ended pilots, in the backend's system."""
 
     def open(self) -> None:
+        self.watch.quotas["real"] = QUOTA
         self.start_service()
-        self.park(3, self.second, "request_cpus = 16")  # a size of their own, or others would borrow the pods
+        self.park(3, self.second, "request_cpus = 16")  # a size of their own, or others would borrow them
         self.settle()
         self.drains.start()
 
     def close(self) -> None:
         self.drains.close()
-        self.ledger.close()
-        self.proxy.close()
+        self.watch.close()
 
     def start_service(self) -> None:
-        hook = {"PYTHONPATH": str(Path(__file__).with_name("clock")), "CLOCK_OFFSET_FILE": str(self._clock)}
+        path = [str(Path(__file__).with_name("clock")), *filter(None, [os.environ.get("PYTHONPATH")])]
+        hook = {"PYTHONPATH": os.pathsep.join(path), "CLOCK_OFFSET_FILE": str(self._clock)}
         self.service.start(env={**os.environ, **hook, "TMPDIR": str(self.temporary)})
 
     def set_clock(self, ahead: float) -> None:
         host.write_secret(self._clock, str(ahead))
-
-    def sign_in(self, token: str) -> None:
-        self.secrets.append(token)
-        text = node.kubeconfig(token, self.namespace.name, self.proxy.url)
-        host.write_secret(self.namespace.kubeconfig, text)
 
     @property
     def pid(self) -> int:
@@ -109,20 +130,23 @@ class Stage:
         """A few real jobs, of sizes that differ enough for pilots to keep coming and going."""
         count, seconds = count or self.random.randint(1, 2), self.random.randint(1, 4)
         size = f"request_memory = {self.random.choice((256, 256, 1024, 1500))}"
+        self.submit(f"executable = /bin/sleep\narguments = {seconds}\n{size}", count)
+
+    def submit(self, lines: str, count: int = 1) -> None:
         schedd = self.random.choice(self.schedds)
         # HTCondor's own ways to drain would evict a job that asks for no retirement time.
-        more = f"{size}\nlog = {EVENTS}\nmax_job_retirement_time = 0"
-        schedd.submit(f"executable = /bin/sleep\narguments = {seconds}\n{more}\nqueue {count}")
+        more = f"log = {EVENTS}\nmax_job_retirement_time = 0\n{self.job_lines}"
+        schedd.submit(f"{lines}\n{more}\nqueue {count}")
         self.submitted += count
 
     def excuse_jobs(self, *schedds: Schedd) -> None:
-        """These schedds are about to crash or hang, so the jobs that they have now may start again."""
+        """The jobs that these schedds have now may start again, because of a fault."""
         for schedd in schedds:
             jobs = schedd.jobs("Parked is undefined")
             self.excused.update(f"{schedd.name}#{job['ClusterId']}.{job['ProcId']}" for job in jobs)
 
     def park(self, count: int = 1, schedd: Schedd | None = None, size: str = "") -> None:
-        self.ledger.quotas["parked"] = self.parked = self.parked + count
+        self.watch.quotas["parked"] = self.parked = self.parked + count
         (schedd or self.pool.schedd).submit(
             f"executable = /bin/true\n+Parked = true\n{size}\n"
             f'requirements = TARGET.PilotFlavor == "parked"\nqueue {count}'
@@ -149,7 +173,7 @@ class Stage:
         )
 
     def expect_served(self) -> None:
-        wait_for(lambda: self.ledger.made("parked") >= self.parked, "each parked job to get its pod")
+        wait_for(lambda: self.watch.made("parked") >= self.parked, "each parked job to get its pilot")
 
     def cycles(self, count: int) -> None:
         times: set[float] = set()
@@ -160,17 +184,6 @@ class Stage:
 
         wait_for(passed, f"{count} cycles")
 
-    def read_afresh(self) -> None:
-        """Waits until a plan uses a reading of the backend that began after now."""
-        sent = len(self.proxy.requests)
-
-        def readings() -> int:  # each begins with this request, once the one before it is over
-            return sum("/resourcequotas" in request.target for request in self.proxy.requests[sent:])
-
-        wait_for(lambda: readings() > 1, "a whole reading of the backend")
-        self.cycles(1)
-        wait_for(lambda: self.sources()["backend"], "the backend to be read")
-
     def settle(self) -> None:
         """After a fault, the service reads everything again and serves new jobs, with no help."""
         everything = dict.fromkeys(("collector", "backend", "ledger", *(s.name for s in self.schedds)), True)
@@ -178,11 +191,11 @@ class Stage:
         self.park()
         self.expect_served()
         wait_for(lambda: self.service.get("/readyz").ok, "the service to be ready")
-        require(not self.ledger.broken, "; ".join(self.ledger.broken))
-        pods = (self.ledger.made("parked"), len(self.ledger.live("parked")))
+        require(not self.watch.broken, "; ".join(self.watch.broken))
+        pilots = (self.watch.made("parked"), len(self.watch.live("parked")))
         require(
-            pods == (self.parked,) * 2,
-            f"{self.parked} parked jobs have had {pods[0]} pods, and keep {pods[1]}",
+            pilots == (self.parked,) * 2,
+            f"{self.parked} parked jobs have had {pilots[0]} pilots, and keep {pilots[1]}",
         )
 
     def completed(self) -> int:
@@ -202,10 +215,11 @@ class Stage:
         require(not disturbed, f"jobs were evicted or started twice: {disturbed}")
         for schedd in self.schedds:
             schedd.condor("condor_rm", "-constraint", "Parked", check=False)
-        wait_for(lambda: not self.ledger.live("parked"), "the parked pods to be withdrawn")
-        wait_for(lambda: not self.ledger.live("real"), "the pilots to end themselves", 200)
-        require(self.ledger.causes()["drained"], "no pilot has ended because it was asked to")
-        require(not self.ledger.broken, "; ".join(self.ledger.broken))
+        wait_for(lambda: not self.watch.live("parked"), "the parked pilots to be withdrawn")
+        wait_for(lambda: not self.watch.live("real"), "the pilots to end themselves", 200)
+        wait_for(lambda: self.causes()["drained"], "a pilot that ended because it was asked to")
+        require(not self.watch.broken, "; ".join(self.watch.broken))
+        self.expect_nothing_left()
         self.expect_status(
             lambda status: not any("failed" in text for text in status["warnings"]), "no error"
         )
@@ -215,5 +229,7 @@ class Stage:
         require(not list(self.temporary.glob("*/token")), "a copy of the pool's token was left behind")
         log = self.service.log()
         require("Traceback" not in log and "the cycle failed" not in log, "the log shows a crash")
-        shown = log + json.dumps(self.ledger.seen)
-        require(not any(secret.strip() in shown for secret in self.secrets), "a token is in the log or a pod")
+        shown = log + self.stored()
+        require(
+            not any(secret.strip() in shown for secret in self.secrets), "a token is in the log or a pilot"
+        )

@@ -2,9 +2,16 @@
 
 import pytest
 
-from benchmarks.chaos.play import SHORT, play
+from benchmarks.chaos.kubernetes_stage import KubernetesStage
+from benchmarks.chaos.play import SHORT, SLURM_SHORT, play
+from benchmarks.chaos.slurm_stage import SlurmStage
 
 
 @pytest.mark.timeout(1200)  # each fault has waits of its own
 def test_the_promises_hold_under_faults(sandbox):
-    play(sandbox, SHORT, seed=1)
+    play(sandbox, KubernetesStage, SHORT, seed=1)
+
+
+@pytest.mark.timeout(1200)
+def test_the_promises_hold_under_slurms_faults(sandbox):
+    play(sandbox, SlurmStage, SLURM_SHORT, seed=1)

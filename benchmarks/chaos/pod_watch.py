@@ -25,7 +25,7 @@ def _container(pod: Object) -> Object:
     return dict(next((each["state"] for each in pod["status"].get("containerStatuses", ())), {}))
 
 
-class Ledger:
+class PodWatch:
     def __init__(self, namespace: Namespace) -> None:
         self.quotas: dict[str, int] = {}  # the most live pods that a flavor may have
         self.peaks: Counter[str] = Counter()
