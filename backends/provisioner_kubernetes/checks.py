@@ -10,7 +10,7 @@ from provisioner_kubernetes.api import Api, ApiError, Json
 from provisioner_kubernetes.draining import GRANT_PATCH
 from provisioner_kubernetes.manifests import Settings
 from provisioner_kubernetes.settings import KubernetesFlavor
-from provisioner_kubernetes.virtual import InterLink
+from provisioner_kubernetes.virtual import Hpk, InterLink
 
 _ALL_VERBS = ("create", "get", "list", "watch", "delete")
 
@@ -67,7 +67,7 @@ def _virtual_kubelet(settings: Settings, pods: Mapping[str, Json]) -> Iterator[F
     cautions = (each for table in tables for each in virtual.cautions(settings.pod_settings(table)))
     yield from (Finding("volumes", *each, warning=True) for each in dict.fromkeys(cautions))
     for image in dict.fromkeys(pod["spec"]["containers"][0]["image"] for pod in pods.values()):
-        if settings.hpk and "://" in image:
+        if isinstance(virtual, Hpk) and "://" in image:
             problem = f"HPK cannot pull {image}, and crashes unless that image is already in its cache"
             yield Finding("image", problem, "name an `image` in a Docker registry", warning=True)
 

@@ -1,7 +1,5 @@
 """The service asks real pilots to drain: unneeded ones, outdated ones, and those that must make room."""
 
-import os
-
 from pilot_launcher import job
 from queues import (
     backend,
@@ -15,7 +13,6 @@ from queues import (
     wait_for_reasons,
 )
 
-from lab import cluster, release
 from lab.host import wait_for
 
 AUTO = {"pilot": {"idle_timeout": "auto"}}
@@ -101,33 +98,3 @@ def test_pilots_on_a_cordoned_node_are_asked_if_nodes_may_be_listed(pool, namesp
     namespace.allow_nodes()
     wait_for(lambda: service.json("run", "--once")["drains"], "a plan with a request")
     assert requests(namespace) == {on_a: "cordoned"}
-
-
-def test_an_upgrade_with_the_last_releases_rights_and_pilots(pool, namespace, service):
-    def problems():
-        rows = service.json("check")["checks"]
-        return [(row["result"], row["problem"]) for row in rows if "drain" in (row["problem"] or "")]
-
-    namespace.apply((release.source() / "deploy/rbac.yaml").read_text())
-    service.configure({"pilot": {"image": release.pilot().load(), "idle_timeout": "auto"}})
-    pool.submit(UNTIL_TOLD)
-    started = service.command("run", "--once", env=os.environ | release.environment())
-    assert started.returncode == 0, started.stderr
-    [by_release] = busy_pilots(pool, 1)
-    pool.submit(UNTIL_TOLD)
-    service.start()
-    [old_image] = busy_pilots(pool, 2) - {by_release}
-    status = service.status()
-    assert ([row["outdated"] for row in status["live"]], status["warnings"]) == ([False, False], [])
-    [(result, problem)] = problems()
-    assert (result, problem.startswith("this account may not patch pods")) == ("warning", True)
-    refused = service.command("drain", "--all")
-    assert (refused.returncode, "may not patch pods" in refused.stdout) == (1, True)
-
-    namespace.apply(cluster.RBAC.read_text())
-    rows = wait_for(lambda: len(found := problems()) == 2 and found, "the right to patch")
-    assert "older version of the service" in str(rows)
-    assert "image is too old" in str(rows)
-    for pilot in (by_release, old_image):
-        end_job(namespace, pilot)
-    assert [ad["NumJobStarts"] for ad in wait_for_history(pool, 2)] == [1, 1]

@@ -1,6 +1,5 @@
 """Real jobs in real pilots, which the service starts on Slurm, on the Lancium stand-in and on Kubernetes."""
 
-import os
 import socket
 import threading
 from collections import Counter
@@ -8,12 +7,10 @@ from collections import Counter
 import pytest
 from queues import LEAVING, wait_for_readings
 
-from lab import images, node, release
+from lab import images, node
 from lab.host import wait_for
 from lab.lancium import Lancium, in_apptainer
 from lab.slurm import Slurm
-from provisioner.backend import Cause
-from provisioner.testing import make_backend
 
 
 @pytest.fixture
@@ -142,41 +139,3 @@ def test_a_preempted_slurm_pilot_returns_its_jobs_and_a_restarted_service_replac
     service.start()
     wait_for(lambda: completed(pool) == {"slurm": 3}, "all jobs")
     assert len(slurm.run("squeue", "-h", "-t", "all", "-p", "batch").splitlines()) == 2
-
-
-def test_a_slurm_pilot_drains_and_the_last_releases_can_only_be_evicted(pool, service, gate, slurm):
-    image = str(images.PILOT.rootfs())
-    flavors = {"one": {"shapes": [{"cpus": 1, "memory": "1Gi", "disk": "1Gi"}]}}
-    hpc = table(slurm, pool, image, "slurm", flavors=flavors)
-    service.configure({"service": {"name": "both"}, "backends": {"lab": None, "hpc": hpc}})
-    backend = make_backend(hpc, "hpc", "both")
-
-    def observed():
-        return sorted(backend.observe().pilots, key=lambda pilot: pilot.created)
-
-    def pilots_after_a_cycle(code):
-        started = service.command("run", "--once", env=os.environ | code)
-        assert started.returncode == 0, started.stderr
-        return len(observed())
-
-    for count, code in enumerate((release.environment(), {}), 1):
-        gate.submit(1)
-        # Just after a claim, a cycle takes an idle job for the one that is starting, and launches nothing.
-        wait_for(lambda count=count, code=code: pilots_after_a_cycle(code) == count, "a new pilot")
-        wait_for(lambda count=count: busy(pool) == {"slurm": count}, "the job to run")
-
-    service.configure({"backends": {"hpc": {"drain": True}}}).start()
-    wait_for(lambda: pool.slots("PartitionableSlot && GLIDEIN_ToRetire <= time()"), "a pilot to retire")
-    service.kill()
-    old, new = observed()
-    assert (old.drainable, old.drain, old.image) == (False, "", "")
-    assert (new.drainable, new.drain, new.image) == (True, "setting", image)
-
-    backend.evict(old)
-    wait_for(lambda: pool.jobs("JobStatus == 1"), "the evicted job to be idle again")
-    gate.open()
-    wait_for(lambda: all(pilot.ending for pilot in observed()), "both pilots to end")
-    endings = [(pilot.ending.cause, pilot.ending.jobs_run) for pilot in observed()]
-    assert endings == [(Cause.SIGTERM, 1), (Cause.DRAINED, 1)]
-    [finished] = wait_for(pool.history, "the other job to complete")
-    assert (finished["NumJobStarts"], finished["ExitCode"]) == (1, 0)

@@ -99,6 +99,8 @@ end() {
         "$cause" "$detail" "$jobs_run" "$busy_seconds"
     [[ -f /dev/termination-log && -w /dev/termination-log ]] && echo "$record" >/dev/termination-log
     clean_up
+    # Version 0.1.0 of the service skips a record whose cause it does not know, and reads the one before.
+    [[ $cause == drained ]] && echo "PILOT-EXIT ${record/drained/idle}"
     echo "PILOT-EXIT $record"
     exit $code
 }
