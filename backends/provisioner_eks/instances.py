@@ -64,14 +64,13 @@ class InstanceType:
 
     def room(self, disk_gib: int, reserve: NodeReserve, cni: Cni, *, karpenter: bool = False) -> Allocatable:
         """The node's size, minus what the EKS images reserve for the kubelet and for eviction."""
-        cores, most_pods = self.vcpus, 110 if self.vcpus < 30 else 250
+        cores = self.vcpus
         kept_millicores = 60 + 10 * (cores > 1) + 5 * min(2, max(0, cores - 2)) + int(2.5 * max(0, cores - 4))
-        addresses, memory = self.interfaces * (self.addresses_per_interface - 1) + 2, self.memory_mib
-        if karpenter:  # it has no cap on pods. With prefixes, its node class may set more of them
-            most_pods = max(most_pods, addresses) if cni.enable_prefix_delegation else addresses
-            memory -= 64 * (self.arch == "arm64")
-        elif not cni.enable_prefix_delegation:
-            most_pods = min(most_pods, addresses)
+        # The images reserve memory for a pod on each address, also if a managed group allows fewer pods.
+        most_pods = self.interfaces * (self.addresses_per_interface - 1) + 2
+        if cni.enable_prefix_delegation:  # some then reserve it for the raised limit
+            most_pods = max(most_pods, 110 if cores < 30 else 250)
+        memory = self.memory_mib - 64 * (karpenter and self.arch == "arm64")
         return Allocatable(
             cores * 1000 - kept_millicores - round(reserve.cpus * 1000),
             int(memory * _VISIBLE_MEMORY) - (255 + 11 * most_pods) - 100 - reserve.memory,

@@ -282,6 +282,12 @@ def test_karpenters_nodes_have_the_memory_that_it_publishes(eks):
     assert "g6f.large has only a part of a GPU" in capacity.warnings[0]
 
 
+def test_a_managed_groups_node_reserves_memory_for_more_pods_than_it_allows(eks):
+    eks.add_group("a10g", "g5.4xlarge")  # 110 pods, and 234 addresses
+    capacity = backend_of(eks, node_reserve={"memory": "0"}, memory_headroom="0").capacity(())
+    assert flavors_of(capacity)["a10g"].max.memory_mib == int(65536 * 0.925) - (255 + 11 * 234) - 100
+
+
 def test_check_predicts_an_empty_groups_node_as_cluster_autoscaler_does(eks):
     tag = "k8s.io/cluster-autoscaler/node-template/"
     disk, team, gpu = {DISK_TAG: "17Gi"}, {f"{tag}label/team": "a"}, f"{tag}resources/nvidia.com/gpu"
