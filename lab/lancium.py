@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lab import host, recipe, slurm
-from lab.lancium_rules import GPUS, LIMITS, NEEDED_TO_SUBMIT, QOS, NewFile, NewJob, Refused, accepted
+from lab.lancium_rules import GPUS, LIMITS, NEEDED_TO_SUBMIT, QOS, NewFile, NewItem, NewJob, Refused, accepted
 
 Job = dict[str, Any]
 Image = Callable[[Path], list[str]]
@@ -88,6 +88,7 @@ class Lancium:
         self._ids = iter(range(1, 10**9))
         self._lock = threading.RLock()
         self._sizes: dict[int, int] = {}
+        self._items: dict[tuple[int, str], Job] = {}  # files that were declared for running jobs
         self._processes: dict[int, subprocess.Popen[bytes]] = {}
         self._server = _Server(("127.0.0.1", 0), _Handler)
         self._server.lancium = self
@@ -195,8 +196,9 @@ class Lancium:
             file = self.working_directory(job).with_name(call.rpartition("/")[2])
             if job["status"] != "finished" or not file.exists():
                 raise Refused(404, ["no output"])
-            data, tail = file.read_bytes(), re.fullmatch(r"bytes=-(\d+)", request.headers.get("Range", ""))
-            return Reply(206, data[-int(tail[1]) :]) if data and tail else Reply(200 if data else 204, data)
+            return _download(file.read_bytes(), request)
+        if "/working_directory/" in call:
+            return self._working_directory_call(job, request)
         if job["status"] != "created":
             raise Refused(409)
         return self._submit(job) if call == "POST /submit" else self._file_call(job, call, request)
@@ -229,6 +231,23 @@ class Lancium:
                 return self._upload(job, file, request)
         raise Refused(404, ["not found"])
 
+    def _working_directory_call(self, job: Job, request: Request) -> Reply:
+        if job["status"] != "running":
+            raise Refused(409)
+        folder, name = self.working_directory(job), request.path.rpartition("/")[2]
+        if request.method == "POST" and not name:
+            item = accepted(NewItem, request.fields("data"))
+            if (folder / item["path"]).exists() and not item["force"]:
+                raise Refused(409)
+            file = {"id": next(self._ids), "name": item["path"], "upload_complete": False}
+            self._sizes[file["id"]], self._items[job["id"], file["name"]] = item["size"], file
+            return Reply(202, {})
+        if request.method == "PATCH" and (job["id"], name) in self._items:
+            return self._upload(job, self._items[job["id"], name], request)
+        if request.method == "GET" and (folder / name).is_file():
+            return _download((folder / name).read_bytes(), request)
+        raise Refused(404, ["not found"])
+
     def _upload(self, job: Job, file: Job, request: Request) -> Reply:
         checksum = hashlib.md5(request.body, usedforsecurity=False).hexdigest()
         for status, wrong in (
@@ -243,6 +262,11 @@ class Lancium:
         (self.working_directory(job) / file["name"]).write_bytes(request.body)
         done = file["upload_complete"] = len(request.body) == self._sizes[file["id"]]
         return Reply(201 if done else 202, {"checksum": checksum, "upload_complete": done})
+
+
+def _download(data: bytes, request: Request) -> Reply:
+    tail = re.fullmatch(r"bytes=-(\d+)", request.headers.get("Range", ""))
+    return Reply(206, data[-int(tail[1]) :]) if data and tail else Reply(200 if data else 204, data)
 
 
 def _now() -> str:

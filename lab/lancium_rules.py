@@ -53,6 +53,16 @@ class NewFile(_Strict):
     cache: bool = False
 
 
+class NewItem(_Strict):
+    """A file for the working directory of a running job."""
+
+    path: str = Field(pattern=r"^\w[\w.-]*$")
+    source_type: Literal["file"]
+    source: str
+    size: int = Field(ge=1)
+    force: bool = False
+
+
 def accepted(model: type[BaseModel], data: object) -> dict[str, Any]:
     try:
         return model.model_validate(data).model_dump()

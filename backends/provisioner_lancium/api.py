@@ -1,5 +1,6 @@
 """A client of the Lancium API. It signs in, and retries reads."""
 
+import hashlib
 import json
 import threading
 import time
@@ -72,6 +73,15 @@ class Api:
             raise BackendError(
                 f"{method} {self._url}{path} gave no `{key}`; is `url` the API's base?"
             ) from None
+
+    def upload(self, path: str, content: bytes) -> None:
+        """The whole content of a file that has been declared."""
+        headers = {
+            "Content-Type": "application/octet-stream",
+            "Upload-Offset": "0",
+            "Upload-Checksum": hashlib.md5(content, usedforsecurity=False).hexdigest(),
+        }
+        self.call("PATCH", path, content, headers)
 
     def _send_signed_in(
         self, method: str, path: str, body: bytes | None, headers: dict[str, str]

@@ -1,6 +1,5 @@
 """A launch is four calls: create, declare the token file, upload it, submit. It can stop after any."""
 
-import hashlib
 import json
 import time
 from collections.abc import Iterator, Sequence
@@ -27,13 +26,14 @@ from provisioner.backend import (
 )
 from provisioner_lancium.api import Api, ApiError
 from provisioner_lancium.checks import problems_of
+from provisioner_lancium.draining import DrainRequests
 from provisioner_lancium.jobs import TOKEN_FILE, Job, ending_of, in_blocks, job_for, pilot_named, timestamp
 from provisioner_lancium.settings import LanciumSettings
 
 WAITING = ("created", "submitted", "queued", "ready")
 ENDED = ("finished", "error")
+GONE = "delete pending"
 OUTPUT_TIMEOUT = 600  # seconds that an ended job's output may take to arrive, from the first request
-CANNOT_DRAIN = "Lancium cannot pass a request to drain on to a running job"
 
 
 class Entry(NamedTuple):
@@ -51,6 +51,7 @@ class LanciumBackend(Backend[LanciumSettings]):
     def __init__(self, name: str, settings: LanciumSettings, service: str) -> None:
         super().__init__(name, settings, service)
         self._api = Api(settings.url, settings.api_key_file)
+        self._drains = DrainRequests(self._api)
         self._started: dict[int, float] = {}  # the API has no start time, so this is when we first saw it run
         self._ended: dict[int, Pilot] = {}
         self._output_asked_at: dict[
@@ -74,10 +75,13 @@ class LanciumBackend(Backend[LanciumSettings]):
         originals = _without_duplicates(entries)
         # We never finish another backend's half-made launch, so it must not count as a pilot on its way.
         others = [entry for entry in originals if not self._is_ours(entry) and entry.status != "created"]
+        running = [entry.id for entry in originals if entry.status == "running" and entry.pilot.drainable]
+        with Deadline(self.settings.timeout / 10):
+            self._drains.refresh(running, ids)
         with endings_deadline:
             pilots = tuple(map(self._pilot, filter(self._is_ours, originals)))
             renamed = tuple(map(self._pilot, others))
-        return Observation(self.flavors(), pilots, others=renamed, cannot_drain=CANNOT_DRAIN)
+        return Observation(self.flavors(), pilots, others=renamed, cannot_drain="")
 
     def launch(self, launch: Launch) -> None:
         job, token = job_for(launch, self.settings, self.service), self.pilot_token()
@@ -108,6 +112,17 @@ class LanciumBackend(Backend[LanciumSettings]):
         assert isinstance(pilot.handle, int)
         with self._deadline():
             self._delete(pilot.handle, ENDED if pilot.state is State.ENDED else WAITING)
+
+    def drain(self, pilot: Pilot, reason: str) -> None:
+        assert isinstance(pilot.handle, int)
+        with self._deadline():
+            try:
+                self._drains.write(pilot.handle, reason)
+            except ApiError as error:
+                if error.status not in (404, 409):
+                    raise _refusal(error) or error from None
+                if self._status(pilot.handle) not in (*ENDED, GONE):
+                    raise Changed(f"job {pilot.handle} can be asked only once it runs; try again") from None
 
     def evict(self, pilot: Pilot) -> None:
         """A terminated job keeps no output. So it is deleted too, or it would count as a failed pilot."""
@@ -164,13 +179,13 @@ class LanciumBackend(Backend[LanciumSettings]):
             return [
                 Entry(int(job["id"]), job["status"], pilot)
                 for job in jobs
-                if (pilot := pilot_named(job["name"], self.service)) and job["status"] != "delete pending"
+                if (pilot := pilot_named(job["name"], self.service)) and job["status"] != GONE
             ]
         except (KeyError, TypeError, ValueError):
             raise BackendError(f"{self.settings.url}/jobs is not a list of jobs; check `url`") from None
 
     def _pilot(self, entry: Entry) -> Pilot:
-        pilot = replace(entry.pilot, handle=entry.id)
+        pilot = replace(entry.pilot, handle=entry.id, drain=self._drains.reason(entry.id))
         if entry.status in WAITING:
             return replace(pilot, detail="not submitted yet" if entry.status == "created" else entry.status)
         # A status that we do not know counts as running, so that the pilot is never removed.
@@ -232,20 +247,22 @@ class LanciumBackend(Backend[LanciumSettings]):
             self._api.call("DELETE", f"{path}/{record['id']}")  # the token may have changed size
         wanted = {"name": TOKEN_FILE, "source_type": "file", "source": TOKEN_FILE, "size": len(content)}
         record = self._api.fetch("POST", path, "input_file", {"input_file": {**wanted, "cache": False}})
-        headers = {
-            "Content-Type": "application/octet-stream",
-            "Upload-Offset": "0",
-            "Upload-Checksum": hashlib.md5(content, usedforsecurity=False).hexdigest(),
-        }
-        self._api.call("PATCH", f"{path}/{record['id']}", content, headers)
+        self._api.upload(f"{path}/{record['id']}", content)
+
+    def _status(self, job_id: int) -> object:
+        try:
+            return self._api.fetch("GET", f"/jobs/{job_id}", "job").get("status")
+        except ApiError as error:
+            if error.status != 404:
+                raise
+            return GONE
 
     def _delete(self, job_id: int, only_if: Sequence[str]) -> None:
+        if (status := self._status(job_id)) not in (*only_if, GONE):
+            raise Changed(f"job {job_id} is now {status}")
         try:
-            status = self._api.fetch("GET", f"/jobs/{job_id}", "job").get("status")
-            if status in only_if:
+            if status != GONE:
                 self._api.call("DELETE", f"/jobs/{job_id}")
-            elif status != "delete pending":
-                raise Changed(f"job {job_id} is now {status}")
         except ApiError as error:
             if error.status != 404:
                 raise

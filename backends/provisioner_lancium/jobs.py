@@ -25,7 +25,7 @@ from provisioner_lancium.settings import LONGEST_RUN, LanciumFlavor, LanciumSett
 Job = dict[str, Any]
 
 NAME_PREFIX = "pilot-provisioner"
-TOKEN_FILE = "pool.token"
+TOKEN_FILE, DRAIN_FILE = "pool.token", "pilot.drain"
 SHORTEST_RUN = 600
 BLOCK_CPUS, BLOCK_GB = 2, 4
 
@@ -61,6 +61,7 @@ def job_name(service: str, pilot: Pilot) -> str:
     """A job has no labels, and the list of jobs shows only names."""
     created = str(int(pilot.created or time.time()))
     fields = {"service": service, "name": pilot.name, "created": created, **write_identity(pilot)}
+    fields["drainable"] = "true" if pilot.drainable else ""
     return " ".join(
         [NAME_PREFIX, *(f"{key}:{quote(value, safe='')}" for key, value in fields.items() if value)]
     )
@@ -73,7 +74,8 @@ def pilot_named(name: object, service: str) -> Pilot | None:
     if (prefix, fields.get("service")) != (NAME_PREFIX, service):
         return None
     created = re.fullmatch(r"[0-9]{1,12}", fields.get("created", ""))
-    return replace(read_identity(fields.get("name", ""), fields), created=int(created[0]) if created else 0)
+    pilot = read_identity(fields.get("name", ""), fields)
+    return replace(pilot, created=int(created[0]) if created else 0, drainable="drainable" in fields)
 
 
 def job_for(launch: Launch, settings: LanciumSettings, service: str) -> Job:
@@ -91,8 +93,10 @@ def job_for(launch: Launch, settings: LanciumSettings, service: str) -> Job:
     if shape.gpus:
         resources |= {"gpu": flavor.gpu[0].resource, "gpu_count": shape.gpus}
     environment = {**program.env, program.token_path_env: TOKEN_FILE}
+    if program.drain_path_env:
+        environment[program.drain_path_env] = DRAIN_FILE
     return {
-        "name": job_name(service, pilot),
+        "name": job_name(service, replace(pilot, drainable=bool(program.drain_path_env))),
         "account": settings.account,
         "qos": flavor.qos or settings.qos,
         "image": program.image,

@@ -233,13 +233,7 @@ def test_the_shell_completes_commands(monkeypatch):
     assert command().stdout.split() == ["check"]
 
 
-@pytest.mark.parametrize(
-    "table",
-    [
-        'type = "kubernetes"\ninterlink = {}',
-        'type = "lancium"\nurl = "http://127.0.0.1:1"\napi_key_file = "key"\ntoken_file = "token"',
-    ],
-)
+@pytest.mark.parametrize("table", ['type = "kubernetes"\ninterlink = {}'])
 @pytest.mark.parametrize(("more", "where"), [("", "x"), ("[backends.x.flavors.f]", "x.flavors.f")])
 def test_drain_is_refused_where_it_can_never_work(file, table, more, where):
     text = f"{BASE}drain = true\n[backends.x]\n{table}\n{more}\n"

@@ -12,6 +12,7 @@ from lab.lancium import Lancium, Reply
 from provisioner.backend import (
     BackendError,
     Cause,
+    Changed,
     Group,
     Launch,
     NoCapacity,
@@ -76,6 +77,12 @@ class LanciumSite(Site):
         draft = self.server.working_directory(self.job(name)) / "draft"
         draft.write_text(f"seq 5000; echo '{last_line}'; exit {exit_code}")
         draft.rename(draft.with_name("end"))
+
+    def drain_file(self, name):
+        job = self.job(name)
+        [path] = (each["value"] for each in job["environment"] if each["variable"] == "PILOT_DRAIN_FILE")
+        file = self.server.working_directory(job) / path
+        return file.read_text() if file.exists() else ""
 
     @contextmanager
     def refusing(self):
@@ -294,6 +301,38 @@ def test_output_is_awaited_from_the_first_request_and_not_for_ever(site, monkeyp
     monkeypatch.setattr("provisioner_lancium.backend.OUTPUT_TIMEOUT", 0)
     [pilot] = restarted.observe().pilots
     assert "no exit record" in pilot.ending.detail  # and so it holds no quota, and can be removed
+
+
+def test_a_request_to_drain_survives_a_crash_and_another_process_finds_it(site, monkeypatch):
+    def reasons():
+        return [pilot.drain for pilot in service.observe().pilots]
+
+    service = site.backend()
+    service.launch(replace(LAUNCH, program=replace(PROGRAM, drain_path_env="PILOT_DRAIN_FILE")))
+    [pilot] = service.observe().pilots
+    with pytest.raises(Changed, match="only once it runs"):
+        service.drain(pilot, "operator")
+    site.start(pilot.name)
+    with cut_off(site.server, 2, False), pytest.raises(BackendError):  # the file is declared, and not sent
+        site.backend().drain(pilot, "operator")
+    assert reasons() == [""]
+    site.server.calls.clear()
+    assert (reasons(), site.server.calls) == ([""], ["GET /jobs"])
+
+    monkeypatch.setattr("provisioner_lancium.draining.READ_EVERY", 0)
+    (site.server.working_directory(site.job(pilot.name)) / "pilot.drain").write_bytes(b"a job's \xff text")
+    assert reasons() == [""]
+    site.backend().drain(pilot, "operator")
+    replies = [Reply(403), Reply(202, {"progress": 5})]
+    site.server.intercept = lambda call, answer: (
+        replies.pop() if replies and "drain" in call.path else answer()
+    )
+    assert [reasons(), reasons(), reasons()] == [[""], [""], ["operator"]]
+
+
+def test_a_pilot_that_was_started_without_a_drain_file_is_not_drainable(site):
+    site.backend().launch(LAUNCH)
+    assert [pilot.drainable for pilot in site.backend().observe().pilots] == [False]
 
 
 def test_a_launch_that_cannot_be_finished_without_the_token_says_so(site):
