@@ -37,7 +37,7 @@ from provisioner_kubernetes.lease import KubernetesLease
 from provisioner_kubernetes.pod_flavors import PodFlavor, make_pod_flavor
 from provisioner_kubernetes.refusals import refusal
 from provisioner_kubernetes.settings import ClusterSettings, KubernetesFlavor, KubernetesSettings
-from provisioner_kubernetes.states import Handle, Ref, with_limits, without_tokens
+from provisioner_kubernetes.states import OVERDUE, Handle, Ref, with_limits, without_tokens
 
 DISCOVER_EVERY = 60
 S = TypeVar("S", bound=ClusterSettings[Any])
@@ -146,7 +146,12 @@ class ClusterBackend(Backend[S]):
         # The service counts a renamed backend's pilots as ours, so the ceilings must allow for them.
         counted = pilots + [pilot for pilot in others if pilot.group.backend not in self.other_backends]
         ceilings = (*capacity.ceilings, *quotas.ceilings(limits, self._pod_flavors, counted))
-        warnings = (*capacity.warnings, *self.api.skew.warnings(), *self._karpenter.warnings())
+        overdue = (
+            f"pilot {pilot.name}: {OVERDUE}; if the job is gone, free its quota with `drain --now`"
+            for pilot in counted
+            if pilot.detail == OVERDUE
+        )
+        warnings = (*capacity.warnings, *self.api.skew.warnings(), *self._karpenter.warnings(), *overdue)
         return Observation(flavors, tuple(pilots), ceilings, warnings, tuple(others), cannot_drain)
 
     def _same_site(self, pilot: Pilot) -> bool:
@@ -244,6 +249,8 @@ class ClusterBackend(Backend[S]):
                 self._delete("jobs", job, exact=exact)
 
     def drain(self, pilot: Pilot, reason: str) -> None:
+        if virtual := self.settings.virtual_kubelet:
+            raise Rejected(virtual.cannot_drain)
         with self._until_closed():
             handle = self._live_handle(pilot)
             if handle.pod:

@@ -12,6 +12,7 @@ MANAGER = "pilot-provisioner"
 NO_RECORD = PREFIX + "no-exit-record"
 DRAIN = PREFIX + "drain"  # the reason. The pod sees it as a file in this volume:
 DRAIN_VOLUME = "pilot-drain"
+TREE_VOLUME = "pilot-tree"
 
 
 def is_reserved(key: str) -> bool:

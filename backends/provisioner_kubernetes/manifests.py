@@ -133,8 +133,8 @@ def _move_into(
 ) -> Json:
     """Changes the pilot's container to the other image. Returns the init container that installs HTCondor."""
     env = {**pod.env, "NVIDIA_VISIBLE_DEVICES": "void"}
-    tree = {"name": "pilot-tree", "mountPath": other.tree_path}
-    volumes.append({"name": "pilot-tree", "emptyDir": {}})
+    tree = {"name": identity.TREE_VOLUME, "mountPath": other.tree_path}
+    volumes.append({"name": identity.TREE_VOLUME, "emptyDir": {}})
     # A ConfigMap may hold what is needed to reach a registry, such as a certificate authority.
     config_maps = {volume["name"] for volume in volumes if "configMap" in volume}
     mounts = [tree, *(mount for mount in container["volumeMounts"] if mount["name"] in config_maps)]

@@ -68,7 +68,7 @@ class ClusterSettings(BackendSettings[F], PodSettings, Generic[F]):
 
     @property
     def can_use_other_images(self) -> bool:
-        return not self.virtual_kubelet
+        return not self.virtual_kubelet or self.virtual_kubelet.can_use_other_images
 
     @property
     def can_run_as_user(self) -> bool:

@@ -10,7 +10,7 @@ from provisioner.backend import Cause, Ending, Pilot, State, read_exit_record
 from provisioner_kubernetes import identity
 from provisioner_kubernetes.api import Json
 from provisioner_kubernetes.pod_settings import tolerated
-from provisioner_kubernetes.virtual import InterLink, is_virtual, time_limit
+from provisioner_kubernetes.virtual import REASON_OF_MESSAGE, InterLink, is_virtual, runs_once, time_limit
 
 _NORMAL_WAITING = (None, "", "ContainerCreating", "PodInitializing")  # any other reason is an error
 _PREEMPTION = re.compile(r"Evicted|Preempting|OutOf.*|Node(Affinity|Lost|Shutdown|Ports)|Shutdown|Terminated")
@@ -28,6 +28,7 @@ _UNSCHEDULED = re.compile(
 )
 _CORDON = {"key": "node.kubernetes.io/unschedulable", "effect": "NoSchedule"}
 REPORT_DELAY = 900  # for a virtual kubelet to report that a job has reached its time limit
+OVERDUE = "its Slurm job is past its time limit, unless Slurm has requeued it"
 _TOKEN = re.compile(r"eyJ[\w-]{5,}\.[\w-]+\.[\w-]*")
 
 
@@ -45,6 +46,7 @@ class Handle(NamedTuple):
     installing: bool = False  # it has an init container that installs HTCondor, which has not succeeded
     time_limit: int = 0  # of its Slurm job, while a virtual kubelet says that it runs
     job_at_rest: bool = False  # a Job alone that is suspended or finished, and so keeps no pod running
+    runs_once: bool = False  # Slurm may not requeue its job. The pod would keep the first start
 
 
 def without_tokens(text: str) -> str:
@@ -76,7 +78,8 @@ def from_pod(pod: Json, *, gone: bool = False, virtual: bool = False) -> Pilot:
         started = started or placed
     if virtual:
         placed = started
-    installed = started or _installer_end(pod).get("exitCode") == 0
+    # interLink reports no init container. Blaming the pilot image would let one bad job pause the flavor.
+    installed = started or virtual or _installer_end(pod).get("exitCode") == 0
     installing = bool(_image(pod["spec"], "initContainers", identity.INSTALLER)) and not installed
     owners = (owner for owner in meta.get("ownerReferences") or () if owner["kind"] == "Job")
     ignores_cordon = tolerated(_CORDON, pod["spec"].get("tolerations") or ())
@@ -91,7 +94,9 @@ def from_pod(pod: Json, *, gone: bool = False, virtual: bool = False) -> Pilot:
         started=started,
         node="" if virtual else node,  # avoiding a virtual node would exclude the whole site
         terminating="deletionTimestamp" in meta,
-        handle=Handle(_ref(meta), job, is_virtual(pod), ignores_cordon, installing, limit),
+        handle=Handle(
+            _ref(meta), job, is_virtual(pod), ignores_cordon, installing, limit, runs_once=runs_once(pod)
+        ),
         image=_pilot_image(pod["spec"]),
         drainable=drainable,
         drain=(meta.get("annotations") or {}).get(identity.DRAIN, "")[:100] if drainable else "",
@@ -155,6 +160,8 @@ def with_limits(pilot: Pilot, queue_timeout: float, now: float) -> Pilot:
     if pilot.started is None and now > pilot.created + queue_timeout:
         return replace(pilot, stuck=True, detail="its Slurm job has not started within `queue_timeout`")
     if pilot.started and handle.time_limit and now > pilot.started + handle.time_limit + REPORT_DELAY:
+        if not handle.runs_once:  # an older version made the pod
+            return replace(pilot, detail=OVERDUE)
         detail = "its Slurm job is past its time limit, and the virtual kubelet has reported no end"
         ending = Ending(Cause.VANISHED, pilot.started + handle.time_limit, detail)
         return replace(pilot, state=State.ENDED, ending=ending)
@@ -224,6 +231,8 @@ def _start_error(statuses: list[Json]) -> str:
 
 def _ending(pod: Json, terminated: Json, pilot: Pilot) -> Ending:
     status, conditions = pod.get("status") or {}, _conditions(pod)
+    if slurms := REASON_OF_MESSAGE.get(terminated.get("message") or ""):
+        status, terminated = status | {"reason": slurms}, terminated | {"reason": slurms}
     changes = (epoch(condition.get("lastTransitionTime")) or 0 for condition in conditions.values())
     at = epoch(terminated.get("finishedAt")) or max([pilot.created, *changes])
     record = read_exit_record(terminated.get("message") or "", at)

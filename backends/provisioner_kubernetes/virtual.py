@@ -10,6 +10,7 @@ from typing import Annotated, ClassVar
 from pydantic import Field
 
 from provisioner.backend import Duration, Launch, Name, PilotSettings, Table, Text
+from provisioner_kubernetes import identity
 from provisioner_kubernetes.api import Json
 from provisioner_kubernetes.pod_settings import PodSettings, SlurmFlag, patched
 
@@ -18,6 +19,12 @@ _OUR_FLAGS = (
     "time mem mem-per-cpu mem-per-gpu cpus-per-task cpus-per-gpu ntasks ntasks-per-node nodes array"
     " gres gpus gpus-per-node gpus-per-socket gpus-per-task"
 )
+_MOUNTS = "slurm-job.vk.io/singularity-mounts"
+# interLink overwrites the reason that its Slurm plug-in gives for a container's end, and keeps the message.
+REASON_OF_MESSAGE = {
+    "SLURM job reached its time limit and was terminated": "SlurmJobTimeout",
+    "SLURM job was killed due to out-of-memory condition": "OOMKilled",
+}
 
 
 class VirtualKubelet(Table):
@@ -30,6 +37,7 @@ class VirtualKubelet(Table):
     taint: ClassVar[str]
     flags_annotation: ClassVar[str]
     unsupported_volumes: ClassVar[tuple[str, ...]]
+    can_use_other_images: ClassVar[bool]
 
     @property
     def cannot_drain(self) -> str:
@@ -49,8 +57,13 @@ class VirtualKubelet(Table):
         # The kubelet's clock would run while the job waits in Slurm.
         del spec["activeDeadlineSeconds"]
         # The virtual node has no such resource, so the scheduler would never bind the pod.
-        for amounts in spec["containers"][0]["resources"].values():
-            del amounts["ephemeral-storage"]
+        for container in (*spec.get("initContainers", ()), *spec["containers"]):
+            for amounts in container["resources"].values():
+                del amounts["ephemeral-storage"]
+        # A key becomes a file in a folder that is open to all. The job's account owns it.
+        for volume in spec["volumes"]:
+            if "secret" in volume:
+                volume["secret"]["defaultMode"] = 0o400
         # Apptainer may evaluate a variable as shell, and would run HTCondor's $(NAME) as a command.
         for variable in spec["containers"][0].get("env", ()):
             if variable["name"] == "PILOT_CONFIG":
@@ -93,6 +106,7 @@ class InterLink(VirtualKubelet):
     taint = "virtual-node.interlink/no-schedule"
     flags_annotation = "slurm-job.vk.io/flags"
     unsupported_volumes = ("pvc", "nfs")
+    can_use_other_images = True
 
     def selector(self) -> dict[str, str]:
         return {"virtual-node.interlink/type": "virtual-kubelet"}
@@ -108,9 +122,6 @@ class InterLink(VirtualKubelet):
         for volume in template["spec"]["volumes"]:
             if "hostPath" in volume:
                 volume["hostPath"]["type"] = "Directory"  # the plug-in crashes without one
-            if "secret" in volume:
-                # It becomes a file in a folder that is open to all. The job's account owns it.
-                volume["secret"]["defaultMode"] = 0o400
             if volume["name"] == "token" and launch.program.token_path_env:
                 # Each key becomes a file of that name, whatever `items` says.
                 [item] = volume["secret"].pop("items")
@@ -118,6 +129,11 @@ class InterLink(VirtualKubelet):
                 variable = {"name": launch.program.token_path_env, "value": str(path)}
                 container = template["spec"]["containers"][0]
                 container["env"] = patched(container["env"], [variable])
+        if launch.pilot.made_for.image:  # the site's prefix must not change which image the job gets
+            container = template["spec"]["containers"][0]
+            container["image"] = f"docker://{container['image']}"
+        if launch.program.inside:
+            _bind_files_of_tree(template)
 
     def cautions(self, pod: PodSettings) -> Iterator[tuple[str, str]]:
         for volume in pod.volumes:
@@ -125,6 +141,11 @@ class InterLink(VirtualKubelet):
                 yield (
                     f"interLink mounts every key at {volume.mount_path}, not only `sub_path`",
                     "use a Secret or ConfigMap that has only that key",
+                )
+            elif volume.sub_path:
+                yield (
+                    f"interLink mounts all of {volume.host_path} at {volume.mount_path}, not only `sub_path`",
+                    "put the whole path in `host_path`",
                 )
 
     def problems(self, pod: PodSettings, pilot: PilotSettings, *, gpu: bool) -> Iterator[str]:
@@ -138,6 +159,21 @@ class InterLink(VirtualKubelet):
             yield "interLink would drop every mount because of a volume in `pod_patch`; use a `host_path`"
 
 
+def _bind_files_of_tree(template: Json) -> None:
+    """The plug-in ignores the subPath of an emptyDir, so these files go in its annotation for Apptainer.
+
+    The job's script expands that for each container. For the init container, the files do not exist yet.
+    """
+    container, annotations = template["spec"]["containers"][0], template["metadata"]["annotations"]
+    options = [annotations[_MOUNTS]] if _MOUNTS in annotations else []
+    for mount in list(container["volumeMounts"]):
+        if mount["name"] == identity.TREE_VOLUME and "subPath" in mount:
+            container["volumeMounts"].remove(mount)
+            file = f"$workingPath/emptyDirs/{identity.TREE_VOLUME}/{mount['subPath']}"
+            options.append(f"$(test -f {file} && echo --bind {file}:{mount['mountPath']}:ro)")
+    annotations[_MOUNTS] = " ".join(options)
+
+
 class Hpk(VirtualKubelet):
     node: Name = "hpk-kubelet"
     """The name of HPK's node."""
@@ -146,6 +182,7 @@ class Hpk(VirtualKubelet):
     taint = "virtual-kubelet.io/provider"
     flags_annotation = "slurm.hpk.io/flags"
     unsupported_volumes = ("nfs",)
+    can_use_other_images = False  # it crashes if a pull fails, and takes a/tools:1 for b/tools:1
 
     def selector(self) -> dict[str, str]:
         return {"kubernetes.io/hostname": self.node}
@@ -190,9 +227,16 @@ def is_virtual(pod: Json) -> bool:
     return InterLink.flags_annotation in annotations or Hpk.flags_annotation in annotations
 
 
+def _flags(pod: Json) -> str:
+    annotations = pod["metadata"].get("annotations") or {}
+    return str(annotations.get(InterLink.flags_annotation) or annotations.get(Hpk.flags_annotation, ""))
+
+
 def time_limit(pod: Json) -> int:
     """The seconds that the pod's Slurm job may run; 0 if it has none."""
-    annotations = pod["metadata"].get("annotations") or {}
-    flags = annotations.get(InterLink.flags_annotation) or annotations.get(Hpk.flags_annotation, "")
-    found = re.search(r"--time=(\d{1,9})( |$)", flags)
+    found = re.search(r"--time=(\d{1,9})( |$)", _flags(pod))
     return int(found[1]) * 60 if found else 0
+
+
+def runs_once(pod: Json) -> bool:
+    return "--no-requeue" in _flags(pod).split()

@@ -13,8 +13,9 @@ for entry in "${container_variables[@]}"; do
     PILOT_* | TMPDIR | TZ | CUDA_* | NVIDIA_* | X509_* | *_proxy | *_PROXY) export "$entry" ;;
     esac
 done
+settings=${PILOT_CONFIG:-$(base64 -d <<<"${PILOT_CONFIG_BASE64:-}")}
 for entry in "${container_variables[@]}"; do
-    [[ ${PILOT_CONFIG:-} != *"\$ENV(${entry%%=*}"[:\)]* || $entry == PATH=* ]] || export "$entry"
+    [[ $settings != *"\$ENV(${entry%%=*}"[:\)]* || $entry == PATH=* ]] || export "$entry"
 done
 PATH+=:$image_path
 export OPENSSL_CONF=/dev/null # the image's file is for another OpenSSL

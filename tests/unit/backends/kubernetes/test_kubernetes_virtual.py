@@ -12,7 +12,7 @@ import pytest
 from test_kubernetes_api import LAUNCH, backend, page, server  # noqa: F401
 
 from paths import ROOT
-from provisioner.backend import Cause, Launch, Program, State
+from provisioner.backend import Cause, Launch, MadeFor, OtherImage, Program, State
 from provisioner.config.loading import load
 from provisioner.testing import make_backend, wait_for
 from scenes import Scene
@@ -39,8 +39,8 @@ def ago(hours):
     return datetime.fromtimestamp(int(time.time() - hours * HOUR), UTC).isoformat()
 
 
-def bound_pod(site, name, age, phase, version=1, **state):
-    made = site.template(Launch(LAUNCH.pilot, PROGRAM))
+def bound_pod(site, name, age, phase, version=1, launch=None, **state):
+    made = site.template(launch or Launch(LAUNCH.pilot, PROGRAM))
     made["metadata"] |= {
         "name": name,
         "uid": name,
@@ -72,6 +72,51 @@ def test_a_slurm_job_that_died_unnoticed_does_not_hold_its_quota_for_ever(server
         site.remove(pilots[name])
     assert [request[1] for request in server.requests if request[0] == "DELETE"] == ["cancelled", "killed"]
     assert not any(pilot.stuck for pilot in connect(**{system: {"queue_timeout": "2d"}}).observe().pilots)
+
+
+@pytest.mark.parametrize("system", ["hpk", "interlink"])
+def test_a_pod_whose_job_may_have_been_requeued_is_not_ended(server, connect, system):
+    site = connect(**{system: {}})
+    old = bound_pod(site, "old", 30, "Running", running={"startedAt": ago(20)})
+    annotations = old["metadata"]["annotations"]
+    annotations |= {key: text.replace("--no-requeue ", "") for key, text in annotations.items()}
+    server.script["GET", "pods"] = [page(old)]
+    observation = site.observe()
+    assert [(pilot.ending, pilot.stuck) for pilot in observation.pilots] == [(None, False)]
+    assert [text for text in observation.warnings if text.startswith("pilot old: ") and "drain --now" in text]
+
+
+@pytest.mark.parametrize(("code", "reason"), [(0, "Completed"), (137, "Error: 137")])
+@pytest.mark.parametrize(
+    ("message", "cause", "overrun"),
+    [
+        ("SLURM job reached its time limit and was terminated", Cause.DEADLINE, False),
+        ("SLURM job was killed due to out-of-memory condition", Cause.FAILED, True),
+    ],
+)
+def test_interlink_tells_slurms_limits_only_in_a_message(
+    server, connect, code, reason, message, cause, overrun
+):
+    site = connect(interlink={})
+    end = {"exitCode": code, "reason": reason, "message": message, "startedAt": ago(1), "finishedAt": ago(0)}
+    ended = bound_pod(site, "p", 1, "Failed" if code else "Succeeded", terminated=end)
+    ended["status"]["reason"] = reason
+    server.script["GET", "pods"] = [page(ended)]
+    [pilot] = site.observe().pilots
+    assert (pilot.ending.cause, pilot.ending.overrun == "memory") == (cause, overrun)
+
+
+def test_on_interlink_a_failed_pull_of_a_jobs_image_is_not_blamed_on_the_pilot_image(server, connect):
+    site, image = connect(interlink={}), "example.org/missing:1"
+    program = replace(PROGRAM, inside=OtherImage(image, "/.pilot", ("install",)))
+    launch = Launch(replace(LAUNCH.pilot, made_for=MadeFor(image)), program)
+    ended = bound_pod(
+        site, "p", 1, "Failed", launch=launch, terminated={"exitCode": 255, "finishedAt": ago(0)}
+    )
+    server.script["GET", "pods"] = [page(ended)]
+    [pilot] = site.observe().pilots
+    assert (pilot.ending.cause, pilot.pilot_image_failed) == (Cause.FAILED, False)
+    assert "ephemeral-storage" not in str(ended["spec"])  # the virtual node has none
 
 
 def test_a_pod_past_its_time_in_the_queue_is_removed_unless_its_pilot_is_in_the_collector():
@@ -168,6 +213,9 @@ def test_check_warns_of_what_works_only_at_some_sites(server, connect):
     assert "can cancel a pilot" in warnings(interlink={}, withdraw=True)
     assert "every key" in warnings(
         interlink={}, volumes=[{"mount_path": "/a", "secret": "s", "sub_path": "k"}]
+    )
+    assert "all of /data" in warnings(
+        interlink={}, volumes=[{"mount_path": "/a", "host_path": "/data", "sub_path": "k"}]
     )
     assert warnings(("token", "password"), interlink={}).endswith("pilots: password")
     assert warnings(("token", "password"), hpk={}) == ""
