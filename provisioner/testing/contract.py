@@ -1,10 +1,12 @@
 """The behaviour that the service relies on in a backend, as tests."""
 
 import secrets
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
+from itertools import pairwise
 from threading import Thread
 from typing import Any
 
@@ -32,6 +34,11 @@ from provisioner.backend import (
 from provisioner.testing.site import Site, make_backend, wait_for
 
 IDLE_RECORD = EXIT_RECORD_PREFIX + '{"version": 1, "cause": "idle", "jobs_run": 3, "busy_seconds": 42.5}'
+_CLOCK_SKEW = 60  # the most by which the site's clock may differ from this host's
+
+
+def _in_order(*times: float | None) -> bool:
+    return all(first and second and first <= second + _CLOCK_SKEW for first, second in pairwise(times))
 
 
 class BackendContract:
@@ -114,22 +121,35 @@ class BackendContract:
         # A flavor that has since left the settings must still count against the quota.
         assert self.seen(self.backend(flavors={}), launch.pilot.name).group == launch.pilot.group
 
-    def test_a_pilot_keeps_the_image_and_the_user_that_it_is_made_for(self) -> None:
+    def test_a_pilot_gets_the_image_and_the_user_that_it_is_made_for(self, site: Site) -> None:
         backend = self.backend()
         launch = self.example(backend)
-        program, image, user = launch.program, "", ""
+        name, program, image, user = launch.pilot.name, launch.program, "", ""
         if backend.settings.can_use_other_images:
             image = f"registry.example.org:5000/a_b/c--d:1.0@sha256:{'0' * 64}"
             program = replace(program, inside=OtherImage(image, "/.tree", ("/install", image)))
         if backend.settings.can_run_as_user:
             user = "Ann_O.Nym-3@example.org"
             program = replace(program, user=54321, account=Account("Ann_O.Nym-3", 54321, 54322, (54323,)))
-        launch = Launch(replace(launch.pilot, made_for=MadeFor(image, user)), program)
-        backend.launch(launch)
-        found = self.seen(self.backend(), launch.pilot.name)
+        backend.launch(Launch(replace(launch.pilot, made_for=MadeFor(image, user)), program))
+        found = self.seen(self.backend(), name)
         assert (found.made_for, found.pilot_image_failed) == ((image, user), False)
         assert found.image in ("", program.image)
-        assert not user or all(str(number) in backend.render(launch) for number in (54321, 54322, 54323))
+        assert not image or site.images(name) == [program.image, image]
+        assert not user or site.ids(name) == (54321, 54322, 54323)
+
+        if image:  # a `base_image` is not part of what a pilot is made for
+            base, inside = self.example(backend), OtherImage("example.org/base:1", "/.tree", ("/install",))
+            backend.launch(replace(base, program=replace(base.program, inside=inside)))
+            assert self.seen(backend, base.pilot.name).made_for == MadeFor()
+            assert site.images(base.pilot.name) == [program.image, inside.image]
+
+        if backend.settings.can_separate_users:  # it starts as root, also if it has an account
+            root = self.example(backend)
+            backend.launch(replace(root, program=replace(program, user=0, separate_users=True)))
+            self.seen(backend, root.pilot.name)
+            assert site.ids(root.pilot.name)[0] == 0
+            assert site.token_mode(root.pilot.name) & 0o077 == 0
 
     def test_a_repeated_launch_makes_one_pilot(self, site: Site) -> None:
         backend = self.backend()
@@ -172,12 +192,14 @@ class BackendContract:
     def test_a_pilot_that_started_since_it_was_seen_is_not_removed(self, site: Site) -> None:
         backend = self.backend()
         stale = self.launched(backend)
+        assert stale.placed is None or not site.can_be_priced  # a pilot costs nothing while it waits
         site.start(stale.name)
         with pytest.raises(Changed):
             backend.remove(stale)
         backend.maintain()
         running = self.seen(self.backend(), stale.name, lambda pilot: pilot.started)
         assert (running.state, running.terminating, running.ending) == (State.STARTING, False, None)
+        assert not site.can_be_priced or _in_order(running.created, running.placed, time.time())
 
         # Nor once it has ended: how it ended has not been read yet.
         site.finish(stale.name, IDLE_RECORD, 0)
@@ -201,24 +223,32 @@ class BackendContract:
         backend.maintain()
         ended = self.seen(self.backend(), pilot.name, lambda pilot: pilot.ending)
         assert ended.ending
-        assert (ended.ending.cause, ended.ending.jobs_run, ended.ending.busy_seconds) == expected
+        assert ended.ending.cause == expected[0]
+        if site.passes_exit_record:
+            assert (ended.ending.jobs_run, ended.ending.busy_seconds) == expected[1:]
         assert ended.group == pilot.group
-        assert ended.placed or not site.can_be_priced
+        assert not site.can_be_priced or _in_order(ended.created, ended.placed, ended.ending.at, time.time())
         assert not site.token or site.token not in f"{ended} {backend.report(ended)}"
         self.clear(backend, pilot.name)
 
-    def test_a_request_to_drain_is_stored_or_the_backend_says_that_it_cannot(self, site: Site) -> None:
+    def test_a_request_to_drain_reaches_the_pilot_or_the_backend_says_that_it_cannot(
+        self, site: Site
+    ) -> None:
         backend, reason = self.backend(), DrainReason.OPERATOR
         name, other = self.launched(backend).name, self.launched(backend).name
         site.start(name)
         running = self.seen(backend, name, lambda pilot: pilot.started)
-        if backend.observe().cannot_drain:
+        # This decides whether `drain = true` is accepted in the settings.
+        can_drain = backend.settings.can_drain and type(backend).drain is not Backend.drain
+        assert (not backend.observe().cannot_drain) == running.drainable == can_drain
+        if not can_drain:
             with pytest.raises(Rejected):
                 backend.drain(running, reason)
             return
-        assert running.drainable
+        assert site.drain_file(name) == ""
         backend.drain(running, reason)
         backend.drain(running, reason)
+        wait_for(lambda: site.drain_file(name).strip() == reason, "the pilot to see it", site.patience)
         for each in (backend, self.backend()):
             asked = self.seen(each, name, lambda pilot: pilot.drain == reason)
             assert (asked.state, asked.terminating) == (State.STARTING, False)
@@ -229,7 +259,9 @@ class BackendContract:
             self.seen(self.backend(), other, lambda pilot: pilot.drain == reason)
 
         site.finish(name, IDLE_RECORD.replace("idle", "drained"), 0)
-        ended = self.seen(backend, name, lambda pilot: pilot.ending and pilot.ending.cause is Cause.DRAINED)
+        ended = self.seen(backend, name, lambda pilot: pilot.ending)
+        assert ended.ending
+        assert ended.ending.cause is Cause.DRAINED or not site.passes_exit_record
         backend.drain(ended, reason)
         backend.drain(running, reason)
         self.clear(backend, name)

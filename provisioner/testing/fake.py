@@ -67,6 +67,9 @@ class FakeSite(Site):
     def drain(self, name: str, reason: str) -> None:
         self.stored[name].update(drain=reason)
 
+    def drain_file(self, name: str) -> str:
+        return self.stored[name].pilot.drain
+
     def settings(self) -> Mapping[str, Any]:
         return {"type": "fake"}
 

@@ -21,7 +21,8 @@ class Site(ABC):
 
     token: str = ""  # the pool token, if the backend can read it: it must show in no output
     patience: float = 60  # the longest that a change may take to show in `observe`
-    can_be_priced: bool = False  # an ended pilot still says when it got its node
+    can_be_priced: bool = False  # a pilot says when it got its node, also after it has ended
+    passes_exit_record: bool = True  # if not, a pilot's exit code alone says how it ended
 
     @abstractmethod
     def settings(self) -> Mapping[str, Any]:
@@ -53,6 +54,24 @@ class Site(ABC):
     @abstractmethod
     def hanging(self) -> AbstractContextManager[Mapping[str, Any]]:
         """Gives settings to override, with which the backend's calls get no answer. See `silent_server`."""
+
+    # The contract calls each of these only if the backend says that it has the ability.
+
+    def drain_file(self, name: str) -> str:
+        """The text of the file that PILOT_DRAIN_FILE names in a running pilot; empty if there is none."""
+        raise NotImplementedError("the backend can drain, so give its Site a method `drain_file`")
+
+    def images(self, name: str) -> list[str]:
+        """The image of each container that the site will run for a queued pilot, in their order."""
+        raise NotImplementedError("the backend can use other images, so give its Site a method `images`")
+
+    def ids(self, name: str) -> tuple[int | None, ...]:
+        """The uid, the gid and then the other groups with which the site will start a queued pilot."""
+        raise NotImplementedError("the backend can choose a pilot's uid, so give its Site a method `ids`")
+
+    def token_mode(self, name: str) -> int:
+        """The permission bits that the token's file will have in a queued pilot."""
+        raise NotImplementedError("the backend can separate users, so give its Site a method `token_mode`")
 
 
 def make_backend(table: Mapping[str, Any], name: str = "site", service: str = "contract") -> Backend[Any]:

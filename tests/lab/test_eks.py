@@ -5,10 +5,11 @@ import time
 from contextlib import contextmanager
 
 import pytest
-from queues import wait_for_readings
+from pilot_launcher import job
+from queues import wait_for_history, wait_for_readings
 from test_kubernetes_contract import KubernetesSite
 
-from lab import node
+from lab import node, registry
 from lab.aws import ROLE, EksCluster
 from lab.aws_fixtures import aws, aws_server  # noqa: F401
 from lab.aws_webhook import PREFIX, Authenticator
@@ -60,7 +61,7 @@ class EksSite(KubernetesSite):
 class TestContract(BackendContract):
     @pytest.fixture
     def site(self, sandbox, eks):
-        namespace = sandbox.namespace()
+        namespace = sandbox.namespace(security="baseline")  # for separate users
         eks.add_group("t4", "g4dn.xlarge", taints=[GPU_TAINT])
         with Authenticator(eks).serving({"username": f"system:serviceaccount:{namespace.name}:{ACCOUNT}"}):
             yield EksSite(namespace, eks)
@@ -97,9 +98,35 @@ def test_jobs_run_on_a_gpu_node_that_comes_late_and_the_token_is_renewed(
     namespace.add_resource("nvidia.com/gpu")
     with node_labels(namespace, {"eks.amazonaws.com/nodegroup": "t4"}):
         wait_for(lambda: len(pool.history()) == 3, "the jobs to complete")
-    assert {job["ExitCode"] for job in pool.history()} == {0}
+    assert {ad["ExitCode"] for ad in pool.history()} == {0}
     assert {pod["metadata"]["name"] for pod in namespace.pods()} == names
     assert "k8s-aws-v1" not in service.log() + json.dumps(service.status())
+
+
+def test_a_job_runs_in_its_image_as_its_owner_and_its_pilot_drains(
+    eks, authenticator, sandbox, pool, namespace, service
+):
+    eks.add_group("cpu", "m5.xlarge")
+    homes, image = namespace.add_homes(), registry.image("musl")
+    (passwd := sandbox.folder / "passwd").write_text("alice:x:2001:2001::/home/alice:/bin/sh\n")
+    volume = {"mount_path": "/home/{user}", "pvc": "homes", "sub_path": "{user}"}
+    flavor = {"as_user": True, "volumes": [volume]}
+    backend = eks.settings(namespace.name) | registry.trust(namespace) | {"kubeconfig": None}
+    users = {"schedds": "ap1@lab", "domain": "lab", "passwd_file": str(passwd)}
+    service.configure({"users": users, "pilot": {"job_images": [registry.PATTERN]}})
+    service.configure({"backends": {"lab": backend | {"flavors": {"cpu": flavor}}}})
+    script = "cd /home/alice; echo `hello` `id -u` >out; until [ -e go ]; do sleep 0.2; done"
+    pool.submit(job(script, container_image=f"docker://{image}"), user="alice")
+
+    with node_labels(namespace, {"eks.amazonaws.com/nodegroup": "cpu"}):
+        service.start()
+        wait_for((homes / "alice/out").exists, "the job to run")
+        assert "1 pilot(s): asked to drain" in service.command("drain", "--all").stdout
+        wait_for(lambda: pool.slots("PartitionableSlot && GLIDEIN_ToRetire <= time()"), "the pilot to retire")
+        (homes / "alice/go").touch()
+        wait_for(lambda: "cause=drained" in service.log(), "the pilot to end")
+    assert [ad["NumJobStarts"] for ad in wait_for_history(pool, 1)] == [1]
+    assert (homes / "alice/out").read_text() == "hello from musl 2001\n"
 
 
 def test_check_through_cognito_flags_what_would_keep_nodes_away(

@@ -2,6 +2,7 @@
 
 from contextlib import contextmanager
 from datetime import UTC, datetime
+from pathlib import Path
 
 import pytest
 
@@ -23,7 +24,8 @@ class KubernetesSite(Site):
 
     def settings(self):
         unscheduled = {"spec": {"schedulerName": "by-hand"}}
-        return backend_settings(self.namespace) | {"workload": self.workload, "pod_patch": unscheduled}
+        own = {"kubeconfig": None, "workload": self.workload, "pod_patch": unscheduled}
+        return backend_settings(self.namespace) | own
 
     def program(self):
         return Program(node.PAUSE_IMAGE, {}, "/token", "/scratch", 600, 5, 10000)
@@ -40,6 +42,36 @@ class KubernetesSite(Site):
 
         return wait_for(find, "its pod")
 
+    def container(self, name):
+        """The pod, and its pilot's container."""
+        pod = self.namespace.get("Pod", self.pod(name))
+        return pod, pod["spec"]["containers"][0]
+
+    def volume_at(self, name, path):
+        pod, container = self.container(name)
+        [mount] = (each for each in container["volumeMounts"] if each["mountPath"] == path)
+        return next(each for each in pod["spec"]["volumes"] if each["name"] == mount["name"])
+
+    def drain_file(self, name):
+        pod, container = self.container(name)
+        [path] = (Path(each["value"]) for each in container["env"] if each["name"] == "PILOT_DRAIN_FILE")
+        files = {
+            item["path"]: item for item in self.volume_at(name, str(path.parent))["downwardAPI"]["items"]
+        }
+        return pod["metadata"]["annotations"].get(files[path.name]["fieldRef"]["fieldPath"].split("'")[1], "")
+
+    def images(self, name):
+        pod, container = self.container(name)
+        return [each["image"] for each in (*pod["spec"].get("initContainers", ()), container)]
+
+    def ids(self, name):
+        pod, container = self.container(name)
+        context = pod["spec"]["securityContext"] | container["securityContext"]
+        return context.get("runAsUser"), context.get("runAsGroup"), *context.get("supplementalGroups", ())
+
+    def token_mode(self, name):
+        return self.volume_at(name, self.program().token_path)["secret"]["defaultMode"]
+
     def start(self, name):
         pod = self.pod(name)
         binding = {"metadata": {"name": pod}, "target": {"name": self.namespace.add_node("node")}}
@@ -55,9 +87,12 @@ class KubernetesSite(Site):
         phase = "Failed" if exit_code else "Succeeded"
         self.set_state(name, phase, "terminated", exitCode=exit_code, message=last_line)
 
+    def reported(self, state):
+        return state
+
     def set_state(self, name, phase, state, **more):
         now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-        container = {"name": "htcondor", "state": {state: {"startedAt": now, **more}}}
+        container = {"name": "htcondor", "state": {state: self.reported({"startedAt": now, **more})}}
         status = {"phase": phase, "containerStatuses": [container]}
         self.namespace.patch("Pod", f"{self.pod(name)}/status", {"status": status})
 
@@ -79,10 +114,57 @@ class KubernetesSite(Site):
             yield {"kubeconfig": str(silent)}
 
 
-@pytest.fixture(params=["pod", "job"])
-def site(sandbox, request):
-    return KubernetesSite(sandbox.namespace(), request.param)
+class VirtualSite(KubernetesSite):
+    """A pod is bound at once, and waits in Slurm. Its statuses follow the system's source code."""
+
+    passes_exit_record = False
+
+    def __init__(self, namespace, system):
+        super().__init__(namespace, "pod")
+        namespace.add_node("node")  # or its pods would be collected as orphans
+        self.system, self.can_be_priced = system, system == "interlink"
+
+    def settings(self):
+        # With a grace period, a deleted pod would wait for its kubelet.
+        bound = {"spec": {"nodeName": f"{self.namespace.name}-node", "terminationGracePeriodSeconds": 0}}
+        return super().settings() | {self.system: {}, "cpu_request_fraction": 1, "pod_patch": bound}
+
+    def images(self, name):
+        return [image.removeprefix("docker://") for image in super().images(name)]
+
+    def start(self, name):
+        self.set_state(name, "Running", "running")
+
+    def reported(self, state):
+        if "exitCode" not in state:
+            return state
+        kept = {"exitCode": state["exitCode"], "finishedAt": state["startedAt"]}
+        return kept | ({"startedAt": state["startedAt"]} if self.system == "interlink" else {})
+
+
+@pytest.fixture
+def namespace(sandbox, monkeypatch):
+    """The backends sign in as a pod does: each reading of a kubeconfig would start a process."""
+    namespace = sandbox.namespace(security="baseline")  # for separate users
+    files = {
+        "token": namespace.account_token(),
+        "namespace": namespace.name,
+        "ca.crt": node.CA_FILE.read_text(),
+    }
+    for name, text in files.items():
+        (sandbox.folder / name).write_text(text)
+    monkeypatch.setattr("provisioner_kubernetes.credentials.IN_CLUSTER", sandbox.folder)
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", node.ADDRESS)
+    return namespace
 
 
 class TestContract(BackendContract, RenamedBackend):
-    pass
+    @pytest.fixture(params=["pod", "job"])
+    def site(self, namespace, request):
+        return KubernetesSite(namespace, request.param)
+
+
+class TestVirtualKubelet(BackendContract):
+    @pytest.fixture(params=["interlink", "hpk"])
+    def site(self, namespace, request):
+        return VirtualSite(namespace, request.param)

@@ -1,5 +1,6 @@
 """The Slurm backend against real Slurm and real rootless Apptainer."""
 
+import re
 import shutil
 import stat
 from contextlib import contextmanager, suppress
@@ -77,6 +78,10 @@ class SlurmSite(Site):
     def finish(self, name, last_line, exit_code, first=""):
         (self.scratch / "draft").write_text(f"{first}\necho '{last_line}'; exit {exit_code}")
         (self.scratch / "draft").rename(self.scratch / "end")
+
+    def images(self, name):
+        script = self.slurm.run("scontrol", "write", "batch_script", self.field(name, "i"), "-")
+        return re.findall(rf"(?<= docker://)\S+|{re.escape(self.program().image)}(?= )", script)
 
     def drain_file(self, name):
         seen = self.scratch / "drain"

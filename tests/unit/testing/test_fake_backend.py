@@ -10,7 +10,9 @@ from provisioner.testing import BackendContract, FakeBackend, FakeSite
 
 @pytest.fixture
 def site():
-    return FakeSite()
+    site = FakeSite()
+    site.can_be_priced = True
+    return site
 
 
 class TestFakeBackend(BackendContract):
