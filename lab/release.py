@@ -27,7 +27,7 @@ def install(folder: Path) -> Path:
     run(sys.executable, "-m", "venv", "--without-pip", venv)
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(venv)}))
     (packages / "libraries.pth").write_text(sysconfig.get_path("purelib"))
-    pip = (venv / "bin/python", "-m", "pip", "install", "--ignore-installed", "--no-compile")
+    pip = (venv / "bin/python", "-m", "pip", "install", "--ignore-installed")
     offline = ("--no-index", "--no-deps", "--no-build-isolation")
     run(*pip, *offline, f"git+{CHECKOUT.as_uri()}@{COMMIT}", env=variables)
     return folder

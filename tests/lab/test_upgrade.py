@@ -26,7 +26,7 @@ from queues import (
     wait_for_reasons,
 )
 
-from benchmarks.chaos.ledger import Ledger as PodWatch
+from benchmarks.chaos.pod_watch import PodWatch
 from lab import cluster, host, images, node, programs, registry, release
 from lab.host import CHECKOUT, wait_for
 from lab.service import PROGRAM, backend_settings, merge
@@ -151,7 +151,7 @@ def late_node(namespace):
 @pytest.fixture
 def watch(namespace, monkeypatch):
     """Follows every change to the pods. All count against one quota, `quotas["all"]`."""
-    monkeypatch.setattr("benchmarks.chaos.ledger.flavor", lambda _: "all")
+    monkeypatch.setattr("benchmarks.chaos.pod_watch.flavor", lambda _: "all")
     watch = PodWatch(namespace)
     yield watch
     watch.close()

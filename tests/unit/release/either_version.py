@@ -10,6 +10,7 @@ from pathlib import Path
 
 import typer
 from pydantic import BaseModel
+from typer.testing import CliRunner
 
 from provisioner.backend import backend_class
 from provisioner.cli import app
@@ -60,6 +61,22 @@ def flags():
         for parameter in command.params
         for flag in (*parameter.opts, *parameter.secondary_opts)
     }
+
+
+def _keys(value, path):
+    if isinstance(value, dict):
+        return {path}.union(*(_keys(item, f"{path}/{key}") for key, item in value.items()))
+    return {path}.union(*(_keys(item, path) for item in value)) if isinstance(value, list) else {path}
+
+
+def json_keys(file):
+    """Of the commands that need no pool. tests/lab/test_upgrade.py has those of a running service."""
+    found = set()
+    for line in (f"check --offline -c {file}", f"render -c {file}", "simulate -w burst --seeds 1"):
+        done = CliRunner().invoke(app, [*line.split(), "--json"], catch_exceptions=False)
+        assert done.exit_code == 0, done.output
+        found |= _keys(json.loads(done.stdout), line.split()[0])
+    return sorted(found)
 
 
 def settings(*files):

@@ -84,6 +84,13 @@ def test_its_commands_take_the_same_flags(released):
     assert [f for f in new if f.partition(" ")[0] in commands and new[f] and not old.get(f)] == []
 
 
+def test_its_commands_print_the_same_json_keys(released, source):
+    file = source / "configs/minimal.toml"
+    old = set(released(either_version.json_keys, file))
+    assert {"check/checks/result", "render/text"} < old
+    assert old - set(either_version.json_keys(file)) == set()
+
+
 def changes(old, new, path=""):
     if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
         old, new = dict(enumerate(old)), dict(enumerate(new))
