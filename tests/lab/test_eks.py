@@ -118,11 +118,19 @@ def test_a_job_runs_in_its_image_as_its_owner_and_its_pilot_drains(
     script = "cd /home/alice; echo `hello` `id -u` >out; until [ -e go ]; do sleep 0.2; done"
     pool.submit(job(script, container_image=f"docker://{image}"), user="alice")
 
+    def retires():
+        # The kubelet can miss a change of a new pod. Another change saves a minute's wait for its next sync.
+        [pod] = namespace.pods()
+        namespace.patch(
+            "Pod", pod["metadata"]["name"], {"metadata": {"annotations": {"at": str(time.time())}}}
+        )
+        return pool.slots("PartitionableSlot && GLIDEIN_ToRetire <= time()")
+
     with node_labels(namespace, {"eks.amazonaws.com/nodegroup": "cpu"}):
         service.start()
         wait_for((homes / "alice/out").exists, "the job to run")
         assert "1 pilot(s): asked to drain" in service.command("drain", "--all").stdout
-        wait_for(lambda: pool.slots("PartitionableSlot && GLIDEIN_ToRetire <= time()"), "the pilot to retire")
+        wait_for(retires, "the pilot to retire")
         (homes / "alice/go").touch()
         wait_for(lambda: "cause=drained" in service.log(), "the pilot to end")
     assert [ad["NumJobStarts"] for ad in wait_for_history(pool, 1)] == [1]
