@@ -54,12 +54,11 @@ SLURM_SHORT: tuple[Fault[SlurmStage], ...] = (
     slurm.kill_service_in_sbatch,
     slurm.replies_are_slow,
     slurm.scancel_is_lost,
-    slurm.restart_controller,
-    slurm.preempt_cancel_at_once,
+    slurm.freeze_controller,
 )
 SLURM_FULL: tuple[Fault[SlurmStage], ...] = (
     *SLURM_SHORT,
-    slurm.freeze_controller,
+    slurm.restart_controller,
     slurm.controller_loses_state,
     slurm.squeue_replies_are_lost,
     slurm.sbatch_replies_are_lost,
@@ -68,6 +67,7 @@ SLURM_FULL: tuple[Fault[SlurmStage], ...] = (
     slurm.restart_slurmd,
     slurm.set_node_down,
     slurm.crash_node,
+    slurm.preempt_cancel_at_once,
     slurm.preempt_cancel_with_grace,
     slurm.preempt_requeue_at_once,
     slurm.preempt_requeue_with_grace,

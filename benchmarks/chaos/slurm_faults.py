@@ -114,7 +114,7 @@ def kill_service_in_sbatch(stage: SlurmStage) -> None:
             stage.service.kill()
             killed = hits()
             stage.start_service()
-            wait_for(lambda killed=killed, hits=hits: hits() > killed, "a launch of the new service")  # type: ignore[misc]
+            wait_for(lambda: hits() > killed, "a launch of the new service")  # noqa: B023
         stage.settle()
 
 
