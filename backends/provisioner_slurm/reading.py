@@ -183,6 +183,8 @@ def ended(pilot: Pilot, record: Record, exit_line: str, output: str) -> Pilot:
         ending = Ending(
             cause or Cause.VANISHED, at, f"Slurm job {record.files.get('id', '')} {state or 'is gone'}"
         )
+    elif pilot.started and not code and state in (*WAITING, "COMPLETED"):  # a second run does nothing
+        ending = Ending(Cause.VANISHED, at, f"Slurm job {record.jobs[0].id} was killed and requeued")
     else:
         how = f"exit code {code}" if code else f"{state}; can the node write to `state_dir`?"
         last_line = output.strip().rpartition("\n")[2]

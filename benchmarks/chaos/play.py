@@ -59,6 +59,7 @@ SLURM_SHORT: tuple[Fault[SlurmStage], ...] = (
 SLURM_FULL: tuple[Fault[SlurmStage], ...] = (
     *SLURM_SHORT,
     slurm.restart_controller,
+    slurm.kill_controller,
     slurm.controller_loses_state,
     slurm.squeue_replies_are_lost,
     slurm.sbatch_replies_are_lost,

@@ -50,6 +50,26 @@ def restart_controller(stage: SlurmStage) -> None:
         wait_for(lambda: stage.sources()["backend"], "the backend to be read")
 
 
+def _start_with_new_ids(stage: SlurmStage) -> None:
+    """Slurm drains a node that is sent the id of a job that it still has."""
+    first = max(int(job.id) for job in stage.watch.seen.values()) + 100
+    with (stage.slurm.folder / "slurm.conf").open("a") as settings:
+        settings.write(f"FirstJobId={first}\n")
+    stage.slurm.start_again("slurmctld")
+
+
+def kill_controller(stage: SlurmStage) -> None:
+    """It saves its state every few seconds, so it may forget that jobs were submitted, or have started."""
+    stage.feed(3)
+    _during_launches(stage)
+    stage.excuse_running_jobs()
+    stage.slurm.stop("slurmctld")
+    recent = time.time() - 10
+    stage.unsaved.update(j.pilot for j in stage.watch.seen.values() if not j.has_ended or int(j.end) > recent)
+    _unread(stage)
+    _start_with_new_ids(stage)
+
+
 def controller_loses_state(stage: SlurmStage) -> None:
     """It forgets all jobs, and has the node kill those that run."""
     with stage.busy_pilot() as pilot:
@@ -58,11 +78,7 @@ def controller_loses_state(stage: SlurmStage) -> None:
         stage.expect_unread("backend")
         for saved in (stage.slurm.folder / "state").iterdir():
             shutil.rmtree(saved) if saved.is_dir() else saved.unlink()
-        with (stage.slurm.folder / "slurm.conf").open("a") as settings:
-            settings.write(
-                "FirstJobId=10000\n"
-            )  # Slurm drains a node that is sent the id of a job that it has
-        stage.slurm.start_again("slurmctld")
+        _start_with_new_ids(stage)
         stage.expect_ending(pilot, "vanished")
 
 

@@ -32,6 +32,10 @@ OWN_CAUSES = ("drained", "idle")
 SLACK = 2  # seconds for each pilot: Slurm and the job's script note the same moment apart
 
 
+def _seconds(pilot: sqlite3.Row) -> float:
+    return float(pilot["ended"] - (pilot["placed"] or pilot["ended"]))
+
+
 class SlurmStage(Stage):
     watch: SlurmWatch
     # Both are as docs/backends/slurm.md advises, for pilots that are killed with no warning.
@@ -42,6 +46,7 @@ class SlurmStage(Stage):
         super().__init__(sandbox, seed)
         self.slurm = Slurm(sandbox.folder / "slurm", SLURM).start()
         self.commands, self.watch = Commands(self.slurm), SlurmWatch(self.slurm)
+        self.unsaved: set[str] = set()  # pilots whose latest changes the controller may have lost
         self._database, self._gates = sandbox.folder / "ledger.db", ExitStack()
         table = self.slurm.backend_settings(self.pool.pilot_token_file)
         self.drains = RandomDrains(table, seed)
@@ -137,20 +142,18 @@ class SlurmStage(Stage):
     def _check_ledger(self) -> None:
         """It has each pilot and each job's run once, with the right cause, and for no longer than Slurm."""
         rows = {row["name"]: row for row in self.ledger("SELECT * FROM pilots")}
-        held = 0.0
         for name, job in self.watch.seen.items():
-            is_late = name in self.watch.late
-            if name not in rows:
+            is_late, row = name in self.watch.late, rows.get(name)
+            if not row:
                 require(is_late or not job.node, f"the ledger lacks {job}")
                 continue
-            row, allowed = rows[name], (CAUSES.get(job.state), *OWN_CAUSES)
+            allowed = (CAUSES.get(job.state), *OWN_CAUSES, "vanished" if name in self.unsaved else None)
             require(is_late or row["cause"] in allowed, f"{job} ended as {row['cause']}: {row['detail']}")
-            if job.node:
-                seconds = row["ended"] - (row["placed"] or row["ended"])
+            if job.node and name not in self.unsaved:
                 most = int(job.end) - int(job.start) + SLACK + (KILL_WAIT if job.state != "COMPLETED" else 0)
-                require(0 <= seconds <= most, f"the ledger has {seconds:.0f} s for {job}")
+                require(0 <= _seconds(row) <= most, f"the ledger has {_seconds(row):.0f} s for {job}")
                 require(is_late or row["cpus"] == int(job.cpus), f"the ledger has another size for {job}")
-                held += seconds * row["cpus"]
+        held = sum(_seconds(row) * row["cpus"] for row in rows.values())
         [(total,)] = self.ledger("SELECT sum(cpu_hours) * 3600 FROM totals WHERE kind = 'held'")
         require(abs(total - held) < 1, f"the ledger's total is {total:.0f} CPU seconds, and not {held:.0f}")
         runs = self.ledger("SELECT schedd || '#' || job FROM runs")

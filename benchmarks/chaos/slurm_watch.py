@@ -53,8 +53,9 @@ class SlurmWatch:
         return [job for job in self.seen.values() if job.flavor == name and not job.has_ended]
 
     def made(self, name: str) -> int:
+        """Without the late jobs, and the queued ones that Slurm has lost: those must be made again."""
         jobs = (job for job in self.seen.values() if job.pilot not in self.late)
-        return sum(job.flavor == name and job.state != LOST for job in jobs)
+        return sum(job.flavor == name and (job.state != LOST or bool(job.node)) for job in jobs)
 
     def close(self) -> None:
         self._closed.set()

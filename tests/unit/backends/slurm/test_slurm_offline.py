@@ -118,6 +118,9 @@ def read(state, claim):
         ("NODE_FAIL", SIGTERM.replace("sigterm", "failed"), Cause.VANISHED),
         ("TIMEOUT", SIGTERM, Cause.DEADLINE),
         ("NODE_FAIL", "", Cause.VANISHED),
+        ("PENDING", "", Cause.VANISHED),  # requeued by the site, or by a controller that crashed
+        ("COMPLETED", "", Cause.VANISHED),  # and run again
+        ("FAILED", "", Cause.FAILED),
         ("OUT_OF_MEMORY", "", Cause.FAILED),
         ("OUT_OF_MEMORY", SIGTERM, Cause.FAILED),
     ],
