@@ -5,7 +5,7 @@ READY := .venv/.ready
 LAB_JOBS ?= 4
 QUICK := planning pool/test_fitting.py pilot/test_pilot_program.py docs/test_docs.py \
 	backends/kubernetes/test_kubernetes_pods.py backends/kubernetes/test_kubernetes_reading.py
-PROGRAMS := chromium fonts-dejavu-core git nginx openssl postgresql systemd
+PROGRAMS := chromium fonts-dejavu-core git nginx openssl postgresql
 # The tests start their own PostgreSQL. This file keeps the package from making and starting one.
 NO_CLUSTER := /etc/postgresql-common/createcluster.d/pilot-provisioner-tests.conf
 

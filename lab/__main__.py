@@ -9,7 +9,7 @@ import sys
 from contextlib import suppress
 from types import FrameType
 
-from lab import access_point, guest, host, images, lifecycle, node, programs, recipe, release
+from lab import access_point, guest, host, images, lifecycle, machine, node, programs, recipe, release
 from lab.cluster import Namespace
 from lab.host import RUN, LabError
 from lab.pool import Pool
@@ -96,6 +96,7 @@ def prepare() -> int:
     recipe.REGISTRY.path()
     recipe.OLDER_DEBIAN.path()
     access_point.JUPYTER.path()
+    machine.SMALLEST.path()
     return 0
 
 

@@ -6,10 +6,16 @@ from lab import images, node
 from lab.sandbox import Sandbox
 
 REPORTED = pytest.StashKey[bool]()  # of a test's failed subtests, only the first prints the lab's state
+LONG = ("test_upgrade.py", "test_usage.py", "test_spillover.py", "test_sessions.py")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "htcondor(**settings): HTCondor settings for `pool`")
+
+
+def pytest_collection_modifyitems(items):
+    """Long tests go first. At the end of a parallel run, they would leave the other workers idle."""
+    items.sort(key=lambda item: item.path.name not in LONG)
 
 
 @pytest.fixture
