@@ -147,7 +147,9 @@ class SlurmStage(Stage):
             if not row:
                 require(is_late or not job.node, f"the ledger lacks {job}")
                 continue
-            allowed = (CAUSES.get(job.state), *OWN_CAUSES, "vanished" if name in self.unsaved else None)
+            allowed = [CAUSES.get(job.state), *OWN_CAUSES, "vanished" if name in self.unsaved else None]
+            if job.state == LOST and not job.node:  # if sbatch's reply was lost too, no sign of a job is left
+                allowed.append("withdrawn")
             require(is_late or row["cause"] in allowed, f"{job} ended as {row['cause']}: {row['detail']}")
             if job.node and name not in self.unsaved:
                 most = int(job.end) - int(job.start) + SLACK + (KILL_WAIT if job.state != "COMPLETED" else 0)
