@@ -1,10 +1,12 @@
 """Commands for one of several services on a host. tests/lab/test_systemd.py runs the units."""
 
 import json
+import re
 
 import pytest
 from typer.testing import CliRunner
 
+from paths import ROOT
 from provisioner.cli import app
 from provisioner.config.loading import load
 from provisioner.ledger import database
@@ -51,3 +53,11 @@ def test_a_command_never_reads_the_ledger_of_another_unit(tmp_path, monkeypatch)
     assert Database.of_command(instance).is_in_memory
     (tmp_path / "lib/pilot-provisioner@two").mkdir()
     assert Database.of_command(instance).where == f"{tmp_path}/lib/pilot-provisioner@two/ledger.db"
+
+
+def test_the_template_differs_from_the_unit_only_in_its_name():
+    unit, template = (ROOT / f"systemd/pilot-provisioner{mark}.service" for mark in ("", "@"))
+    assert not template.is_symlink()  # systemd rejects a link from a template to a plain unit
+    _, _, text = template.read_text().partition("\n")
+    assert text.replace("@%i", "").replace(" (%i)", "") == unit.read_text()
+    assert not re.search(r"(/etc/|Directory=)pilot-provisioner(?!@%i)", text)
