@@ -59,7 +59,7 @@ def _start_with_new_ids(stage: SlurmStage) -> None:
 
 
 def kill_controller(stage: SlurmStage) -> None:
-    """It saves its state every few seconds, so it may forget that jobs were submitted, or have started."""
+    """It saves its state every few seconds, so it may forget that jobs were submitted, started or ended."""
     stage.feed(3)
     _during_launches(stage)
     stage.excuse_running_jobs()

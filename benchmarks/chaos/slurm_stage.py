@@ -112,9 +112,9 @@ class SlurmStage(Stage):
     def settle(self) -> None:
         def void() -> list[str]:
             self.watch.read()
-            return [job.pilot for job in self.watch.seen.values() if not job.has_ended and job.is_void]
+            return [job.pilot for job in self.watch.seen.values() if job.state == "PENDING" and job.is_void]
 
-        wait_for(lambda: not void(), "jobs that can start no pilot to be cancelled", 60)
+        wait_for(lambda: not void(), "queued jobs that can start no pilot to be cancelled", 60)
         super().settle()
 
     def finish(self) -> None:
@@ -148,10 +148,12 @@ class SlurmStage(Stage):
                 require(is_late or not job.node, f"the ledger lacks {job}")
                 continue
             allowed = [CAUSES.get(job.state), *OWN_CAUSES, "vanished" if name in self.unsaved else None]
+            if name in self.watch.revived:
+                allowed += CAUSES.values()
             if job.state == LOST and not job.node:  # if sbatch's reply was lost too, no sign of a job is left
                 allowed.append("withdrawn")
             require(is_late or row["cause"] in allowed, f"{job} ended as {row['cause']}: {row['detail']}")
-            if job.node and name not in self.unsaved:
+            if job.node and name not in self.unsaved | self.watch.revived:
                 most = int(job.end) - int(job.start) + SLACK + (KILL_WAIT if job.state != "COMPLETED" else 0)
                 require(0 <= _seconds(row) <= most, f"the ledger has {_seconds(row):.0f} s for {job}")
                 require(is_late or row["cpus"] == int(job.cpus), f"the ledger has another size for {job}")

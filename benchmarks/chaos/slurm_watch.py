@@ -46,11 +46,13 @@ class SlurmWatch:
         self.broken: list[str] = []
         self.seen: dict[str, Job] = {}  # by pilot: the last state of every job there has been
         self.late: set[str] = set()  # pilots whose job came after the service had given up on it
+        self.revived: set[str] = set()  # pilots that had ended, which a crashed controller has forgotten
         self._slurm, self._closed, self._lock = slurm, threading.Event(), threading.Lock()
         threading.Thread(target=self._follow, daemon=True).start()
 
     def live(self, name: str) -> list[Job]:
-        return [job for job in self.seen.values() if job.flavor == name and not job.has_ended]
+        jobs = (job for job in self.seen.values() if not (job.pilot in self.revived and job.node))
+        return [job for job in jobs if job.flavor == name and not job.has_ended]
 
     def made(self, name: str) -> int:
         """Without the late jobs, and the queued ones that Slurm has lost: those must be made again."""
@@ -82,6 +84,8 @@ class SlurmWatch:
     def _check(self, job: Job) -> None:
         if job.pilot not in self.seen and job.is_void:
             self.late.add(job.pilot)
+        if self.seen.get(job.pilot, job).has_ended and not job.has_ended:
+            self.revived.add(job.pilot)
         if self.seen.get(job.pilot, job).id != job.id:
             self._note(f"pilot {job.pilot} was submitted twice")
         if job.state == "CANCELLED" and job.node:
