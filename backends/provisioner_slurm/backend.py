@@ -279,8 +279,16 @@ folders() {{ show identity drain; printf '%s\\n' */*/; }}
 if [ -d {self._root} ]; then ls {self._root}/. >/dev/null; fi
 in_folders show id claim exit
 {SQUEUE}
-in_folders folders"""
-        return parse_listing(self._run(script), self._service_root)
+in_folders folders
+[ -d {self._service_root} ] || echo missing"""
+        listing = self._run(script)
+        records = parse_listing(listing, self._service_root)
+        if records and "missing" in listing.splitlines():  # or each queued job would be cancelled
+            raise BackendError(
+                f"{self._service_root} is missing, but Slurm has jobs that use it; mount its file system,"
+                " or make it again with mkdir if it was deleted"
+            )
+        return records
 
     def _read_exits(self, folders: list[Folder]) -> dict[Folder, tuple[str, str, str]]:
         """The claim, the exit line and the end of the output of ended pilots."""

@@ -304,3 +304,21 @@ def test_a_controller_that_is_not_working_has_rejected_nothing(local, tmp_path, 
         launched(local())
     assert said in str(error.value)
     assert not isinstance(error.value, Refusal)
+
+
+def test_a_state_folder_that_is_not_mounted_cancels_no_job(local, tmp_path):
+    backend, root = local(), tmp_path / "contract"
+    assert backend.observe().pilots == ()  # before the first launch, there is no folder and no job
+    pilot, folder = launched(backend), root / "site/p"
+    listed = f"job|7|PENDING|10|N/A|N/A||{folder}|Priority"
+    replace_command(
+        tmp_path / "squeue", f"case $* in *--name*) echo 7 PENDING {folder};; *) echo '{listed}'; esac"
+    )
+    replace_command(tmp_path / "scancel", "touch cancelled")
+    root.rename(tmp_path / "unmounted")
+    for call in (backend.maintain, backend.observe):
+        with pytest.raises(BackendError, match=f"{root} is missing.*mount"):
+            call()
+        assert not (tmp_path / "cancelled").exists()
+    (tmp_path / "unmounted").rename(root)
+    assert backend.observe().pilots == (pilot,)
