@@ -36,7 +36,7 @@ class Sandbox:
         return pool
 
     def namespace(self, pool: Pool | None = None, security: str = "restricted") -> Namespace:
-        """A new namespace, whose Secret holds the pilot token of `pool`."""
+        """A new namespace, whose Secret holds the pilots' token of `pool`."""
         namespace = Namespace(f"{self.name}-{len(self.namespaces)}", self.folder)
         self.namespaces.append(namespace)
         namespace.create(pool.pilot_token_file.read_text() if pool else "no pool", security)

@@ -230,7 +230,7 @@ class Backend(ABC, Generic[S]):
         return PilotReport()
 
     def pilot_token(self) -> str | None:
-        """The pool token that pilots are given, if it can be read, so that its expiry can be watched."""
+        """The pilots' token, if it can be read, so that its expiry can be watched."""
         return None
 
     def lease(self, holder: str, duration: float) -> Lease:

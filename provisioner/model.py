@@ -283,7 +283,7 @@ class Program:
 
     image: str
     env: Mapping[str, str]
-    token_path: str  # where the image reads the pool token, unless `token_path_env` says otherwise
+    token_path: str  # where the image reads the pilots' token, unless `token_path_env` says otherwise
     scratch_path: str  # the directory that it writes to
     deadline: int  # run time after which the backend should end it by force
     grace: int  # time that it needs between SIGTERM and SIGKILL

@@ -46,7 +46,7 @@ class ClusterSettings(BackendSettings[F], PodSettings, Generic[F]):
     namespace: Namespace | None = None
     """Where pilots run. Default: the namespace of the credentials."""
     token_secret: ObjectName = "pilot-token"
-    """The Secret that holds the pilots' pool token."""
+    """The Secret that holds the pilots' token."""
     token_secret_key: Annotated[Text, Field(pattern=r"^[\w.-]+$")] = "token"
     """The token's key in that Secret."""
     workload: Annotated[Literal["pod", "job"], AnyCase] = "pod"

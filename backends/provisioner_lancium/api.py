@@ -130,7 +130,7 @@ class Api:
             reply = self._client.request(method, quote(path), headers, body)
         except HttpError as error:
             raise ApiError(f"{request}: {error}") from None
-        if reply.status >= 300:  # a redirect too: it could take the pool token to another host
+        if reply.status >= 300:  # a redirect too: it could take the pilots' token to another host
             text = " ".join(reply.body.decode(errors="replace").replace(token, "[secret]").split())
             raise ApiError(f"{request}: {reply.status} {text[:300]}", reply.status)
         return reply

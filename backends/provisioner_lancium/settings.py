@@ -16,7 +16,7 @@ def _url(text: str) -> str:
     if parts.scheme not in ("http", "https") or not parts.hostname or "@" in parts.netloc:
         raise ValueError('is not a base URL; write one such as "https://compute.example.org/api/v1"')
     if parts.scheme == "http" and parts.hostname not in ("localhost", "127.0.0.1", "::1"):
-        raise ValueError("would send the API key and the pool token unencrypted; use https")
+        raise ValueError("would send the API key and the pilots' token unencrypted; use https")
     return text.rstrip("/")
 
 
@@ -31,7 +31,7 @@ class LanciumSettings(BackendSettings[LanciumFlavor]):
     api_key_file: FilePath
     """Holds the account's API key."""
     token_file: FilePath
-    """The pool token for pilots. It is uploaded to each job as a file."""
+    """The pilots' token. It is uploaded to each job as a file."""
     qos: Qos = "high"
     """The quality of service."""
     account: Text | None = None

@@ -91,7 +91,7 @@ class SlurmSettings(BackendSettings[SlurmFlavor], JobOptions):
     state_dir: ClusterPath
     """A folder that the login node and the compute nodes share. It holds each pilot's token and output."""
     token_file: FilePath
-    """The pool token for pilots, on this host."""
+    """The pilots' token, on this host."""
     command_prefix: list[Text] = []
     """Reaches the host with sbatch, such as ["ssh", "login.example.org"]. It must pass standard input on."""
     apptainer: Text = "apptainer"

@@ -226,7 +226,7 @@ class Stage(ABC):
         workers = self.workers()
         require(self.service.stop() == 0, "the service did not stop cleanly")
         require(not any(map(processes.is_alive, workers)), "a worker outlived the service")
-        require(not list(self.temporary.glob("*/token")), "a copy of the pool's token was left behind")
+        require(not list(self.temporary.glob("*/token")), "a copy of the service's token was left behind")
         log = self.service.log()
         require("Traceback" not in log and "the cycle failed" not in log, "the log shows a crash")
         shown = log + self.stored()

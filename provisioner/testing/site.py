@@ -19,7 +19,7 @@ class Site(ABC):
     A launched pilot must stay queued until `start` is called, and then run until `finish` is.
     """
 
-    token: str = ""  # the pool token, if the backend can read it: it must show in no output
+    token: str = ""  # the pilots' token, if the backend can read it: it must show in no output
     patience: float = 60  # the longest that a change may take to show in `observe`
     can_be_priced: bool = False  # a pilot says when it got its node, also after it has ended
     passes_exit_record: bool = True  # if not, a pilot's exit code alone says how it ended

@@ -1,4 +1,4 @@
-"""With `separate_users`, a job reaches neither the pool token, nor other jobs, nor the pilot."""
+"""With `separate_users`, a job reaches neither the pilots' token, nor other jobs, nor the pilot."""
 
 import pytest
 from pilot_launcher import SMALL, Launcher, job
