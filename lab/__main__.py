@@ -93,6 +93,7 @@ def prepare() -> int:
     images.PILOT.rootfs()
     images.PROVISIONER.build()
     release.pilot_on_own_htcondor().build()
+    recipe.APPTAINER.path()
     recipe.REGISTRY.path()
     recipe.OLDER_DEBIAN.path()
     access_point.JUPYTER.path()

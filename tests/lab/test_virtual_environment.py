@@ -8,7 +8,9 @@ from pilot_launcher import Launcher, job
 
 from lab import host, images, recipe, registry, slurm
 
-APPTAINER = recipe.APPTAINER.path() / "bin/apptainer"
+
+def apptainer():
+    return recipe.APPTAINER.path() / "bin/apptainer"
 
 
 def write_volume(folder, volume, pool):
@@ -28,7 +30,7 @@ def slurm_job(folder, script):
     host.run("chown", "-R", f"{uid}:{uid}", folder)
     account = ["setpriv", f"--reuid={uid}", f"--regid={uid}", "--clear-groups"]
     # With `exit`, the shell stays. The sandbox knows its processes by a variable that Apptainer drops.
-    script = f"cd {folder}; export HOME=$PWD PATH=$PATH:{APPTAINER.parent}\n{script}\nexit"
+    script = f"cd {folder}; export HOME=$PWD PATH=$PATH:{apptainer().parent}\n{script}\nexit"
     with subprocess.Popen([*slurm.sealed(folder), *account, "bash", "-ec", script]) as process:
         try:
             yield
@@ -53,7 +55,7 @@ def test_a_pilot_reads_its_token_and_variables_as_hpk_passes_them(sandbox, pool,
     binds = ",".join(f"{folder / each['name']}:{each['mountPath']}" for each in container["volumeMounts"])
     uid = container["securityContext"]["runAsUser"]
     # HPK runs this inside a container with --fakeroot, in which the account is root.
-    script = f"""unshare --map-root-user {APPTAINER} exec --cleanenv --no-mount home --bind {binds} \
+    script = f"""unshare --map-root-user {apptainer()} exec --cleanenv --no-mount home --bind {binds} \
         --security uid:{uid},gid:{uid} --userns --env-file env \
         {images.PILOT.rootfs()} {shlex.join(launch.program.command)}"""
 
@@ -74,7 +76,7 @@ def as_the_slurm_plug_in(pod, container, folder, pool):
     env.write_text("".join(f"{each['name']}={shlex.quote(each['value'])}\n" for each in container["env"]))
     more = pod["metadata"]["annotations"].get("slurm-job.vk.io/singularity-mounts", "")
     return (  # the node has no FUSE
-        f"{APPTAINER} exec --nv --no-eval --containall --unsquash {more} --env-file {env} {' '.join(binds)}"
+        f"{apptainer()} exec --nv --no-eval --containall --unsquash {more} --env-file {env} {' '.join(binds)}"
         f" {container['image']} {shlex.join(container['command'])}"
     )
 
