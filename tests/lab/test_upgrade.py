@@ -34,7 +34,7 @@ from lab.slurm import Slurm
 
 SHAPES = [{"cpus": 1, "memory": "512Mi", "disk": "1Gi"}]  # so a pilot runs one job at a time
 PATIENT = {"scaling": {"spill_after": "1h"}}  # a queued pilot stays "on its way", however slow the test is
-LEAVES = {"idle_timeout": "25s"}
+LEAVES = {"idle_timeout": "40s"}
 
 
 class Job:
@@ -183,7 +183,7 @@ def warnings(service, **options):
 def test_kubernetes(sandbox, pool, namespace, submit, watch, late_node):
     selector, add_node = late_node
     flavors = {
-        "stays": {"shapes": SHAPES},
+        "stays": {"shapes": SHAPES, "pilot": {"idle_timeout": "20m"}},
         "leaves": {"shapes": SHAPES, "pilot": LEAVES},
         "late": {"shapes": SHAPES, "pilot": LEAVES, "node_selector": selector},
     }
