@@ -56,6 +56,7 @@ def _start_with_new_ids(stage: SlurmStage) -> None:
     with (stage.slurm.folder / "slurm.conf").open("a") as settings:
         settings.write(f"FirstJobId={first}\n")
     stage.slurm.start_again("slurmctld")
+    stage.wait_for_orphans()
 
 
 def kill_controller(stage: SlurmStage) -> None:
@@ -192,6 +193,7 @@ def set_node_down(stage: SlurmStage) -> None:
         _node_is_down(stage, pilot)
         stage.excuse_running_jobs()  # the node may end its pilots only now
         stage.as_root("scontrol", "update", f"node={node.NAME}", "state=resume")
+        stage.wait_for_orphans()
 
 
 def crash_node(stage: SlurmStage) -> None:

@@ -20,6 +20,7 @@ from lab.slurm import Slurm
 KILL_WAIT = 10  # seconds that a job may outlive the end that Slurm gives it
 SLURM = f"SlurmdTimeout=20\nReturnToService=1\nKillWait={KILL_WAIT}"
 UPDATE_INTERVAL = 5  # of a pilot's slot in the collector
+HEARD_LATELY = f"time() - LastHeardFrom < {2 * UPDATE_INTERVAL}"
 FLAVORS = {
     "real": {"sbatch_options": ["--comment=real"]},
     "parked": {"sbatch_options": ["--comment=parked"], "partition": "waiting", "job_filter": "Parked"},
@@ -39,7 +40,7 @@ def _seconds(pilot: sqlite3.Row) -> float:
 class SlurmStage(Stage):
     watch: SlurmWatch
     # Both are as docs/backends/slurm.md advises, for pilots that are killed with no warning.
-    htcondor = HTCONDOR | {"NEGOTIATOR_SLOT_CONSTRAINT": f"time() - LastHeardFrom < {2 * UPDATE_INTERVAL}"}
+    htcondor = HTCONDOR | {"NEGOTIATOR_SLOT_CONSTRAINT": HEARD_LATELY}
     job_lines = "on_exit_remove = !ExitBySignal || ExitSignal != 15"
 
     def __init__(self, sandbox: Sandbox, seed: int) -> None:
@@ -90,6 +91,16 @@ class SlurmStage(Stage):
     def excuse_running_jobs(self) -> None:
         """The pilots are about to be ended. Jobs that wait may still start on them."""
         self.excuse_jobs(*self.schedds)
+
+    def wait_for_orphans(self) -> None:
+        """A pilot whose job Slurm has lost or ended takes jobs until its node kills it."""
+
+        def gone() -> bool:
+            self.watch.read()
+            running = {job.pilot for job in self.watch.live("real") if job.node}
+            return all(slot["PilotName"] in running for slot in self.pool.slots(HEARD_LATELY))
+
+        wait_for(gone, "the pilots that Slurm no longer knows to be killed", 120)
 
     def ledger(self, query: str) -> list[sqlite3.Row]:
         with closing(sqlite3.connect(f"file:{self._database}?mode=ro", uri=True, timeout=60)) as database:
