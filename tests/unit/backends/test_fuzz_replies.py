@@ -74,7 +74,7 @@ def test_an_exit_record(cause, jobs_run, busy, detail, noise):
 def test_an_identity_comes_back_as_it_was_stored(pilot):
     assert read_identity("p", write_identity(pilot)) == Pilot(**vars(pilot) | {"created": 0})
     assert jobs.pilot_named(jobs.job_name("s", pilot), "s") == pilot
-    listing = f"b/p/identity:{urlencode(write_identity(pilot) | {'created': 1})}"
+    listing = f"b/p/\nb/p/identity:{urlencode(write_identity(pilot) | {'created': 1})}"
     [(folder, record)] = reading.parse_listing(listing, "/r").items()
     assert reading.pilot_of(folder, record) == pilot
 
