@@ -20,7 +20,7 @@ demo-jupyter: $(READY)  ## JupyterHub on pilots, for a browser on this machine, 
 test: $(READY)  ## everything; needs root. The lab's images are built while the first checks run
 	@# The tests start our programs hundreds of times, also where Python is told to write no byte code.
 	$(BIN)/python -m compileall -q provisioner backends lab
-	$(MAKE) -j2 lab-images lint unit
+	$(MAKE) -j3 lab-images lint unit
 	$(MAKE) lab-test
 
 quick: $(READY)  ## sizing, matching, planning and what pilots are told, in seconds

@@ -6,6 +6,7 @@ import shlex
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from types import FrameType
 
@@ -90,14 +91,16 @@ def image() -> int:
 
 def prepare() -> int:
     """build all images now, so that no test is slowed by a build"""
-    images.PILOT.rootfs()
-    images.PROVISIONER.build()
-    release.pilot_on_own_htcondor().build()
-    recipe.APPTAINER.path()
-    recipe.REGISTRY.path()
-    recipe.OLDER_DEBIAN.path()
-    access_point.JUPYTER.path()
-    machine.SMALLEST.path()
+    with ThreadPoolExecutor(1) as beside:  # a build uses only one core
+        trees = beside.map(
+            recipe.Part.path, (recipe.NODE, recipe.REGISTRY, recipe.OLDER_DEBIAN, machine.SMALLEST)
+        )
+        images.PILOT.rootfs()
+        images.PROVISIONER.build()
+        release.pilot_on_own_htcondor().build()
+        for part in (recipe.KUBERNETES, recipe.APPTAINER, access_point.JUPYTER):
+            part.path()
+        list(trees)
     return 0
 
 
