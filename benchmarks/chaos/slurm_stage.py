@@ -163,6 +163,8 @@ class SlurmStage(Stage):
                 allowed += CAUSES.values()
             if job.state == LOST and not job.node:  # if sbatch's reply was lost too, no sign of a job is left
                 allowed.append("withdrawn")
+            if name not in self.watch.started:  # a job that starts just after its withdrawal ends at once
+                allowed.append("withdrawn")
             require(is_late or row["cause"] in allowed, f"{job} ended as {row['cause']}: {row['detail']}")
             if job.node and name not in self.unsaved | self.watch.revived:
                 most = int(job.end) - int(job.start) + SLACK + (KILL_WAIT if job.state != "COMPLETED" else 0)

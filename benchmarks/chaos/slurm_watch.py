@@ -32,10 +32,16 @@ class Job(NamedTuple):
         return self.state in _ENDED
 
     @property
+    def claim(self) -> str | None:
+        with suppress(OSError):
+            return Path(self.folder, "claim").read_text()
+        return None
+
+    @property
     def is_void(self) -> bool:
         """Whether it can start no container: its folder is gone, or it was withdrawn."""
-        with suppress(OSError):
-            return Path(self.folder, "claim").read_text() == "withdrawn\n"
+        if (claim := self.claim) is not None:
+            return claim == "withdrawn\n"
         return not Path(self.folder, "identity").exists()
 
 
@@ -45,6 +51,7 @@ class SlurmWatch:
         self.peaks: Counter[str] = Counter()
         self.broken: list[str] = []
         self.seen: dict[str, Job] = {}  # by pilot: the last state of every job there has been
+        self.started: set[str] = set()  # pilots whose job went on to start a container
         self.late: set[str] = set()  # pilots whose job came after the service had given up on it
         self.revived: set[str] = set()  # pilots that had ended, which a crashed controller has forgotten
         self._slurm, self._closed, self._lock = slurm, threading.Event(), threading.Lock()
@@ -82,6 +89,8 @@ class SlurmWatch:
             self.seen = self.seen | {job.pilot: job for job in (*lost, *jobs)}
 
     def _check(self, job: Job) -> None:
+        if (job.claim or "").startswith("started"):
+            self.started.add(job.pilot)
         if job.pilot not in self.seen and job.is_void:
             self.late.add(job.pilot)
         if self.seen.get(job.pilot, job).has_ended and not job.has_ended:
