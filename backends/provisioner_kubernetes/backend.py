@@ -244,6 +244,8 @@ class ClusterBackend(Backend[S]):
                 alone = not self._inventory.has_other_pod(job, deleted_pod)
                 self._delete("jobs", job, exact=False, with_pod=alone)
             elif at_rest := self._inventory.job_at_rest(job):
+                if exact and (now := self._inventory.find(job.name)) and (now.started or now.ending):
+                    raise Changed(f"pilot {job.name} has started or ended since it was seen")
                 self._delete("jobs", at_rest, exact=True, with_pod=True)
             else:
                 self._delete("jobs", job, exact=exact)

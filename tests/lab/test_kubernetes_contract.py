@@ -8,8 +8,9 @@ import pytest
 
 from lab import cluster, node
 from lab.service import backend_settings
-from provisioner.backend import Program, Rejected
+from provisioner.backend import Changed, Program, Rejected
 from provisioner.testing import BackendContract, Site, silent_server, wait_for
+from provisioner_kubernetes.states import from_job
 from renaming import RenamedBackend
 
 NAME = "pilot-provisioner/name"
@@ -162,6 +163,19 @@ class TestContract(BackendContract, RenamedBackend):
     @pytest.fixture(params=["pod", "job"])
     def site(self, namespace, request):
         return KubernetesSite(namespace, request.param)
+
+    @pytest.mark.parametrize("site", ["job"], indirect=True)
+    def test_a_job_that_was_seen_without_a_pod_and_has_finished_keeps_its_ending(self, site, namespace):
+        backend = self.backend()
+        name = self.launched(backend).name
+        stale = from_job(namespace.get("Job", name))
+        site.start(name)
+        site.finish(name, "", 0)
+        wait_for(lambda: from_job(namespace.get("Job", name)).ending, "the Job to finish")
+        self.seen(backend, name, lambda pilot: pilot.ending)
+        with pytest.raises(Changed):
+            backend.remove(stale)
+        assert site.pilots() == [name]
 
 
 class TestVirtualKubelet(BackendContract):
