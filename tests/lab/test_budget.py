@@ -28,6 +28,10 @@ def test_a_budget_limits_pilots_and_drains_them_when_spent(sandbox, pool, namesp
     assert any("(cost = 1 per year) is spent" in text for text in warnings)
     assert len(pool.jobs("JobStatus == 2 && NumShadowStarts == 1")) == 2
 
+    def draining():
+        return {slot["PilotName"] for slot in pool.slots("GLIDEIN_ToRetire <= time()")}
+
+    wait_for(lambda: len(draining()) == 2, "both pilots to take no more jobs")  # the kubelet can be late
     pool.condor("condor_rm", "-constraint", "JobStatus == 2")
     wait_for(lambda: service.log().count("drain_reason=budget") == 2, "both pilots to end")
     held = sum(int(part.split()[0]) for part in service.log().split("held_seconds=")[1:])

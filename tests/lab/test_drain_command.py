@@ -41,6 +41,8 @@ def test_one_pilot_finishes_its_job_and_another_is_evicted(pool, namespace, serv
     assert result.returncode == 0 and "evict the 1 job(s)" in result.stderr, result
     wait_for(lambda: pool.jobs("JobStatus == 1"), "the evicted job to return to the queue")
 
+    retired = f'PilotName == "{drained}" && GLIDEIN_ToRetire <= time()'
+    wait_for(lambda: pool.slots(retired), "the pilot to take no more jobs")
     namespace.kubectl("exec", drained, "--", "touch", "/pilot/go")
     assert [ad["NumJobStarts"] for ad in wait_for_history(pool, 1)] == [1]
     [pod] = wait_for(lambda: [p for p in pilots(namespace, "Succeeded") if name(p) == drained], "its end")
